@@ -1,0 +1,1 @@
+"""The compiler behind onnx_prism. Nothing here is public interface."""

@@ -1,0 +1,1 @@
+"""Writing MLIR text from Python expressions, for the lowering and the kernels."""

@@ -1,0 +1,246 @@
+"""Scalars and vectors with Python's operators. Each operation appends a line of MLIR to a `Code`."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from prism_passes.dialect import types
+from prism_passes.dialect.types import DType
+
+Like: TypeAlias = "Scalar | float"
+
+
+@dataclass(frozen=True)
+class Element:
+    """A machine type. MLIR's integers are signless, so the sign lives here."""
+
+    spelling: str
+    bits: int
+    is_float: bool = False
+    is_signed: bool = True
+
+    @classmethod
+    def of(cls, dtype: DType) -> Element:
+        spelling = str(types.spell_element(types.code_of(dtype))).removeprefix("u")
+        return cls(
+            spelling, 1 if dtype == types.BOOL else dtype.itemsize * 8, dtype in types.FLOATS, dtype.kind not in "ub"
+        )
+
+    def literal(self, value: float) -> str:
+        if self.is_float:
+            dtype = types.dtype_of(types.read_element(self.spelling) or 0)
+            with np.errstate(over="ignore"):
+                return f"0x{np.array(value, dtype).view(f'u{dtype.itemsize}').item():X}"
+        half = 2 ** (self.bits - 1)
+        return str(int(value) if self.bits == 1 else (int(value) + half) % (2 * half) - half)
+
+
+INDEX = Element("index", 64)
+I1, I32, I64, F32, F64 = map(Element.of, (types.BOOL, types.INT32, types.INT64, types.FLOAT32, types.FLOAT64))
+
+
+def spell(element: Element, lanes: int | None) -> str:
+    return element.spelling if lanes is None else f"vector<{lanes}x{element.spelling}>"
+
+
+def quoted(text: str) -> str:
+    """An MLIR string literal in which any text is inert."""
+    plain = set(range(32, 127)) - set(b'"\\')
+    return '"' + "".join(chr(b) if b in plain else f"\\{b:02X}" for b in text.encode(errors="replace")) + '"'
+
+
+class Code:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._numbers = itertools.count()
+
+    def fresh(self) -> str:
+        return f"%v{next(self._numbers)}"
+
+    def assign(self, text: str) -> str:
+        name = self.fresh()
+        self.lines.append(f"{name} = {text}")
+        return name
+
+    def value(self, text: str, element: Element, lanes: int | None = None) -> Scalar:
+        return Scalar(self, self.assign(text), element, lanes)
+
+    def argument(self, element: Element, lanes: int | None = None) -> Scalar:
+        return Scalar(self, self.fresh(), element, lanes)
+
+    def constant(self, value: float, element: Element = INDEX, lanes: int | None = None) -> Scalar:
+        literal = element.literal(value) if lanes is None else f"dense<{element.literal(value)}>"
+        return self.value(f"arith.constant {literal} : {spell(element, lanes)}", element, lanes)
+
+    @contextmanager
+    def writing_to(self, lines: list[str]) -> Iterator[None]:
+        outer, self.lines = self.lines, lines
+        try:
+            yield
+        finally:
+            self.lines = outer
+
+    def region(self, body: Callable[[], Sequence[Scalar]], terminator: str) -> tuple[str, Sequence[Scalar]]:
+        """The text of a region's operations, and what it yields."""
+        lines: list[str] = []
+        with self.writing_to(lines):
+            results = body()
+        operands = f" {', '.join(r.name for r in results)} : {', '.join(r.type for r in results)}" if results else ""
+        return "\n".join([*lines, terminator + operands]), results
+
+    def loop(
+        self,
+        bounds: tuple[Like, Like, Like],
+        initial: Sequence[Scalar],
+        body: Callable[..., Sequence[Scalar]],
+    ) -> list[Scalar]:
+        """`for index in range(*bounds): state = body(index, *state)`"""
+        start, stop, step = (bound if isinstance(bound, Scalar) else self.constant(bound) for bound in bounds)
+        index, state = self.argument(INDEX), [self.argument(value.element, value.lanes) for value in initial]
+        text, _ = self.region(lambda: body(index, *state), "scf.yield")
+        pairs = ", ".join(f"{inner.name} = {outer.name}" for inner, outer in zip(state, initial, strict=True))
+        carried = f"iter_args({pairs}) -> ({', '.join(value.type for value in initial)})" if initial else ""
+        header = f"scf.for {index.name} = {start.name} to {stop.name} step {step.name} {carried}"
+        return self._results(f"{header} {{\n{text}\n}}", initial)
+
+    def branch(self, condition: Scalar, then: Callable[[], Scalar], otherwise: Callable[[], Scalar]) -> Scalar:
+        then_text, results = self.region(lambda: [then()], "scf.yield")
+        otherwise_text, _ = self.region(lambda: [otherwise()], "scf.yield")
+        text = f"scf.if {condition.name} -> ({results[0].type}) {{\n{then_text}\n}} else {{\n{otherwise_text}\n}}"
+        return self._results(text, results)[0]
+
+    def _results(self, text: str, like: Sequence[Scalar]) -> list[Scalar]:
+        results = [self.argument(value.element, value.lanes) for value in like]
+        self.lines.append(f"{', '.join(result.name for result in results)} = {text}" if results else text)
+        return results
+
+
+def _arithmetic(for_floats: str, signed: str, unsigned: str = "") -> Callable[[Scalar, Like], Scalar]:
+    def apply(this: Scalar, other: Like) -> Scalar:
+        return this.apply(f"arith.{this.choose(for_floats, signed, unsigned or signed)}", other)
+
+    return apply
+
+
+def _comparison(for_floats: str, signed: str, unsigned: str) -> Callable[[Scalar, Like], Scalar]:
+    def compare(this: Scalar, other: Like) -> Scalar:
+        left, right = alike(this, other)
+        operation = this.choose(f"cmpf {for_floats}", f"cmpi {signed}", f"cmpi {unsigned}")
+        return this.code.value(f"arith.{operation}, {left.name}, {right.name} : {left.type}", I1, left.lanes)
+
+    return compare
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """An SSA value: one number, or with `lanes` a vector. Plain numbers and scalars broadcast to match it."""
+
+    code: Code
+    name: str
+    element: Element
+    lanes: int | None = None
+
+    @property
+    def type(self) -> str:
+        return spell(self.element, self.lanes)
+
+    def like(self, value: float) -> Scalar:
+        return self.code.constant(value, self.element, self.lanes)
+
+    def choose(self, for_floats: str, signed: str, unsigned: str) -> str:
+        return for_floats if self.element.is_float else signed if self.element.is_signed else unsigned
+
+    def apply(self, operation: str, *others: Like) -> Scalar:
+        """An operation whose operands and result all have one type."""
+        operands = alike(self, *others)
+        text = f"{operation} {', '.join(operand.name for operand in operands)} : {operands[0].type}"
+        return self.code.value(text, self.element, operands[0].lanes)
+
+    def spread(self, lanes: int | None) -> Scalar:
+        if lanes == self.lanes:
+            return self
+        text = f"vector.broadcast {self.name} : {self.type} to {spell(self.element, lanes)}"
+        return self.code.value(text, self.element, lanes)
+
+    def across_lanes(self, kind: str) -> Scalar:
+        if self.lanes is None:
+            return self
+        any_order = " fastmath<reassoc>" if self.element.is_float else ""
+        text = f"vector.reduction <{kind}>, {self.name}{any_order} : {self.type} into {self.element.spelling}"
+        return self.code.value(text, self.element)
+
+    def to(self, target: Element) -> Scalar:
+        """Convert as ONNX's Cast does."""
+        source = self.element
+        if source == target:
+            return self
+        if target == I1:
+            return self.differs(0)
+        if source.spelling == target.spelling:
+            return Scalar(self.code, self.name, target, self.lanes)
+        if any(side.is_float and side.bits == 16 for side in (source, target)) and F32 not in (source, target):
+            return self.to(F32).to(target)
+        if INDEX in (source, target):
+            return self._converted("index_cast", target) if I64 in (source, target) else self.to(I64).to(target)
+        if source.is_float != target.is_float:
+            to_integer = "fptosi" if target.is_signed else "fptoui"
+            return self._converted(self.choose(to_integer, "sitofp", "uitofp"), target)
+        names = ("extf", "extsi", "extui") if source.bits < target.bits else ("truncf", "trunci", "trunci")
+        return self._converted(self.choose(*names), target)
+
+    def reinterpreted(self, target: Element) -> Scalar:
+        return self._converted("bitcast", target)
+
+    def _converted(self, operation: str, target: Element) -> Scalar:
+        text = f"arith.{operation} {self.name} : {self.type} to {spell(target, self.lanes)}"
+        return self.code.value(text, target, self.lanes)
+
+    def select(self, if_true: Like, if_false: Like) -> Scalar:
+        first, second = alike(if_true, if_false, lanes=self.lanes)
+        condition = self.spread(first.lanes)
+        spelled = first.type if first.lanes is None else f"{condition.type}, {first.type}"
+        text = f"arith.select {condition.name}, {first.name}, {second.name} : {spelled}"
+        return self.code.value(text, first.element, first.lanes)
+
+    def __neg__(self) -> Scalar:
+        return self.apply("arith.negf") if self.element.is_float else self.like(0) - self
+
+    def __abs__(self) -> Scalar:
+        return self.apply("math.absf") if self.element.is_float else (self < 0).select(-self, self)
+
+    def __invert__(self) -> Scalar:
+        return self ^ (1 if self.element == I1 else -1)
+
+    def __rsub__(self, other: float) -> Scalar:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Scalar:
+        return self.like(other) / self
+
+    def __bool__(self) -> bool:
+        raise TypeError("this value is known only at run time; use select or branch")
+
+    __add__ = __radd__ = _arithmetic("addf", "addi")
+    __mul__ = __rmul__ = _arithmetic("mulf", "muli")
+    __sub__ = _arithmetic("subf", "subi")
+    __truediv__ = _arithmetic("divf", "divsi", "divui")
+    __mod__ = _arithmetic("remf", "remsi", "remui")
+    __and__, __or__, __xor__ = _arithmetic("", "andi"), _arithmetic("", "ori"), _arithmetic("", "xori")
+    __lshift__, __rshift__ = _arithmetic("", "shli"), _arithmetic("", "shrsi", "shrui")
+    maximum, minimum = _arithmetic("maximumf", "maxsi", "maxui"), _arithmetic("minimumf", "minsi", "minui")
+    __lt__, __le__ = _comparison("olt", "slt", "ult"), _comparison("ole", "sle", "ule")
+    __gt__, __ge__ = _comparison("ogt", "sgt", "ugt"), _comparison("oge", "sge", "uge")
+    equals, differs = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
+
+
+def alike(*values: Like, lanes: int | None = None) -> list[Scalar]:
+    scalars = [value for value in values if isinstance(value, Scalar)]
+    lanes = next((scalar.lanes for scalar in scalars if scalar.lanes), lanes)
+    code, element = scalars[0].code, scalars[0].element
+    return [v.spread(lanes) if isinstance(v, Scalar) else code.constant(v, element, lanes) for v in values]

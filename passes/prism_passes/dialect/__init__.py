@@ -1,0 +1,1 @@
+"""The `onnx` dialect: its types, attributes, operators, text and verifier."""

@@ -1,0 +1,124 @@
+"""Creating and copying operations."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from iree.compiler import ir
+from onnx import AttributeProto
+
+from prism_passes.dialect import attributes, operators, types
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import NO_VALUE, NODE_NAME, REGIONS, WEIGHT, Graph, Node, Program, Value, Weight
+
+
+class Builder:
+    """Inserts operations at the end of a graph, or in front of a node whose location and origin they take."""
+
+    def __init__(self, where: Graph | Node) -> None:
+        self.program: Program = where.program
+        self._context = self.program.context
+        self._no_value: Value | None = None
+        if isinstance(where, Node):
+            self._point = ir.InsertionPoint(where.operation)
+            self._location = where.operation.location
+            self._origin = where.origin
+        else:
+            self._point = ir.InsertionPoint(where.block)
+            self._location = ir.Location.unknown(self._context)
+            self._origin = None
+
+    def add(
+        self,
+        operator: Operator,
+        inputs: Sequence[Value | None],
+        result_types: Sequence[str],
+        protos: Iterable[AttributeProto] = (),
+        *,
+        name: str = "",
+        regions: Mapping[str, Sequence[str]] | None = None,
+    ) -> Node:
+        """`regions` gives the argument types of each subgraph, which the caller then fills."""
+        dialect_name = operator.dialect_name(len(result_types))
+        named = {proto.name: attributes.to_mlir(proto, operator.kind, self._context) for proto in protos}
+        if name:
+            named[NODE_NAME] = self._text(name)
+        if dialect_name == operators.CUSTOM:
+            named |= {"function_name": self._text(operator.kind), "domain_name": self._text(operator.domain)}
+        elif operator.schema is not None:
+            # As in onnx-mlir, an operation has every operand and result of its schema.
+            if not operators.is_variadic(operator.schema.inputs):
+                inputs = [*inputs, *[None] * (operator.schema.max_input - len(inputs))]
+            if not operators.is_variadic(operator.schema.outputs) and dialect_name == operator.dialect_name(0):
+                result_types = [*result_types, *[types.NONE] * (operator.schema.max_output - len(result_types))]
+        regions = regions or {}
+        order = operator.region_names if set(regions) == set(operator.region_names) else tuple(regions)
+        if regions and order != operator.region_names:
+            named[REGIONS] = ir.ArrayAttr.get([self._text(region) for region in order], self._context)
+        operands = [self.no_value() if value is None else value for value in inputs]
+        node = self._create(dialect_name, operands, result_types, named, len(order))
+        for region_name, region in zip(order, node.operation.regions, strict=True):
+            Graph.fill(self.program, region, regions[region_name])
+        return node
+
+    def weight(self, weight: Weight) -> Node:
+        index = ir.IntegerAttr.get(ir.IntegerType.get_signless(64, self._context), len(self.program.weights))
+        self.program.weights.append(weight)
+        return self._create("onnx.Constant", [], [str(weight.type)], {WEIGHT: index})
+
+    def no_value(self) -> Value:
+        if self._no_value is None:
+            unit = ir.UnitAttr.get(self._context)
+            self._no_value = self._create(NO_VALUE, [], [types.NONE], {"value": unit}).results[0]
+        return self._no_value
+
+    def terminate(self, dialect_name: str, results: Sequence[Value]) -> None:
+        self._create(dialect_name, results, [], {})
+
+    def copy(self, node: Node, values: dict[Value, Value]) -> Node:
+        """Copy a node with its subgraphs. `values` maps its operands, and gains its results."""
+        program = self.program
+        spellings = [program.spelling(result) for result in node.results]
+        named = dict(node.operation.attributes.items())
+        operands = [values[operand] for operand in node.operands]
+        copy = self._create(node.dialect_name, operands, spellings, named, len(node.regions))
+        copy.operation.location = node.operation.location
+        copy.source, copy.origin, copy.is_initializer = node.source, node.origin, node.is_initializer
+        for graph, region in zip(node.regions.values(), copy.operation.regions, strict=True):
+            Graph.fill(program, region, [program.spelling(argument) for argument in graph.arguments])
+        for graph, graph_copy in zip(node.regions.values(), copy.regions.values(), strict=True):
+            copy_graph(graph, graph_copy, values)
+        _map_values(program, node.results, copy.results, values)
+        return copy
+
+    def _text(self, text: str) -> ir.Attribute:
+        return ir.StringAttr.get(text, self._context)
+
+    def _create(
+        self,
+        dialect_name: str,
+        operands: Sequence[Value],
+        result_types: Sequence[str],
+        named: dict[str, ir.Attribute],
+        region_count: int = 0,
+    ) -> Node:
+        results = [self.program.mlir_type(spelling) for spelling in result_types]
+        operation = ir.Operation.create(
+            dialect_name, results, operands, named, regions=region_count, loc=self._location, ip=self._point
+        )
+        node = self.program.node(operation)
+        node.origin = self._origin
+        return node
+
+
+def copy_graph(graph: Graph, empty: Graph, values: dict[Value, Value]) -> None:
+    empty.source = graph.source
+    _map_values(graph.program, graph.arguments, empty.arguments, values)
+    builder = Builder(empty)
+    for node in graph.nodes(structural=True):
+        builder.copy(node, values)
+
+
+def _map_values(program: Program, old: Sequence[Value], new: Sequence[Value], values: dict[Value, Value]) -> None:
+    for original, copy in zip(old, new, strict=True):
+        values[original] = copy
+        if original in program.names:
+            program.names[copy] = program.names[original]

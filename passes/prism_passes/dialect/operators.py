@@ -1,0 +1,139 @@
+"""Operators, their schemas at each opset, and their names in the dialect (which are onnx-mlir's)."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx import AttributeProto, defs
+from onnx.defs import OpSchema
+
+NEWEST_OPSET = 29
+"""The newest opset that the rules were checked against, whatever the installed onnx knows."""
+CUSTOM = "onnx.Custom"
+
+_AXES_AS_ATTRIBUTE = ("L1", "L2", "LogSum", "LogSumExp", "Mean", "Prod", "SumSquare")
+# For each operator: the suffix of each versioned name, and the last opset that goes by that name.
+_VERSIONED_NAMES: dict[str, dict[int, int]] = {
+    "Clip": {6: 10, 11: 11, 12: 12},
+    "DFT": {17: 19},
+    "GridSample": {16: 19},
+    "GroupNormalization": {18: 20},
+    "Pad": {2: 10, 11: 12, 13: 17, 18: 18},
+    **{f"Reduce{kind}": {13: 17} for kind in _AXES_AS_ATTRIBUTE},
+    "ReduceMax": {13: 17, 18: 19},
+    "ReduceMin": {13: 17, 18: 19},
+    "ReduceSum": {11: 12},
+    "Resize": {10: 10, 11: 12, 13: 17, 18: 18},
+    "Softmax": {11: 12},
+    "Split": {11: 12, 13: 17},
+    "Squeeze": {11: 12},
+    "Unsqueeze": {11: 12},
+    "Upsample": {7: 8},
+}
+_SINGLE_OUTPUT_NAMES = {"MaxPool": "MaxPoolSingleOut", "BatchNormalization": "BatchNormalizationInferenceMode"}
+# onnxruntime defined these in the default domain before the standard did.
+_EARLY_IN_ONNXRUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
+
+
+@functools.cache
+def _histories() -> dict[tuple[str, str], list[OpSchema]]:
+    histories: dict[tuple[str, str], list[OpSchema]] = {}
+    for schema in sorted(defs.get_all_schemas_with_history(), key=lambda schema: schema.since_version):
+        if schema.since_version <= NEWEST_OPSET:
+            histories.setdefault((schema.domain, schema.name), []).append(schema)
+    return histories
+
+
+def history(kind: str, domain: str = "") -> Sequence[OpSchema]:
+    """Every schema of an operator, oldest first."""
+    return _histories().get((domain, kind), ())
+
+
+@functools.cache
+def standard_domains() -> Mapping[str, str]:
+    """The domain of each standard operator."""
+    return {kind: domain for domain, kind in sorted(_histories(), reverse=True)}
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def parameter_at(parameters: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter | None:
+    if index < len(parameters):
+        return parameters[index]
+    return parameters[-1] if is_variadic(parameters) else None
+
+
+def is_variadic(parameters: Sequence[OpSchema.FormalParameter]) -> bool:
+    return bool(parameters) and parameters[-1].option == OpSchema.FormalParameterOption.Variadic
+
+
+@dataclass(frozen=True)
+class Operator:
+    kind: str
+    domain: str
+    opset: int
+
+    @functools.cached_property
+    def schema(self) -> OpSchema | None:
+        known = [schema for schema in history(self.kind, self.domain) if schema.since_version <= self.opset]
+        return known[-1] if known else None
+
+    @functools.cached_property
+    def attribute_schemas(self) -> Mapping[str, OpSchema.Attribute]:
+        return self.schema.attributes if self.schema else {}
+
+    @functools.cached_property
+    def region_names(self) -> tuple[str, ...]:
+        if self.kind == "If":
+            return "then_branch", "else_branch"
+        return tuple(name for name, schema in self.attribute_schemas.items() if schema.type == OpSchema.AttrType.GRAPH)
+
+    @property
+    def is_standard(self) -> bool:
+        if self.schema is None and self.kind in _EARLY_IN_ONNXRUNTIME:
+            return False
+        return bool(history(self.kind, self.domain))
+
+    def is_later_default(self, attribute: AttributeProto) -> bool:
+        """Whether the attribute only joined the operator in a later opset, and has its default value."""
+        if self.schema is None or attribute.name in self.attribute_schemas:
+            return False
+        later = history(self.kind, self.domain)[-1].attributes.get(attribute.name)
+        return later is not None and later.default_value == attribute
+
+    def dialect_name(self, result_count: int) -> str:
+        if not self.is_standard:
+            return CUSTOM
+        if result_count == 1 and self.kind in _SINGLE_OUTPUT_NAMES:
+            return f"onnx.{_SINGLE_OUTPUT_NAMES[self.kind]}"
+        suffixes = [f"V{suffix}" for suffix, last in _VERSIONED_NAMES.get(self.kind, {}).items() if self.opset <= last]
+        return f"onnx.{self.kind}{suffixes[0] if suffixes else ''}"
+
+    def __str__(self) -> str:
+        return f"{self.domain}.{self.kind}" if self.domain else self.kind
+
+
+@functools.lru_cache(maxsize=4096)
+def operator(kind: str, domain: str, opset: int) -> Operator:
+    """A shared instance, so that its schema is looked up once."""
+    return Operator(kind, domain, opset)
+
+
+@functools.cache
+def _special_names() -> dict[str, tuple[str, range]]:
+    names = {name: (kind, range(1, NEWEST_OPSET + 1)) for kind, name in _SINGLE_OUTPUT_NAMES.items()}
+    for kind, versions in _VERSIONED_NAMES.items():
+        first = 1
+        for suffix, last in versions.items():
+            names[f"{kind}V{suffix}"] = kind, range(first, last + 1)
+            first = last + 1
+        names[kind] = kind, range(first, NEWEST_OPSET + 1)
+    return names
+
+
+def read_name(dialect_name: str) -> tuple[str, range]:
+    """The operator that a name in the dialect stands for, and the opsets in which it goes by that name."""
+    name = dialect_name.removeprefix("onnx.")
+    return _special_names().get(name, (name, range(1, NEWEST_OPSET + 1)))

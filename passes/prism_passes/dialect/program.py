@@ -1,0 +1,384 @@
+"""A module in the `onnx` dialect, behind handles that are safe to hold.
+
+The bindings crash rather than raise: on erasing an operation that is still used, on any handle to an erased one, and
+on a child that outlives its module. So passes edit the IR only through this file, which keeps one `Node` per operation.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
+
+from iree.compiler import ir
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from prism_passes.dialect import attributes, operators, types
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.types import Array, TensorType
+from prism_passes.errors import Diagnostic, ModelError, Place
+
+# Without a module of this name, the bindings retry its import for every operation they hand out.
+sys.modules.setdefault("iree.compiler.dialects.onnx", ModuleType("onnx"))
+
+Value: TypeAlias = ir.Value
+T = TypeVar("T")
+
+NO_VALUE = "onnx.NoValue"
+NODE_NAME = "onnx_node_name"
+WEIGHT = "prism.weight"
+REGIONS = "prism.regions"
+LARGEST_INLINE_CONSTANT = 1024
+"""Elements. Anything larger is a weight, which stays out of the IR."""
+
+TERMINATORS = ("onnx.Return", "onnx.Yield", "func.return")
+_BOOKKEEPING = {
+    *(NODE_NAME, "function_name", "domain_name", "shape_infer_pattern", "inputs_for_infer", "output_element_type"),
+    *("input_names", "output_names", "input_dim_params", "output_dim_params"),
+}
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _address(operation: ir.Operation) -> int:
+    """An operation's identity. Its hash will not do: that changes with its operands and attributes."""
+    return int(_capsule_pointer(operation.operation._CAPIPtr, b"iree.compiler.ir.Operation._CAPIPtr"))
+
+
+def new_context() -> ir.Context:
+    context = ir.Context(load_on_create_dialects=["func"])
+    context.enable_multithreading(False)
+    context.allow_unregistered_dialects = True
+    return context
+
+
+def without_trailing_none(items: Iterable[T | None]) -> list[T | None]:
+    kept = list(items)
+    while kept and kept[-1] is None:
+        kept.pop()
+    return kept
+
+
+@dataclass(frozen=True)
+class Weight:
+    type: TensorType
+    load: Callable[[], Array]
+
+
+class Program:
+    def __init__(self, file: str, opsets: Mapping[str, int], module: ir.Operation | None = None) -> None:
+        self.file = file
+        self.opsets = dict(opsets)
+        self.context = new_context() if module is None else module.context
+        self.module = ir.Operation.parse("module {}", context=self.context) if module is None else module
+        self.functions: list[Function] = []
+        self.weights: list[Weight] = []
+        self.names: dict[Value, str] = {}
+        self.warnings: list[Diagnostic] = []
+        self._nodes: dict[int, Node] = {}
+        self._types: dict[str, ir.Type] = {}
+        self._spellings: dict[ir.Type, str] = {}
+
+    @property
+    def main(self) -> Function:
+        entries = [function for function in self.functions if function.defines is None]
+        chosen = [function for function in entries if function.symbol == "main_graph"] or entries
+        if len(chosen) != 1:
+            raise ModelError.about(self.file, f"found {len(entries)} functions; name the model's own @main_graph")
+        return chosen[0]
+
+    def walk(self) -> Iterator[Node]:
+        for function in list(self.functions):
+            yield from function.body.walk()
+
+    def operator(self, kind: str, domain: str = "") -> Operator:
+        return operators.operator(kind, domain, self.opsets.get(domain, 1))
+
+    def node(self, operation: ir.Operation) -> Node:
+        address = _address(operation)
+        node = self._nodes.get(address)
+        if node is None:
+            node = self._nodes[address] = Node(self, operation.operation)
+        return node
+
+    def mlir_type(self, spelling: str) -> ir.Type:
+        if spelling not in self._types:
+            self._types[spelling] = ir.Type.parse(spelling, self.context)
+        return self._types[spelling]
+
+    def spelling(self, value: Value) -> str:
+        mlir_type = value.type
+        if mlir_type not in self._spellings:
+            self._spellings[mlir_type] = str(mlir_type)
+        return self._spellings[mlir_type]
+
+    def tensor_type(self, value: Value) -> TensorType | None:
+        return types.read_tensor(self.spelling(value))
+
+    def set_type(self, value: Value, spelling: str) -> None:
+        value.set_type(self.mlir_type(spelling))
+
+    def present(self, values: Iterable[Value]) -> list[Value | None]:
+        return without_trailing_none(None if self.spelling(value) == types.NONE else value for value in values)
+
+    def producer(self, value: Value) -> Node | None:
+        return self.node(value.owner) if isinstance(value, ir.OpResult) else None
+
+    def users(self, value: Value) -> list[Node]:
+        return [self.node(use.owner) for use in value.uses]
+
+    def is_used(self, value: Value) -> bool:
+        return next(iter(value.uses), None) is not None
+
+    def constant(self, value: Value) -> Array | None:
+        """The value's contents, if it is a constant in the IR. Weights are not loaded."""
+        producer = self.producer(value)
+        return producer.constant if producer else None
+
+    def replace(self, old: Value, new: Value) -> None:
+        old.replace_all_uses_with(new)
+        if old in self.names and new not in self.names:
+            self.names[new] = self.names.pop(old)
+
+    def add_function(self, symbol: str, argument_types: Sequence[str]) -> Function:
+        location = ir.Location.unknown(self.context)
+        operation = ir.Operation.create(
+            "func.func",
+            attributes={"sym_name": ir.StringAttr.get(symbol, self.context)},
+            regions=1,
+            loc=location,
+            ip=ir.InsertionPoint(self.module.regions[0].blocks[0]),
+        )
+        Graph.fill(self, operation.regions[0], argument_types)
+        self.functions.append(Function(self, operation.operation))
+        return self.functions[-1]
+
+    def erase_function(self, function: Function) -> None:
+        self.functions.remove(function)
+        function.body.forget()
+        function.operation.erase()
+
+
+class Graph:
+    """One block: the body of a function or of a subgraph."""
+
+    def __init__(self, program: Program, block: ir.Block) -> None:
+        self.program = program
+        self.block = block
+        self.source: GraphProto | None = None
+
+    @classmethod
+    def fill(cls, program: Program, region: ir.Region, argument_types: Sequence[str]) -> None:
+        locations = [ir.Location.unknown(program.context)] * len(argument_types)
+        ir.Block.create_at_start(region, [program.mlir_type(spelling) for spelling in argument_types], locations)
+
+    @property
+    def arguments(self) -> list[Value]:
+        return list(self.block.arguments)
+
+    @property
+    def terminator(self) -> Node | None:
+        last = self.block.operations[-1] if len(self.block.operations) else None
+        return self.program.node(last) if last is not None and last.name in TERMINATORS else None
+
+    @property
+    def results(self) -> list[Value]:
+        terminator = self.terminator
+        return terminator.operands if terminator else []
+
+    def nodes(self, *, structural: bool = False) -> list[Node]:
+        """The operators in order; with `structural`, NoValue and the terminator too."""
+        nodes = [self.program.node(operation) for operation in self.block.operations]
+        return nodes if structural else [node for node in nodes if not node.is_structural]
+
+    def walk(self, *, structural: bool = False) -> Iterator[Node]:
+        for node in self.nodes(structural=structural):
+            yield node
+            for region in () if node.erased else node.regions.values():
+                yield from region.walk(structural=structural)
+
+    def forget(self) -> None:
+        for argument in self.arguments:
+            self.program.names.pop(argument, None)
+        for node in self.nodes(structural=True):
+            node.forget()
+
+
+class Function:
+    """A model's graph, or (when it `defines` an operator) a model-local function."""
+
+    def __init__(self, program: Program, operation: ir.Operation) -> None:
+        self.program = program
+        self.operation = operation
+        self.body = Graph(program, operation.regions[0].blocks[0])
+        self.defines: FunctionProto | None = None
+        """The local function's name and attributes, without its nodes."""
+        self.result_names: list[str] = []
+        self.dim_names: dict[str, dict[int, str]] = {}
+        """Symbolic dimensions, by the name of an input or output and by axis."""
+
+    @property
+    def symbol(self) -> str:
+        return str(self.operation.attributes["sym_name"].value)
+
+
+class Node:
+    def __init__(self, program: Program, operation: ir.Operation) -> None:
+        self.program = program
+        self.operation = operation
+        self.dialect_name: str = operation.name
+        self.is_structural = self.dialect_name == NO_VALUE or self.dialect_name in TERMINATORS
+        self.erased = False
+        self.source: NodeProto | None = None
+        """The node as it was read, for as long as only its operands have changed."""
+        self.origin: NodeProto | None = None
+        """The node that was read and has become this one, or several."""
+        self.is_initializer = False
+
+    def text(self, key: str) -> str:
+        attribute = self.operation.attributes.get(key)
+        return attribute.value_bytes.decode(errors="replace") if isinstance(attribute, ir.StringAttr) else ""
+
+    def set_text(self, key: str, text: str) -> None:
+        self.operation.attributes[key] = ir.StringAttr.get(text, self.program.context)
+        self.__dict__.pop("operator", None)
+
+    @cached_property
+    def operator(self) -> Operator:
+        if self.dialect_name == operators.CUSTOM:
+            return self.program.operator(self.text("function_name"), self.text("domain_name"))
+        kind, opsets = operators.read_name(self.dialect_name)
+        domain = operators.standard_domains().get(kind, "")
+        opset = min(max(self.program.opsets.get(domain, 1), opsets[0]), opsets[-1])
+        return operators.operator(kind, domain, opset)
+
+    def is_a(self, *kinds: str) -> bool:
+        return self.operator.kind in kinds and self.operator.domain == ""
+
+    @property
+    def name(self) -> str:
+        return self.text(NODE_NAME)
+
+    @property
+    def operands(self) -> list[Value]:
+        return list(self.operation.operands)
+
+    @property
+    def results(self) -> list[Value]:
+        return list(self.operation.results)
+
+    @property
+    def inputs(self) -> list[Value | None]:
+        return self.program.present(self.operation.operands)
+
+    @property
+    def outputs(self) -> list[Value | None]:
+        return self.program.present(self.operation.results)
+
+    @property
+    def mlir_attributes(self) -> dict[str, ir.Attribute]:
+        return {name: attribute for name, attribute in self.operation.attributes.items() if name != NODE_NAME}
+
+    @cached_property
+    def attributes(self) -> dict[str, AttributeProto]:
+        """ONNX's attributes other than subgraphs."""
+        protos = {}
+        for name, attribute in self.mlir_attributes.items():
+            if name in _BOOKKEEPING or name.startswith(("prism.", "onnx.")):
+                continue
+            schema = self.operator.attribute_schemas.get(name)
+            proto = attributes.to_proto(name, attribute, int(schema.type) if schema else None)
+            # onnx-mlir prints the defaults of the newest schema whatever the opset.
+            if not self.operator.is_later_default(proto):
+                protos[name] = proto
+        return protos
+
+    def attribute(self, name: str) -> Any:
+        """An attribute's Python value, its default, or None."""
+        schema = self.operator.attribute_schemas.get(name)
+        proto = self.attributes.get(name, schema.default_value if schema else None)
+        return None if proto is None or proto.ref_attr_name else attributes.python_value(proto)
+
+    def set_attribute(self, name: str, proto: AttributeProto | None) -> None:
+        if proto is None:
+            del self.operation.attributes[name]
+        else:
+            self.operation.attributes[name] = attributes.to_mlir(proto, self.operator.kind, self.program.context)
+        self.source = None
+        for cached in ("attributes", "constant"):
+            self.__dict__.pop(cached, None)
+
+    @cached_property
+    def regions(self) -> dict[str, Graph]:
+        if len(self.operation.regions) == 0:
+            return {}
+        listed = self.operation.attributes.get(REGIONS)
+        names = self.operator.region_names if listed is None else [name.value for name in listed]
+        regions = zip(names, self.operation.regions, strict=False)
+        return {name: Graph(self.program, region.blocks[0]) for name, region in regions if len(region.blocks) == 1}
+
+    @cached_property
+    def constant(self) -> Array | None:
+        if self.dialect_name != "onnx.Constant" or len(self.attributes) != 1:
+            return None
+        return attributes.constant_value(*self.attributes.values())
+
+    @property
+    def weight(self) -> Weight | None:
+        index = self.operation.attributes.get(WEIGHT) if self.program.weights else None
+        return None if index is None else self.program.weights[int(index.value)]
+
+    @property
+    def is_used(self) -> bool:
+        return any(self.program.is_used(result) for result in self.operation.results)
+
+    def precedes(self, other: Node) -> bool:
+        """Whether this node's results are in scope at `other`."""
+        operation = other.operation
+        while operation.name != "func.func":
+            if operation.block == self.operation.block:
+                return bool(self.operation.is_before_in_block(operation))
+            operation = operation.parent
+        return False
+
+    def erase(self) -> None:
+        if self.erased or self.is_used:
+            raise AssertionError(f"cannot erase {self.dialect_name}: it is gone or still used")
+        self.forget()
+        self.operation.erase()
+
+    def forget(self) -> None:
+        for region in self.regions.values():
+            region.forget()
+        for result in self.results:
+            self.program.names.pop(result, None)
+        del self.program._nodes[_address(self.operation)]
+        self.erased = True
+
+    def __str__(self) -> str:
+        if self.name:
+            return f"node '{self.name}' ({self.operator})"
+        outputs = [self.program.names[result] for result in self.results if result in self.program.names]
+        if outputs and self.place.line is None:
+            return f"the {self.operator} node that computes '{outputs[0]}'"
+        return f"'{self.dialect_name}' op" + (f" ({self.operator})" if self.dialect_name == operators.CUSTOM else "")
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.operation.location, self.program.file)
+
+    def diagnostic(self, message: object, severity: str = "error") -> Diagnostic:
+        return Diagnostic(self.place, f"{self}: {message}", severity)
+
+
+def place_of(location: ir.Location, file: str) -> Place:
+    if isinstance(location, ir.FileLineColLoc):
+        return Place(file, location.start_line, location.start_col)
+    return Place(file)

@@ -1,0 +1,56 @@
+"""Writing the dialect's graphs as ONNX's, for shape inference and for export."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, helper
+
+from prism_passes.dialect import types
+from prism_passes.dialect.program import Function, Graph, Node, Program, Value
+
+OVERLOAD = "prism.overload"
+
+
+def opset_imports(program: Program) -> list[OperatorSetIdProto]:
+    return [helper.make_opsetid(domain, opset) for domain, opset in program.opsets.items()]
+
+
+class ProtoWriter(ABC):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    @abstractmethod
+    def name(self, value: Value) -> str: ...
+
+    @abstractmethod
+    def subgraph(self, graph: Graph, attribute_name: str) -> GraphProto: ...
+
+    def names(self, values: Sequence[Value | None]) -> list[str]:
+        return ["" if value is None else self.name(value) for value in values]
+
+    def value_info(self, value: Value, name: str | None = None) -> ValueInfoProto:
+        return ValueInfoProto(name=name or self.name(value), type=types.read(self.program.spelling(value)))
+
+    def node(self, node: Node) -> NodeProto:
+        proto = NodeProto(op_type=node.operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
+        for field, text in ("name", node.name), ("domain", node.operator.domain), ("overload", node.text(OVERLOAD)):
+            if text:
+                setattr(proto, field, text)
+        proto.attribute.extend(node.attributes.values())
+        for name, graph in node.regions.items():
+            proto.attribute.add(name=name, type=AttributeProto.GRAPH, g=self.subgraph(graph, name))
+        return proto
+
+    def returning(self, results: Sequence[Value], names: Sequence[str]) -> list[NodeProto]:
+        """The Identity nodes that give results the names they must have."""
+        renamed = {name: self.name(value) for value, name in zip(results, names, strict=True)}
+        return [helper.make_node("Identity", [old], [new]) for new, old in renamed.items() if old != new]
+
+    def function(self, function: Function, nodes: Sequence[NodeProto]) -> FunctionProto:
+        assert function.defines is not None
+        proto = FunctionProto()
+        proto.CopyFrom(function.defines)
+        proto.input[:] = self.names(function.body.arguments)
+        proto.output[:] = function.result_names
+        proto.node.extend([*nodes, *self.returning(function.body.results, function.result_names)])
+        return proto

@@ -1,0 +1,1 @@
+"""Vector kernels for the CPU, each run as one IREE dispatch."""

@@ -1,0 +1,174 @@
+"""Two ways to walk the class axis of scores [N, C, D] with vectors.
+
+A task is the work on one position (`Row`, when D is 1: lanes are classes) or on a run of neighbouring positions
+(`Columns`: lanes are positions). What a task computes per position is a scalar for the first and a vector for the second.
+"""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from prism_passes.codegen.scalars import INDEX, Code, Like, Scalar
+from prism_passes.kernels.executable import Buffer, first_lanes
+
+Terms: TypeAlias = Callable[[Scalar], Sequence[Scalar]]
+
+_STEPS_PER_PARTIAL_SUM = 128
+"""Sums have two levels, so that their rounding error hardly grows with the class count."""
+
+
+class Task(ABC):
+    def __init__(self, scores: Buffer, classes: Scalar, lanes: int) -> None:
+        self.code: Code = scores.code
+        self.scores = scores
+        self.classes = classes
+        self.lanes = lanes
+
+    @abstractmethod
+    def load_own(self, buffer: Buffer) -> Scalar:
+        """This task's part of a buffer that has one element per position."""
+
+    @abstractmethod
+    def store_own(self, buffer: Buffer, value: Scalar) -> None: ...
+
+    @abstractmethod
+    def only_own(self, condition: Scalar) -> Scalar:
+        """The condition, turned off in lanes beyond the last position."""
+
+    @abstractmethod
+    def score_of(self, label: Scalar, mask: Scalar) -> Scalar: ...
+
+    @abstractmethod
+    def maximum(self) -> Scalar:
+        """NaN is passed over."""
+
+    @abstractmethod
+    def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
+        """The sums over all classes of `count` terms of the score. A score of minus infinity must add nothing."""
+
+    @abstractmethod
+    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None: ...
+
+    def _constant(self, value: float) -> Scalar:
+        return self.code.constant(value, self.scores.element, self.lanes)
+
+    def _running_maximum(
+        self, bounds: tuple[Like, Like, Like], load: Callable[[Scalar], Scalar], best: Scalar
+    ) -> Scalar:
+        return self.code.loop(bounds, [best], lambda at, so_far: [_greater(load(at), so_far)])[0]
+
+    def _add_up(self, start: Scalar, stop: Scalar, step: int, terms: Terms, totals: Sequence[Scalar]) -> list[Scalar]:
+        def add(at: Scalar, *so_far: Scalar) -> list[Scalar]:
+            return list(map(operator.add, so_far, terms(at)))
+
+        def add_partial_sum(first: Scalar, *so_far: Scalar) -> list[Scalar]:
+            last = (first + step * _STEPS_PER_PARTIAL_SUM).minimum(stop)
+            partial = self.code.loop((first, last, step), [self._constant(0)] * len(totals), add)
+            return list(map(operator.add, so_far, partial))
+
+        return self.code.loop((start, stop, step * _STEPS_PER_PARTIAL_SUM), totals, add_partial_sum)
+
+
+def _greater(candidate: Scalar, best: Scalar) -> Scalar:
+    return (candidate > best).select(candidate, best)
+
+
+class Row(Task):
+    def __init__(self, scores: Buffer, classes: Scalar, lanes: int, position: Scalar) -> None:
+        super().__init__(scores, classes, lanes)
+        self._position = position
+        self._start = position * classes
+        self._stop = self._start + classes
+
+    def load_own(self, buffer: Buffer) -> Scalar:
+        return buffer.load(self._position)
+
+    def store_own(self, buffer: Buffer, value: Scalar) -> None:
+        buffer.store(value, self._position)
+
+    def only_own(self, condition: Scalar) -> Scalar:
+        return condition
+
+    def score_of(self, label: Scalar, mask: Scalar) -> Scalar:
+        return self.scores.gather(self._start + label, mask)
+
+    def maximum(self) -> Scalar:
+        whole, _, tail = self._split(self._start, self._stop)
+        best = _greater(tail, self._constant(-math.inf))
+        return self._running_maximum((self._start, whole, self.lanes), self._load, best).across_lanes("maxnumf")
+
+    def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
+        return [total.across_lanes("add") for total in self._sums_between(self._start, self._stop, terms)]
+
+    def sum_except(self, label: Scalar, term: Callable[[Scalar], Scalar]) -> Scalar:
+        spans = (self._start, self._start + label), (self._start + label + 1, self._stop)
+        (before,), (after,) = (self._sums_between(*span, lambda score: [term(score)]) for span in spans)
+        return (before + after).across_lanes("add")
+
+    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None:
+        def store(at: Scalar) -> list[Scalar]:
+            buffer.store(transform(self._load(at)), at)
+            return []
+
+        whole, mask, tail = self._split(self._start, self._stop)
+        self.code.loop((self._start, whole, self.lanes), [], store)
+        buffer.store(transform(tail), whole, mask)
+
+    def _sums_between(self, start: Scalar, stop: Scalar, terms: Terms) -> list[Scalar]:
+        whole, _, tail = self._split(start, stop)
+        return self._add_up(start, whole, self.lanes, lambda at: terms(self._load(at)), terms(tail))
+
+    def _load(self, at: Scalar) -> Scalar:
+        return self.scores.load(at, self.lanes)
+
+    def _split(self, start: Scalar, stop: Scalar) -> tuple[Scalar, Scalar, Scalar]:
+        """Where the whole vectors end; and the mask and scores of the rest, padded with minus infinity."""
+        rest = (stop - start) & (self.lanes - 1)
+        mask = first_lanes(self.code, rest, self.lanes)
+        return stop - rest, mask, self.scores.load_masked(stop - rest, mask, -math.inf)
+
+
+class Columns(Task):
+    def __init__(self, scores: Buffer, classes: Scalar, lanes: int, inner: Scalar, number: Scalar) -> None:
+        super().__init__(scores, classes, lanes)
+        runs_per_sample = (inner + (lanes - 1)) / lanes
+        sample, offset = number / runs_per_sample, number % runs_per_sample * lanes
+        self._inner = inner
+        self._position = sample * inner + offset
+        self._start = sample * classes * inner + offset
+        self._mask = first_lanes(self.code, (inner - offset).minimum(lanes), lanes)
+
+    def load_own(self, buffer: Buffer) -> Scalar:
+        return buffer.load_masked(self._position, self._mask, 0)
+
+    def store_own(self, buffer: Buffer, value: Scalar) -> None:
+        buffer.store(value, self._position, self._mask)
+
+    def only_own(self, condition: Scalar) -> Scalar:
+        return condition & self._mask
+
+    def score_of(self, label: Scalar, mask: Scalar) -> Scalar:
+        lane = self.code.value(f"vector.step : vector<{self.lanes}xindex>", INDEX, self.lanes)
+        return self.scores.gather(self._at(label) + lane, mask)
+
+    def maximum(self) -> Scalar:
+        return self._running_maximum((0, self.classes, 1), self._load, self._constant(-math.inf))
+
+    def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
+        zeros = [self._constant(0)] * count
+        return self._add_up(self.code.constant(0), self.classes, 1, lambda label: terms(self._load(label)), zeros)
+
+    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None:
+        def store(label: Scalar) -> list[Scalar]:
+            buffer.store(transform(self._load(label)), self._at(label), self._mask)
+            return []
+
+        self.code.loop((0, self.classes, 1), [], store)
+
+    def _at(self, label: Scalar) -> Scalar:
+        return label * self._inner + self._start
+
+    def _load(self, label: Scalar) -> Scalar:
+        return self.scores.load_masked(self._at(label), self._mask, 0)

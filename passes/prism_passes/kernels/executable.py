@@ -1,0 +1,131 @@
+"""A kernel as an IREE executable that bypasses IREE's own tiling, and the flat buffers it works on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from prism_passes.codegen.scalars import I1, I32, INDEX, Code, Element, Scalar, spell
+from prism_passes.dialect import types
+from prism_passes.dialect.types import DType
+
+_BITS16 = Element("i16", 16, is_signed=False)
+
+
+class Kernel(Protocol):
+    """Must be hashable: equal kernels share one executable."""
+
+    @property
+    def name(self) -> str: ...
+
+    def write(self, workgroup: "Workgroup") -> None: ...
+
+
+class Workgroup:
+    """What one workgroup sees: its number, the sizes it was passed, and its buffers, inputs before outputs."""
+
+    def __init__(self, layout: str, size_count: int) -> None:
+        self.code = Code()
+        self.number = self.code.value("hal.interface.workgroup.id[0] : index", INDEX)
+        self.sizes: Sequence[Scalar] = [
+            self.code.value(f"hal.interface.constant.load layout({layout}) ordinal({ordinal}) : i32", I32).to(INDEX)
+            for ordinal in range(size_count)
+        ]
+        self._layout = layout
+        self._bound = 0
+
+    def next_buffer(self, dtype: DType) -> "Buffer":
+        stored = _BITS16 if dtype == types.BFLOAT16 else Element.of(dtype)
+        # Nothing reads the length of the memref, and nothing may assume that it is aligned.
+        zero, unbounded = self.code.constant(0), self.code.constant(2**48)
+        name = self.code.assign(
+            f"hal.interface.binding.subspan layout({self._layout}) binding({self._bound}) "
+            f"offset({zero.name}) : memref<?x{stored.spelling}>{{{unbounded.name}}}"
+        )
+        self._bound += 1
+        return Buffer(self.code, name, stored, Element.of(types.widened(dtype)))
+
+
+def executable(symbol: str, kernel: Kernel, size_count: int, input_count: int, output_count: int) -> str:
+    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * input_count
+    bindings += ["#hal.pipeline.binding<storage_buffer>"] * output_count
+    layout = f"#hal.pipeline.layout<constants = {size_count}, bindings = [{', '.join(bindings)}]>"
+    workgroup = Workgroup(layout, size_count)
+    kernel.write(workgroup)
+    body = "\n".join(workgroup.code.lines)
+    return f"""hal.executable.source private @{symbol} {{
+  hal.executable.export public @{symbol} ordinal(0) layout({layout})
+      count(%device: !hal.device, %workgroups: index) -> (index, index, index) {{
+    %one = arith.constant 1 : index
+    hal.return %workgroups, %one, %one : index, index, index
+  }}
+  builtin.module {{
+    func.func @{symbol}() attributes {{
+        translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
+{body}
+      return
+    }}
+  }}
+}}"""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Elements are read and written in the type that they are computed in. A masked lane touches no memory."""
+
+    code: Code
+    name: str
+    stored: Element
+    element: Element
+
+    @property
+    def _type(self) -> str:
+        return f"memref<?x{self.stored.spelling}>"
+
+    def load(self, at: Scalar, lanes: int | None = None) -> Scalar:
+        if lanes is None:
+            text = f"memref.load {self.name}[{at.name}] : {self._type}"
+        else:
+            text = f"vector.load {self.name}[{at.name}] : {self._type}, {spell(self.stored, lanes)}"
+        return self._widened(self.code.value(text, self.stored, lanes))
+
+    def load_masked(self, at: Scalar, mask: Scalar, otherwise: float) -> Scalar:
+        zeros = self.code.constant(0, self.stored, mask.lanes)
+        operands = f"{self.name}[{at.name}], {mask.name}, {zeros.name}"
+        text = f"vector.maskedload {operands} : {self._type}, {mask.type}, {zeros.type} into {zeros.type}"
+        return mask.select(self._widened(self.code.value(text, self.stored, mask.lanes)), otherwise)
+
+    def gather(self, at: Scalar, mask: Scalar) -> Scalar:
+        """The element at each lane's own position, and 0 where the mask is off."""
+        if at.lanes is None:
+            return self.code.branch(mask, lambda: self.load(at), lambda: self.code.constant(0, self.element))
+        zeros = self.code.constant(0, self.stored, at.lanes)
+        operands = f"{self.name}[{self.code.constant(0).name}] [{at.name}], {mask.name}, {zeros.name}"
+        text = f"vector.gather {operands} : {self._type}, {at.type}, {mask.type}, {zeros.type} into {zeros.type}"
+        return self._widened(self.code.value(text, self.stored, at.lanes))
+
+    def store(self, value: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
+        value, place = self._narrowed(value), f"{self.name}[{at.name}]"
+        if mask is not None:
+            text = f"vector.maskedstore {place}, {mask.name}, {value.name} : {self._type}, {mask.type}, {value.type}"
+        elif value.lanes is not None:
+            text = f"vector.store {value.name}, {place} : {self._type}, {value.type}"
+        else:
+            text = f"memref.store {value.name}, {place} : {self._type}"
+        self.code.lines.append(text)
+
+    # bfloat16 is the upper half of a float32. Doing that by hand needs no support from the processor or from libraries.
+
+    def _widened(self, value: Scalar) -> Scalar:
+        return (value.to(I32) << 16).reinterpreted(self.element) if self.stored == _BITS16 else value.to(self.element)
+
+    def _narrowed(self, value: Scalar) -> Scalar:
+        if self.stored != _BITS16:
+            return value.to(self.stored)
+        bits = value.reinterpreted(I32)
+        to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return value.differs(value).select(0x7FC0, to_nearest_even).to(_BITS16)
+
+
+def first_lanes(code: Code, count: Scalar, lanes: int) -> Scalar:
+    """The mask with its first `count` lanes on."""
+    return code.value(f"vector.create_mask {count.name} : {spell(I1, lanes)}", I1, lanes)

@@ -1,0 +1,163 @@
+"""Sizes and other host integers, as sympy expressions of the inputs' sizes.
+
+Equal expressions prove equal sizes, which lets a broadcast be an indexing map and a reshape be free. A condition is an
+integer too, 0 or 1. The functions here are opaque to sympy, whose own Min and Piecewise are far too slow.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, TypeAlias
+
+import sympy
+
+from prism_passes.codegen.scalars import INDEX, Scalar
+
+Dim: TypeAlias = Any
+"""An int, or a sympy expression."""
+
+_BEYOND_ANY_SIZE = 2**62
+
+
+def size_symbol(name: str) -> Dim:
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def data_symbol(name: str) -> Dim:
+    return sympy.Symbol(name, integer=True)
+
+
+def plain(dim: Dim) -> Dim:
+    return dim if isinstance(dim, sympy.Expr) and not dim.is_Integer else int(dim)
+
+
+def is_static(dim: Dim) -> bool:
+    return isinstance(plain(dim), int)
+
+
+def symbols_in(dim: Dim) -> set[Dim]:
+    return set() if is_static(dim) else set(dim.free_symbols)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return plain(math.prod(dims))
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether the two are provably equal."""
+    return bool(a == b or (not is_static(a) and not is_static(b) and sympy.expand(a - b) == 0))
+
+
+def is_nonnegative(dim: Dim) -> bool:
+    return bool(dim >= 0 if is_static(dim) else dim.is_nonnegative)
+
+
+@functools.cache
+def _opaque(name: str, nonnegative: bool) -> Any:
+    return sympy.Function(name, integer=True, **({"nonnegative": True} if nonnegative else {}))
+
+
+def _name(dim: Dim) -> str:
+    return "" if is_static(dim) else str(dim.func.__name__)
+
+
+def less(a: Dim, b: Dim) -> Dim:
+    if is_nonnegative(b - a - 1):
+        return 1
+    if is_nonnegative(a - b):
+        return 0
+    # Exporters write "to the end" as INT64_MAX.
+    for huge, other, answer in (b, a, 1), (a, b, 0):
+        if is_static(huge) and abs(huge) >= _BEYOND_ANY_SIZE and all(s.is_nonnegative for s in symbols_in(other)):
+            return answer if huge > 0 else 1 - answer
+    return _opaque("less", True)(a, b)
+
+
+def equal(a: Dim, b: Dim) -> Dim:
+    if same(a, b):
+        return 1
+    return 0 if 1 in (less(a, b), less(b, a)) else _opaque("equal", True)(*sympy.ordered(map(sympy.sympify, (a, b))))
+
+
+def at_most(a: Dim, b: Dim) -> Dim:
+    return 1 - less(b, a)
+
+
+def either(a: Dim, b: Dim) -> Dim:
+    return select(a, 1, b) if not is_static(b) or b == 0 else 1
+
+
+def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
+    if is_static(condition) or same(if_true, if_false):
+        return plain(if_false if condition == 0 else if_true)
+    return _opaque("select", is_nonnegative(if_true) and is_nonnegative(if_false))(condition, if_true, if_false)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    if at_most(a, b) == 1 or at_most(b, a) == 1:
+        return plain(a if at_most(a, b) == 1 else b)
+    return _opaque("minimum", is_nonnegative(a) and is_nonnegative(b))(a, b)
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    if at_most(a, b) == 1 or at_most(b, a) == 1:
+        return plain(b if at_most(a, b) == 1 else a)
+    return _opaque("maximum", is_nonnegative(a) or is_nonnegative(b))(a, b)
+
+
+def quotient(a: Dim, b: Dim) -> Dim:
+    """Rounded towards zero. Division by zero gives some number rather than a crash, so check for it separately."""
+    if b == 0:
+        return 0
+    if is_static(a) and is_static(b):
+        return abs(int(a)) // abs(int(b)) * (1 if (a < 0) == (b < 0) else -1)
+    for exact in (simplify(sympy.sympify(a) / b) for simplify in (sympy.sympify, sympy.cancel)):
+        if exact.as_numer_denom()[1] == 1:
+            return plain(exact)
+    return _opaque("quotient", is_nonnegative(a) and is_nonnegative(b))(a, b)
+
+
+def steps_within(distance: Dim, step: Dim) -> Dim:
+    """`len(range(0, distance, step))`"""
+    backwards = less(step, 0)
+    distance, step = select(backwards, -distance, distance), select(backwards, -step, step)
+    if step == 1:
+        return maximum(distance, 0)
+    return maximum(select(less(0, distance), quotient(distance - 1, step) + 1, 0), 0)
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size that two sizes broadcast to, given that they do."""
+    if same(a, b) or b == 1 or (is_static(a) and a != 1):
+        return a
+    if is_static(b) or a == 1:
+        return b
+    members = {member for dim in (a, b) for member in (dim.args if _name(dim) == "broadcast" else [dim])}
+    return _opaque("broadcast", True)(*sympy.ordered(members))
+
+
+def _divide(a: Scalar, b: Scalar) -> Scalar:
+    return b.equals(-1).select(-a, a / (b.equals(0) | b.equals(-1)).select(1, b))
+
+
+_COMBINE: dict[str, Callable[..., Scalar]] = {
+    "Add": lambda *terms: functools.reduce(operator.add, terms),
+    "Mul": lambda *factors: functools.reduce(operator.mul, factors),
+    "less": lambda a, b: (a < b).select(a.like(1), 0),
+    "equal": lambda a, b: a.equals(b).select(a.like(1), 0),
+    "select": lambda condition, a, b: condition.differs(0).select(a, b),
+    "minimum": Scalar.minimum,
+    "maximum": Scalar.maximum,
+    "quotient": _divide,
+    "broadcast": lambda *sizes: functools.reduce(lambda a, b: a.equals(1).select(b, a), sizes),
+}
+
+
+def evaluate(dim: Dim, scalar_of: Callable[[Dim], Scalar]) -> Scalar:
+    """Emit the outermost operation of an expression, given a way to get its operands as `index` values."""
+    if dim.is_Pow:
+        return _COMBINE["Mul"](*[scalar_of(dim.base)] * int(dim.exp))
+    result = _COMBINE[_name(dim)](*map(scalar_of, dim.args))
+    assert result.element == INDEX
+    return result

@@ -1,0 +1,37 @@
+"""Calling a vector kernel from the function being written."""
+
+from collections.abc import Sequence
+
+from prism_passes.codegen.scalars import I32
+from prism_passes.dialect.types import DType
+from prism_passes.kernels.executable import Kernel, executable
+from prism_passes.lowering import dims
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.tensor import Tensor
+
+
+def dispatch(
+    f: Function,
+    kernel: Kernel,
+    workgroups: Dim,
+    sizes: Sequence[Dim],
+    inputs: Sequence[Tensor],
+    results: Sequence[tuple[DType, Sequence[Dim]]],
+) -> list[Tensor]:
+    if kernel not in f.kernels:
+        f.kernels[kernel] = f"{kernel.name}_{len(f.kernels)}"
+        f.globals.append(executable(f.kernels[kernel], kernel, len(sizes), len(inputs), len(results)))
+    for size in sizes:
+        f.host.require(dims.less(size, 2**31), "a size is beyond the kernel's limit of 2^31")
+    scalars = [f.host.scalar(size).to(I32) for size in sizes]
+    # IREE cannot bind a tensor that is known to be empty. The kernel will not touch its stand-in.
+    inputs = [x if x.count != 0 else f.full(x.dtype, [1], 0) for x in inputs]
+    outputs = [Tensor(dtype, [1] if 0 in shape else shape, f.code.fresh()) for dtype, shape in results]
+    operands = ", ".join(operand.name for operand in (*scalars, *inputs))
+    operand_types = ", ".join([*(scalar.type for scalar in scalars), *map(f.shaped_type, inputs)])
+    f.code.lines.append(
+        f"{', '.join(output.name for output in outputs)} = flow.dispatch @{f.kernels[kernel]}::@{f.kernels[kernel]}"
+        f"[{f.host.scalar(workgroups).name}]({operands}) : ({operand_types}) -> ({', '.join(map(f.shaped_type, outputs))})"
+    )
+    return [f.empty(dtype, shape) if 0 in shape else x for x, (dtype, shape) in zip(outputs, results, strict=True)]

@@ -1,0 +1,150 @@
+"""Lowering a whole program: each node by its lowering, or by the planner's route to operators that have one."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from iree.compiler.version import VERSION as IREE_VERSION
+
+import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
+from prism_passes.codegen.scalars import quoted
+from prism_passes.dialect import types
+from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
+from prism_passes.dialect.types import Array
+from prism_passes.dialect.verifier import verify
+from prism_passes.errors import ModelError, Refusal
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.operators.elementwise import require_machine_type
+from prism_passes.lowering.registry import Lowerable, lowering_for
+from prism_passes.lowering.tensor import Tensor
+from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
+from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.planner import Planner, can_decompose
+from prism_passes.rules.loss import LOSSES
+from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
+from prism_passes.transforms.local_functions import inline_functions
+from prism_passes.transforms.recompose import recompose
+
+_BUFFER_VIEW = "!hal.buffer_view"
+
+
+@dataclass(frozen=True)
+class Lowered:
+    file: str
+    text: str
+    weights: Mapping[str, Callable[[], Array]]
+
+
+def lower(program: Program) -> Lowered:
+    inline_functions(program)
+    verify(program)
+    recompose(program)
+    remove_dead_code(program)
+    canonicalize(program)
+    _refuse_unknown_operators(program)
+    return _Lowering(program).run()
+
+
+def _refuse_unknown_operators(program: Program) -> None:
+    first_of_kind: dict[str, Node] = {}
+    for node in program.main.body.nodes():
+        if lowering_for(node.operator) is None and not can_decompose(node.operator):
+            first_of_kind.setdefault(str(node.operator), node)
+    if first_of_kind:
+        reason = "cannot be compiled: it has no lowering and no rule in opset {}; run this model on onnxruntime instead"
+        raise ModelError(*(node.diagnostic(reason.format(node.operator.opset)) for node in first_of_kind.values()))
+
+
+class _Lowering:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._f = Function()
+        self._planner = Planner(Lowerable())
+        self._named_sizes: dict[str, Dim] = {}
+
+    def run(self) -> Lowered:
+        main = self._program.main
+        ports = [self._input_port(argument) for argument in main.body.arguments]
+        views = [self._f.code.fresh() for _ in ports]
+        tensors: dict[Value, Tensor] = dict(zip(main.body.arguments, map(self._argument, ports, views), strict=True))
+        for node in main.body.nodes():
+            try:
+                results = self._lower_node(node, [None if value is None else tensors[value] for value in node.inputs])
+            except Refusal as refusal:
+                raise ModelError(node.diagnostic(f"cannot be compiled: {refusal}")) from None
+            tensors.update((v, x) for v, x in zip(node.results, results, strict=False) if x is not None)
+        outputs = [tensors[value] for value in main.body.results]
+        output_ports = [
+            Port(name, types.code_of(x.dtype), [*(x.static_type.shape or ())])
+            for name, x in zip(main.result_names, outputs, strict=True)
+        ]
+        text = self._module_text(views, outputs, Signature(ports, output_ports, IREE_VERSION))
+        return Lowered(self._program.file, text, self._f.weights)
+
+    def _input_port(self, argument: Value) -> Port:
+        program = self._program
+        name, declared = program.names[argument], program.tensor_type(argument)
+        try:
+            if declared is None or declared.shape is None:
+                users = "".join(f", which {user} reads," for user in program.users(argument)[:1])
+                raise Refusal(f"it{users} is not a tensor of known rank; declare its shape (sizes may stay dynamic)")
+            require_machine_type(declared.dtype)
+        except Refusal as refusal:
+            raise ModelError.about(program.file, f"input '{name}' cannot be compiled: {refusal}") from None
+        names = program.main.dim_names.get(name, {})
+        shape = [names.get(axis) if size is None else size for axis, size in enumerate(declared.shape)]
+        only_scores = all(user.is_a(*LOSSES) and argument not in user.operands[1:] for user in program.users(argument))
+        return Port(name, types.code_of(declared.dtype), shape, needs_alignment=not only_scores)
+
+    def _argument(self, port: Port, view: str) -> Tensor:
+        """Sizes come from the buffer view: IREE folds `tensor.dim` to whatever size a later operation assumes."""
+        f, shape = self._f, []
+        f.host.subject = f"input '{port.name}'"
+        for axis, declared in enumerate(port.shape):
+            size = declared
+            if not isinstance(declared, int):
+                size = f.host.input_size(f"hal.buffer_view.dim<{view} : {_BUFFER_VIEW}>[{axis}] : index")
+            if isinstance(declared, str):
+                first = self._named_sizes.setdefault(declared, size)
+                size = f.host.require_equal(first, size, f"its size '{declared}' differs from an earlier input's")
+            shape.append(size)
+        tensor = Tensor(types.dtype_of(port.element_type), shape, f.code.fresh())
+        text = f"hal.tensor.import {view} {quoted(port.name)} : {_BUFFER_VIEW} -> {f.shaped_type(tensor)}"
+        f.code.lines.append(f"{tensor.name} = {text}")
+        return tensor
+
+    def _lower_node(self, node: Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        self._f.host.subject = str(node)
+        if weight := node.weight:
+            require_machine_type(weight.type.dtype)
+            return [self._f.weight(weight.type.dtype, [size or 0 for size in weight.type.shape or ()], weight.load)]
+        wanted = [output is not None for output in node.outputs]
+        if node.is_a(*LOSSES):  # the log-probabilities are stored only if something reads them
+            wanted = [True, *(True for output in node.outputs[1:] if self._program.is_used(output))]
+        call = Call.of(node.operator, node.attributes.values(), map(_operand, inputs), wanted)
+        if lowering_for(call.operator):
+            return self._lower_call(call, inputs)
+        return self._planner.plan(call).run(inputs, lambda step, operands: self._lower_call(step.call, operands))
+
+    def _lower_call(self, call: Call, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        binding = lowering_for(call.operator)
+        assert binding is not None
+        arguments = binding.inputs(call, without_trailing_none(inputs), self._f.known)
+        returned = binding.function(self._f, *arguments, **binding.keywords(call))
+        results: list[Tensor] = [returned] if isinstance(returned, Tensor) else list(returned)
+        for result in results:
+            require_machine_type(result.dtype)
+        return results
+
+    def _module_text(self, views: Sequence[str], outputs: Sequence[Tensor], signature: Signature) -> str:
+        f = self._f
+        output_types = ", ".join(output.type for output in outputs)
+        returned = f"return {', '.join(output.name for output in outputs)} : {output_types}" if outputs else "return"
+        reflection = f"iree.reflection = {{{quoted(REFLECTION_KEY)} = {quoted(signature.to_json())}}}"
+        parameters = ", ".join(f"{view}: {_BUFFER_VIEW}" for view in views)
+        header = f"func.func @{ENTRY_FUNCTION}({parameters}) -> ({output_types}) attributes {{{reflection}}} {{"
+        return "\n".join([*f.globals, header, *f.host.prologue, *f.host.body, *f.host.epilogue, returned, "}", ""])
+
+
+def _operand(tensor: Tensor | None) -> Operand | None:
+    return None if tensor is None else Operand.of(tensor.static_type, tensor.constant)

@@ -1,0 +1,158 @@
+"""The function being written, and the few forms of linalg that every lowering is made of."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar
+from prism_passes.dialect import types
+from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.types import Array, DType
+from prism_passes.errors import Refusal
+from prism_passes.kernels.executable import Kernel
+from prism_passes.lowering import dims
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.host import Host
+from prism_passes.lowering.tensor import Tensor, spell_tensor
+
+Read: TypeAlias = tuple[Tensor, Sequence[int]]
+"""An operand, and the loop that runs along each of its axes."""
+
+
+class Function:
+    def __init__(self) -> None:
+        self.host = Host()
+        self.code = self.host.code
+        self.globals: list[str] = []
+        self.kernels: dict[Kernel, str] = {}
+        self.weights: dict[str, Callable[[], Array]] = {}
+        """The contents of globals, which are attached once the text has been parsed."""
+
+    # Tensors that the host knows.
+
+    def known(self, array: Array, dtype: DType | None = None) -> Tensor:
+        """A tensor of numbers, or (with its `dtype`) of host expressions."""
+        dtype = array.dtype if dtype is None else dtype
+        if array.dtype == object and all(map(dims.is_static, array.flat)):
+            wrapped = [int(Element.of(dtype).literal(int(number))) for number in array.flat]
+            array = np.array(wrapped, np.int64).astype(dtype).reshape(array.shape)
+        if array.size > LARGEST_INLINE_CONSTANT and array.dtype != object:
+            return self.weight(dtype, array.shape, lambda: array)
+        return Tensor(dtype, array.shape, lambda: self._outside_regions(lambda: self._spell_known(array, dtype)), array)
+
+    def _spell_known(self, array: Array, dtype: DType) -> str:
+        element = Element.of(dtype)
+        spelled = spell_tensor(element, array.shape)
+        if array.size == 0:
+            return self.empty(dtype, array.shape).name
+        if array.dtype != object:
+            return self.code.assign(f'arith.constant dense<"0x{array.tobytes().hex()}"> : {spelled}')
+        names = [self.host.scalar(dim).to(element).name for dim in array.flat]
+        return self.code.assign(f"tensor.from_elements {', '.join(names)} : {spelled}")
+
+    def weight(self, dtype: DType, shape: Sequence[int], load: Callable[[], Array]) -> Tensor:
+        def load_global() -> str:
+            if dtype == types.BOOL:  # resources hold whole bytes
+                return self.cast(self.weight(np.dtype(np.uint8), shape, lambda: load().view(np.uint8)), dtype).name
+            symbol, spelled = f"weight{len(self.weights)}", spell_tensor(Element.of(dtype), shape)
+            self.weights[symbol] = load
+            self.globals.append(f"util.global private @{symbol} : {spelled}")
+            return self.code.assign(f"util.global.load immutable @{symbol} : {spelled}")
+
+        return Tensor(dtype, shape, lambda: self._outside_regions(load_global))
+
+    def _outside_regions(self, emit: Callable[[], str]) -> str:
+        with self.code.writing_to(self.host.body):
+            return emit()
+
+    def integers(self, tensor: Tensor, what: str) -> list[Dim]:
+        """The elements as host integers; read back from the device if they are data."""
+        if tensor.known is not None:
+            return [dims.plain(number) for number in tensor.known.flat]
+        if not dims.is_static(tensor.count) or tensor.count > LARGEST_INLINE_CONSTANT:
+            raise Refusal(f"the length of {what} must be fixed")
+        positions = itertools.product(*map(range, tensor.shape))
+        return [self.host.data(self.extract(tensor, [*map(self.host.scalar, at)]).to(INDEX)) for at in positions]
+
+    # Loops.
+
+    def empty(self, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        spelled = spell_tensor(Element.of(dtype), shape)
+        return Tensor(dtype, shape, self.code.assign(f"tensor.empty({self.dynamic_sizes(shape)}) : {spelled}"))
+
+    def full(self, dtype: DType, shape: Sequence[Dim], value: float) -> Tensor:
+        empty, scalar = self.empty(dtype, shape), self.code.constant(value, Element.of(dtype))
+        text = f"linalg.fill ins({scalar.name} : {scalar.type}) outs({empty.name} : {empty.type}) -> {empty.type}"
+        return empty if empty.count == 0 else Tensor(dtype, shape, self.code.assign(text))
+
+    def compute(
+        self, dtype: DType, shape: Sequence[Dim], body: Callable[..., Scalar], reads: Sequence[Read] = ()
+    ) -> Tensor:
+        """The tensor whose elements are `body(*elements read)`. The body may call `position` and `extract`."""
+        return self._generic(self.empty(dtype, shape), reads, lambda _, *elements: body(*elements))
+
+    def accumulate(self, initial: Tensor, body: Callable[..., Scalar], reads: Sequence[Read]) -> Tensor:
+        """Fold `body(accumulator, *elements read)` over the loops that come after those of `initial`'s axes."""
+        return self._generic(initial, reads, body)
+
+    def _generic(self, output: Tensor, reads: Sequence[Read], body: Callable[..., Scalar]) -> Tensor:
+        if any(tensor.count == 0 for tensor in (output, *(tensor for tensor, _ in reads))):
+            return output
+        loop_count = max([output.rank, *(loop + 1 for _, loops in reads for loop in loops)])
+        variables = ", ".join(f"d{loop}" for loop in range(loop_count))
+        maps = [
+            f"affine_map<({variables}) -> ({', '.join(f'd{loop}' for loop in loops)})>"
+            for _, loops in (*reads, (output, range(output.rank)))
+        ]
+        kinds = ['"parallel"' if loop < output.rank else '"reduction"' for loop in range(loop_count)]
+        operands = [tensor for tensor, _ in reads]
+        ins = f"ins({', '.join(t.name for t in operands)} : {', '.join(t.type for t in operands)})" if reads else ""
+        arguments = [self.code.argument(tensor.element) for tensor in (*operands, output)]
+        text, _ = self.code.region(lambda: [body(arguments[-1], *arguments[:-1]).to(output.element)], "linalg.yield")
+        name = self.code.assign(
+            f"linalg.generic {{indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(kinds)}]}} "
+            f"{ins} outs({output.name} : {output.type}) {{\n"
+            f"^bb0({', '.join(f'{argument.name}: {argument.type}' for argument in arguments)}):\n"
+            f"{text}\n}} -> {output.type}"
+        )
+        return Tensor(output.dtype, output.shape, name)
+
+    def position(self, loop: int) -> Scalar:
+        return self.code.value(f"linalg.index {loop} : index", INDEX)
+
+    def extract(self, tensor: Tensor, indices: Sequence[Scalar]) -> Scalar:
+        """Nothing checks the indices."""
+        text = f"tensor.extract {tensor.name}[{', '.join(index.name for index in indices)}] : {tensor.type}"
+        return self.code.value(text, tensor.element)
+
+    def remap(self, x: Tensor, shape: Sequence[Dim], source: Callable[[int, Scalar], Scalar]) -> Tensor:
+        """The tensor that holds, at each position along each axis, what `x` has at `source(axis, position)`."""
+        return self.compute(
+            x.dtype, shape, lambda: self.extract(x, [source(axis, self.position(axis)) for axis in range(x.rank)])
+        )
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x if x.dtype == dtype else self.compute(dtype, x.shape, lambda value: value, [(x, range(x.rank))])
+
+    def forbid(self, x: Tensor, is_bad: Callable[[Scalar], Scalar], message: str) -> None:
+        """Fail the call if any element is bad. The work goes on meanwhile, so it must be safe on bad elements too."""
+        if x.count != 0:
+            clear = self.full(types.INT32, [], 0)
+            flag = self.accumulate(clear, lambda seen, value: seen | is_bad(value).to(I32), [(x, range(x.rank))])
+            self.host.require_clear(flag.name, message)
+
+    # Operands of other operations.
+
+    def dynamic_sizes(self, shape: Sequence[Dim]) -> str:
+        return ", ".join(self.host.scalar(size).name for size in shape if not dims.is_static(size))
+
+    def mixed(self, integers: Sequence[Dim]) -> str:
+        """MLIR's list of static and dynamic integers."""
+        return "[" + ", ".join(str(n) if dims.is_static(n) else self.host.scalar(n).name for n in integers) + "]"
+
+    def shaped_type(self, tensor: Tensor) -> str:
+        """The type with its dynamic sizes, as IREE's flow dialect writes it."""
+        sizes = self.dynamic_sizes(tensor.shape)
+        return f"{tensor.type}{{{sizes}}}" if sizes else tensor.type

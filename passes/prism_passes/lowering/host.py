@@ -1,0 +1,81 @@
+"""The host's part of a compiled function: integers, and the checks that turn bad inputs into errors."""
+
+from prism_passes.codegen.scalars import I32, INDEX, Code, Scalar, quoted
+from prism_passes.errors import Refusal, printable
+from prism_passes.lowering import dims
+from prism_passes.lowering.dims import Dim
+from prism_passes.module_format import CHECK_END, CHECK_START
+
+_INVALID_ARGUMENT, _OUT_OF_RANGE = 3, 11
+
+
+class Host:
+    """Writes three sections. IREE ends a command buffer at every check, so checks go before or after the work.
+
+    `prologue` holds whatever follows from the inputs' sizes alone, `body` the tensor operations and what depends on
+    their data, and `epilogue` reads back the flags that kernels set on meeting a bad index.
+    """
+
+    def __init__(self) -> None:
+        self.code = Code()
+        self.prologue: list[str] = []
+        self.body = self.code.lines
+        self.epilogue: list[str] = []
+        self.subject = ""
+        """The node that a failed check blames."""
+        self._scalars: dict[Dim, Scalar] = {}
+        self._data_symbols: set[Dim] = set()
+        self._checked: set[Dim] = set()
+
+    def input_size(self, operation: str) -> Dim:
+        symbol = dims.size_symbol(f"size{len(self._scalars)}")
+        with self.code.writing_to(self.prologue):
+            self._scalars[symbol] = self.code.value(operation, INDEX)
+        return symbol
+
+    def data(self, value: Scalar) -> Dim:
+        symbol = dims.data_symbol(f"data{len(self._scalars)}")
+        self._scalars[symbol] = value
+        self._data_symbols.add(symbol)
+        return symbol
+
+    def scalar(self, dim: Dim) -> Scalar:
+        """The integer as an `index` value, defined outside any region that is being written."""
+        dim = dims.plain(dim)
+        if dim not in self._scalars:
+            with self.code.writing_to(self._section(dim)):
+                self._scalars[dim] = self.code.constant(dim) if dims.is_static(dim) else dims.evaluate(dim, self.scalar)
+        return self._scalars[dim]
+
+    def require(self, condition: Dim, message: str) -> None:
+        if condition == 0:
+            raise Refusal(message)
+        if not dims.is_static(condition) and condition not in self._checked:
+            self._checked.add(condition)
+            holds = self.scalar(condition)
+            with self.code.writing_to(self._section(condition)):
+                self._fail_if(holds.equals(0), _INVALID_ARGUMENT, message)
+
+    def require_equal(self, a: Dim, b: Dim, message: str) -> Dim:
+        """Returns the better known of the two."""
+        self.require(dims.equal(a, b), message)
+        return b if dims.is_static(b) else a
+
+    def as_size(self, dim: Dim, message: str = "a size is negative") -> Dim:
+        self.require(dims.at_most(0, dim), message)
+        return dims.maximum(dim, 0)
+
+    def require_clear(self, flag: str, message: str) -> None:
+        """Fail the call, once all work is done, if the `tensor<i32>` of this name is not zero."""
+        with self.code.writing_to(self.epilogue):
+            value = self.code.value(f"tensor.extract {flag}[] : tensor<i32>", I32)
+            self._fail_if(value.differs(0), _OUT_OF_RANGE, message)
+
+    def _section(self, dim: Dim) -> list[str]:
+        return self.prologue if self._data_symbols.isdisjoint(dims.symbols_in(dim)) else self.body
+
+    def _fail_if(self, failed: Scalar, status: int, message: str) -> None:
+        # IREE fails to compile a check that it can prove to pass, so the barrier hides the condition from it.
+        code = failed.select(self.code.constant(status, I32), 0).apply("util.optimization_barrier")
+        text = printable(f"{self.subject}: {message}")
+        self.code.lines.append(f"util.status.check_ok {code.name}, {quoted(CHECK_START + text + CHECK_END)}")

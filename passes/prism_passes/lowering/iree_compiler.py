@@ -1,0 +1,61 @@
+"""From lowered text to an IREE module."""
+
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from prism_passes.errors import ModelError, first_line
+from prism_passes.lowering.driver import Lowered
+
+_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-target-cpu=host",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-input-demote-f64-to-f32=false",
+    "--iree-opt-level=O3",
+    "--iree-opt-data-tiling",
+    # With it, a softmax over a dynamic axis exceeds the stack limit.
+    "--iree-dispatch-creation-enable-aggressive-fusion=false",
+)
+
+
+def compile_module(lowered: Lowered) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="onnx-prism-") as folder:
+        source, output = Path(folder, "model.mlirbc"), Path(folder, "model.vmfb")
+        _write_bytecode(lowered, source)
+        # In a process of its own, a crash of the compiler is an error that we can report.
+        command = [find_tool("iree-compile"), *_FLAGS, str(source), "-o", str(output)]
+        finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+        if finished.returncode != 0:
+            reason = re.search(r"error: (.*)", finished.stderr)
+            raise _internal_error(lowered, reason[1] if reason else f"it ended with status {finished.returncode}")
+        return output.read_bytes()
+
+
+def _write_bytecode(lowered: Lowered, path: Path) -> None:
+    context = ir.Context()
+    try:
+        module = ir.Module.parse(lowered.text, context)
+    except ir.MLIRError as error:
+        raise _internal_error(lowered, error.error_diagnostics[0].message) from None
+    for operation in module.body.operations:
+        if load := lowered.weights.get(symbol := operation.attributes["sym_name"].value):
+            contents = np.ascontiguousarray(load()).reshape(-1).view(np.uint8)
+            tensor_type = operation.attributes["type"].value
+            operation.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+                contents, symbol, tensor_type, alignment=1, context=context
+            )
+    with path.open("wb") as file:
+        module.operation.write_bytecode(file)
+
+
+def _internal_error(lowered: Lowered, reason: str) -> ModelError:
+    return ModelError.about(
+        lowered.file, f"IREE could not compile this model, which is a bug to report: {first_line(reason)}"
+    )

@@ -1,0 +1,85 @@
+"""Sums of products. Half precision accumulates in float32."""
+
+import functools
+import operator
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from prism_passes.codegen.scalars import Scalar
+from prism_passes.dialect import types
+from prism_passes.errors import Refusal
+from prism_passes.lowering import dims, views
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function, Read
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor
+
+
+def _contract(f: Function, shape: Sequence[Dim], reads: Sequence[Read]) -> Tensor:
+    def body(total: Scalar, *factors: Scalar) -> Scalar:
+        return total + functools.reduce(operator.mul, [factor.to(total.element) for factor in factors])
+
+    dtype = reads[0][0].dtype
+    return f.cast(f.accumulate(f.full(types.widened(dtype), shape, 0), body, reads), dtype)
+
+
+@lowers("MatMul")
+def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
+    if a.rank == 0 or b.rank == 0:
+        raise Refusal("its inputs cannot be scalars")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    inner = b.shape[-2:][0]
+    f.host.require_equal(a.shape[-1], inner, "the inner sizes of its inputs differ")
+    batch = views.broadcast_shape(f, a.shape[:-2], b.shape[:-2])
+    m, n = dims.product(rows), dims.product(columns)
+    # IREE's fast matrix kernels take only these two plain forms.
+    if b.rank <= 2:
+        m *= dims.product(batch)
+        reads = [(views.reshape(f, a, [m, a.shape[-1]]), [0, 2]), (views.reshape(f, b, [inner, n]), [2, 1])]
+        product = _contract(f, [m, n], reads)
+    else:
+        left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
+        product = _contract(f, [dims.product(batch), m, n], [(left, [0, 1, 3]), (right, [0, 3, 2])])
+    return views.reshape(f, product, [*batch, *rows, *columns])
+
+
+def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:
+    if x.rank - 2 != len(batch) or not all(map(dims.same, x.shape, batch)):
+        x = views.elementwise(f, x.dtype, lambda value: value, x, shape=[*batch, *matrix])
+    return views.reshape(f, x, [dims.product(batch), *matrix])
+
+
+@lowers("Einsum")
+def einsum(f: Function, *operands: Tensor, equation: str) -> Tensor:
+    inputs, output = _subscripts(equation, [x.rank for x in operands])
+    sizes: dict[str, Dim] = {}
+    for x, letters in zip(operands, inputs, strict=True):
+        for letter, size in zip(letters, x.shape, strict=True):
+            (sizes[letter],) = views.broadcast_shape(f, [sizes.get(letter, 1)], [size])
+    loops = [*output, *(letter for letter in sizes if letter not in output)]
+    reads = [
+        views.broadcast_read(f, x, [sizes[letter] for letter in letters], [loops.index(letter) for letter in letters])
+        for x, letters in zip(operands, inputs, strict=True)
+    ]
+    return _contract(f, [sizes[letter] for letter in output], reads)
+
+
+def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
+    """The name of each axis of each input and of the output. The axes of an ellipsis are named by their distance from its end."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = [re.findall(r"\.\.\.|.", term) for term in left.split(",")]
+
+    def spelled_out(term: Sequence[str], width: int) -> list[str]:
+        return [name for token in term for name in (map(str, range(-width, 0)) if token == "..." else [token])]
+
+    widths = [rank - len(term) + 1 if "..." in term else 0 for term, rank in zip(terms, ranks, strict=False)]
+    inputs = list(map(spelled_out, terms, widths))
+    counts = Counter(token for term in terms for token in term if token != "...")
+    implicit = ["...", *sorted(letter for letter, count in counts.items() if count == 1)]
+    output = spelled_out(re.findall(r"\.\.\.|.", right) if arrow else implicit, max(widths))
+    names = {name for letters in inputs for name in letters}
+    fits = len(terms) == len(ranks) and [*map(len, inputs)] == [*ranks] and "".join(counts or "a").isalpha()
+    if not fits or not names.issuperset(output) or len(set(output)) != len(output):
+        raise Refusal(f"the equation '{equation}' does not fit its inputs")
+    return inputs, output

@@ -1,0 +1,228 @@
+"""Elementwise operators. Those that shape arithmetic uses are done on the host when it knows their operands."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+import numpy as np
+
+from prism_passes.codegen.scalars import F32, F64, I64, Scalar
+from prism_passes.dialect import types
+from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.types import BOOL, INT32, INT64, DType
+from prism_passes.errors import Refusal
+from prism_passes.lowering import dims, views
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor
+
+_Body = Callable[..., Scalar]
+_OnHost = Callable[..., Dim]
+_HOST_TYPES = (BOOL, INT32, INT64)
+_LARGEST_UNROLLED_EXPONENT = 64
+
+
+def _apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *operands: Tensor) -> Tensor:
+    known = [x.known for x in operands if x.known is not None and x.dtype in _HOST_TYPES]
+    if on_host and dtype in _HOST_TYPES and len(known) == len(operands):
+        shape = views.broadcast_shape(f, *(x.shape for x in operands))
+        if dims.product(shape) <= LARGEST_INLINE_CONSTANT:
+            compute = np.frompyfunc(lambda *numbers: on_host(*map(dims.plain, numbers)), len(known), 1)
+            return f.known(np.asarray(compute(*known), object), dtype)
+
+    def in_full_precision(*values: Scalar) -> Scalar:
+        return body(*(x.to(F32) if x.element.is_float and x.element.bits < 32 else x for x in values))
+
+    return views.elementwise(f, dtype, in_full_precision, *operands)
+
+
+def _math(name: str, *, has_float64: bool = True) -> _Body:
+    def body(x: Scalar) -> Scalar:
+        if not x.element.is_float or (x.element == F64 and not has_float64):
+            raise Refusal(f"IREE has no {name} for this element type; cast the input to float32")
+        return x.apply(f"math.{name}")
+
+    return body
+
+
+def _chained(combine: Callable[..., object]) -> Callable[..., Scalar]:
+    return lambda *operands: functools.reduce(combine, operands)
+
+
+def _sigmoid(x: Scalar) -> Scalar:
+    small = (-abs(x)).apply("math.exp")
+    return (x < 0).select(small, 1) / (1 + small)
+
+
+def _tanh(x: Scalar) -> Scalar:
+    if x.element != F64:
+        return x.apply("math.tanh")
+    # IREE links no float64 tanh. This is -expm1(y) / (2 + expm1(y)), with Kahan's expm1.
+    y = (abs(x) * -2).maximum(-80)
+    rounded = y.apply("math.exp")
+    expm1 = rounded.equals(1).select(y, (rounded - 1) * y / rounded.apply("math.log"))
+    return (expm1 / (expm1 + 2)).apply("math.copysign", x)
+
+
+# Each operator's body on the device, and on the host if shape arithmetic uses it.
+_SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
+    "Abs": (abs, lambda a: dims.maximum(a, -a)),
+    "Add": (operator.add, operator.add),
+    "And": (operator.and_, operator.mul),
+    "BitwiseAnd": (operator.and_, None),
+    "BitwiseNot": (operator.invert, None),
+    "BitwiseOr": (operator.or_, None),
+    "BitwiseXor": (operator.xor, None),
+    "Ceil": (_math("ceil"), None),
+    "Cos": (_math("cos", has_float64=False), None),
+    "Erf": (_math("erf", has_float64=False), None),
+    "Exp": (_math("exp"), None),
+    "Floor": (_math("floor"), None),
+    "Log": (_math("log"), None),
+    "Max": (_chained(Scalar.maximum), _chained(dims.maximum)),
+    "Min": (_chained(Scalar.minimum), _chained(dims.minimum)),
+    "Mul": (operator.mul, operator.mul),
+    "Neg": (operator.neg, operator.neg),
+    "Not": (operator.invert, lambda a: 1 - a),
+    "Or": (operator.or_, dims.either),
+    "Relu": (lambda x: x.maximum(0), None),
+    "Round": (_math("roundeven"), None),
+    "Sigmoid": (_sigmoid, None),
+    "Sign": (lambda x: (x > 0).select(1, (x < 0).select(-1, x)), None),
+    "Sin": (_math("sin", has_float64=False), None),
+    "Sqrt": (_math("sqrt"), None),
+    "Sub": (operator.sub, operator.sub),
+    "Tanh": (_tanh, None),
+    "Xor": (operator.xor, lambda a, b: 1 - dims.equal(a, b)),
+}
+_PREDICATES: dict[str, tuple[_Body, _OnHost | None]] = {
+    "Equal": (Scalar.equals, dims.equal),
+    "Greater": (operator.gt, lambda a, b: dims.less(b, a)),
+    "GreaterOrEqual": (operator.ge, lambda a, b: dims.at_most(b, a)),
+    "IsNaN": (lambda x: x.differs(x), None),
+    "Less": (operator.lt, dims.less),
+    "LessOrEqual": (operator.le, dims.at_most),
+}
+
+
+def _register(kind: str, body: _Body, on_host: _OnHost | None) -> None:
+    @lowers(kind)
+    def lower(f: Function, *operands: Tensor) -> Tensor:
+        return _apply(f, BOOL if kind in _PREDICATES else operands[0].dtype, body, on_host, *operands)
+
+
+for _kind, _bodies in (_SAME_TYPE | _PREDICATES).items():
+    _register(_kind, *_bodies)
+
+
+@lowers("Where")
+def where(f: Function, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return _apply(f, x.dtype, Scalar.select, dims.select, condition, x, y)
+
+
+@lowers("Cast")
+def cast(f: Function, x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    """`saturate` and `round_mode` only concern the 8-bit floats, which are not compiled."""
+    dtype = types.dtype_of(to)
+    require_machine_type(dtype)
+    if dtype == x.dtype:
+        return x
+    if x.constant is not None:
+        with np.errstate(all="ignore"):
+            return f.known(x.constant.astype(dtype))
+    return _apply(f, dtype, lambda value: value, lambda a: 1 - dims.equal(a, 0) if dtype == BOOL else a, x)
+
+
+def require_machine_type(dtype: DType) -> None:
+    if dtype not in types.FLOATS and not (dtype.isbuiltin == 1 and dtype.kind in "biu"):
+        raise Refusal(f"tensors of {types.spell_element(types.code_of(dtype))} are not compiled")
+
+
+@lowers("IsInf")
+def is_inf(f: Function, x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
+    def body(value: Scalar) -> Scalar:
+        return (value.equals(math.inf) & bool(detect_positive)) | (value.equals(-math.inf) & bool(detect_negative))
+
+    return _apply(f, BOOL, body, None, x)
+
+
+@lowers("Clip")
+def clip(f: Function, x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    for bound, body, on_host in (low, Scalar.maximum, dims.maximum), (high, Scalar.minimum, dims.minimum):
+        if bound is not None:
+            f.host.require_equal(bound.count, 1, "its bounds must be scalars")
+            x = _apply(f, x.dtype, body, on_host, x, views.reshape(f, bound, []))
+    return x
+
+
+def _checked_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _OnHost) -> Tensor:
+    """Integers trap when divided by 0, and the most negative one by -1; so `body` gets the quotient ready-made."""
+    message = "integer division by zero"
+    if b.known is None:
+        f.forbid(b, lambda divisor: divisor.equals(0), message)
+    else:
+        for divisor in b.known.flat:
+            f.host.require(1 - dims.equal(dims.plain(divisor), 0), message)
+
+    def divide(x: Scalar, y: Scalar) -> Scalar:
+        negates = y.equals(-1) & y.element.is_signed
+        return body(x, y, negates.select(-x, x / (negates | y.equals(0)).select(1, y)))
+
+    return _apply(f, a.dtype, divide, lambda x, y: on_host(x, y, dims.quotient(x, y)), a, b)
+
+
+@lowers("Div")
+def div(f: Function, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype in types.FLOATS:
+        return _apply(f, a.dtype, operator.truediv, None, a, b)
+    return _checked_division(f, a, b, lambda x, y, quotient: quotient, lambda x, y, quotient: quotient)
+
+
+@lowers("Mod")
+def mod(f: Function, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    """With `fmod` the result has the dividend's sign, and otherwise the divisor's."""
+    if a.dtype in types.FLOATS:
+        raise Refusal("only the integer remainder is compiled")
+
+    def body(x: Scalar, y: Scalar, quotient: Scalar) -> Scalar:
+        rest = x - quotient * y
+        return rest if fmod else (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
+
+    def on_host(x: Dim, y: Dim, quotient: Dim) -> Dim:
+        rest = x - quotient * y
+        has_other_sign = dims.select(dims.less(y, 0), dims.less(0, rest), dims.less(rest, 0))
+        return rest if fmod else dims.select(has_other_sign, rest + y, rest)
+
+    return _checked_division(f, a, b, body, on_host)
+
+
+@lowers("Pow")
+def power(f: Function, base: Tensor, exponent: Tensor) -> Tensor:
+    fixed = float(exponent.constant.item()) if exponent.constant is not None and exponent.count == 1 else math.nan
+    if 0 <= fixed <= _LARGEST_UNROLLED_EXPONENT and fixed.is_integer():
+        return _apply(f, base.dtype, lambda x, _: _fixed_power(x, int(fixed)), None, base, exponent)
+    if base.dtype in types.FLOATS:
+        return _apply(f, base.dtype, _real_power, None, base, exponent)
+    raise Refusal("an integer base needs a constant exponent from 0 to 64; cast the base to a float type")
+
+
+def _fixed_power(x: Scalar, exponent: int) -> Scalar:
+    if exponent < 2:
+        return x if exponent else x.like(1)
+    root = _fixed_power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def _real_power(x: Scalar, exponent: Scalar) -> Scalar:
+    """In float64, because exp magnifies the error of log. IREE's own powf is NaN for a negative base and for 0^0."""
+    is_odd = None if exponent.element.is_float else (exponent.to(I64) & 1).equals(1)
+    result = x.element
+    x, y = x.to(F64), exponent.to(F64)
+    is_whole = y.apply("math.floor").equals(y)
+    is_odd = is_whole & (y * 0.5).apply("math.floor").differs(y * 0.5) if is_odd is None else is_odd
+    magnitude = abs(x).equals(1).select(x.like(1), (y * abs(x).apply("math.log")).apply("math.exp"))
+    signed = is_odd.select(magnitude.apply("math.copysign", x), magnitude)
+    is_complex = (x < 0) & (x > -math.inf) & ~is_whole
+    return y.equals(0).select(1, is_complex.select(math.nan, signed)).to(result)

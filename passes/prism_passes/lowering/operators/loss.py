@@ -1,0 +1,92 @@
+"""The two losses, on the cross-entropy kernel."""
+
+from collections.abc import Sequence
+
+from prism_passes.codegen.scalars import I32
+from prism_passes.dialect import types
+from prism_passes.errors import Refusal
+from prism_passes.kernels import cross_entropy
+from prism_passes.kernels.cross_entropy import LossKernel
+from prism_passes.lowering import dims, views
+from prism_passes.lowering.dispatch import dispatch
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor
+
+_SCORES_PER_WORKGROUP = 2**16
+"""Enough to hide the cost of scheduling a workgroup, and few enough to spread small batches over the cores."""
+
+
+@lowers("SoftmaxCrossEntropyLoss")
+def softmax_cross_entropy(
+    f: Function,
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    *,
+    reduction: str,
+    ignore_index: int | None,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    return _loss(f, scores, labels, weights, reduction, ignore_index, normalize=True, log_prob=any(wanted[1:]))
+
+
+@lowers("NegativeLogLikelihoodLoss")
+def negative_log_likelihood(
+    f: Function, log_prob: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
+) -> list[Tensor]:
+    return _loss(f, log_prob, labels, weights, reduction, ignore_index, normalize=False, log_prob=False)
+
+
+def _loss(
+    f: Function,
+    scores: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    *,
+    normalize: bool,
+    log_prob: bool,
+) -> list[Tensor]:
+    _check_shapes(f, scores, labels, weights)
+    batch, classes, inner = scores.shape[0], scores.shape[1], dims.product(scores.shape[2:])
+    kernel = LossKernel(
+        dtype=scores.dtype,
+        label_dtype=labels.dtype,
+        classes=classes if dims.is_static(classes) else None,
+        classes_are_last=inner == 1,
+        ignore_index=ignore_index,
+        weighted=weights is not None,
+        normalize=normalize,
+        stores_losses=reduction == "none",
+        stores_log_prob=log_prob,
+    )
+    tasks = batch * dims.steps_within(inner, kernel.positions_per_task)
+    tasks_per_group = dims.quotient(_SCORES_PER_WORKGROUP, (classes + 1) * kernel.positions_per_task) + 1
+    groups = dims.maximum(dims.steps_within(tasks, tasks_per_group), 1)
+
+    results = [(types.FLOAT64, [groups, len(cross_entropy.TOTALS)])]
+    results += [(scores.dtype, labels.shape)] * kernel.stores_losses + [(scores.dtype, scores.shape)] * log_prob
+    inputs = [scores, labels] if weights is None else [scores, labels, weights]
+    partials, *stored = dispatch(f, kernel, groups, [tasks, tasks_per_group, classes, inner], inputs, results)
+
+    totals = f.accumulate(f.full(types.FLOAT64, partials.shape[1:], 0), lambda a, b: a + b, [(partials, [1, 0])])
+    loss, weight, strays = (views.reshape(f, views.window(f, totals, [n], [1]), []) for n in range(totals.shape[0]))
+    allowed = f"0 to {classes - 1}" if dims.is_static(classes) else "0 to the class count less 1"
+    ignored = "set ignore_index to skip it" if ignore_index is None else f"only {ignore_index} is ignored"
+    flag = views.elementwise(f, types.INT32, lambda count: (count > 0).to(I32), strays)
+    f.host.require_clear(flag.name, f"a label is outside the classes ({allowed}); {ignored}")
+    if reduction == "none":
+        return stored
+    reduced = views.elementwise(f, scores.dtype, lambda a, b: a / b if reduction == "mean" else a, loss, weight)
+    return [reduced, *stored]
+
+
+def _check_shapes(f: Function, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
+    if scores.rank < 2 or labels.rank != scores.rank - 1 or (weights is not None and weights.rank != 1):
+        raise Refusal("it needs scores [N, C, ...], labels [N, ...] and weights [C]")
+    for size, expected in zip(labels.shape, scores.shape[:1] + scores.shape[2:], strict=True):
+        f.host.require_equal(size, expected, "the labels must have the shape of the scores, less the class axis")
+    if weights is not None:
+        f.host.require_equal(weights.shape[0], scores.shape[1], "there must be one weight per class")

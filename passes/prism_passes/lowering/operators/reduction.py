@@ -1,0 +1,122 @@
+"""Reductions and scans. Half precision accumulates in float32."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from prism_passes.codegen.scalars import I64, Scalar
+from prism_passes.dialect import types
+from prism_passes.dialect.types import BOOL, INT64, DType
+from prism_passes.errors import Refusal
+from prism_passes.lowering import dims, views
+from prism_passes.lowering.function import Function, Read
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
+
+_Combine = Callable[[Scalar, Scalar], Scalar]
+_LONGEST_FLOAT32_SUM = 4096
+"""Beyond this a running float32 sum loses digits that other runtimes keep by adding pairwise."""
+
+
+def _limits(dtype: DType) -> tuple[float, float]:
+    if dtype in types.FLOATS:
+        return -math.inf, math.inf
+    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+_REDUCTIONS: dict[str, tuple[_Combine, Callable[[DType], float]]] = {
+    "ReduceSum": (operator.add, lambda _: 0),
+    "ReduceMean": (operator.add, lambda _: 0),
+    "ReduceProd": (operator.mul, lambda _: 1),
+    "ReduceMax": (Scalar.maximum, lambda dtype: _limits(dtype)[0]),
+    "ReduceMin": (Scalar.minimum, lambda dtype: _limits(dtype)[1]),
+}
+
+
+def _kept_then_reduced(x: Tensor, axes: Sequence[int]) -> tuple[list[int], Read]:
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*kept, *sorted(axes)]
+    return kept, (x, [order.index(axis) for axis in range(x.rank)])
+
+
+def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    combine, identity = _REDUCTIONS[kind]
+    kept, read = _kept_then_reduced(x, axes)
+    count, wide = dims.product(x.shape[axis] for axis in axes), types.widened(x.dtype)
+    if combine is operator.add and wide == types.FLOAT32 and dims.at_most(count, _LONGEST_FLOAT32_SUM) != 1:
+        wide = types.FLOAT64
+    initial = f.full(wide, [x.shape[axis] for axis in kept], identity(x.dtype))
+    total = f.accumulate(initial, lambda so_far, value: combine(so_far, value.to(so_far.element)), [read])
+    if kind != "ReduceMean":
+        return f.cast(total, x.dtype)
+    divisor = count if x.dtype in types.FLOATS else dims.maximum(count, 1)
+    return views.elementwise(f, x.dtype, lambda value: value / f.host.scalar(divisor).to(value.element), total)
+
+
+def _with_axes_kept(f: Function, reduced: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return views.reshape(f, reduced, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+
+def _register(kind: str) -> None:
+    @lowers(kind)
+    def lower(f: Function, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+        listed = [] if axes is None else checked_axes(axes.constant_list("its axes"), x.rank)
+        if not listed and noop_with_empty_axes:
+            return x
+        listed = listed or list(range(x.rank))
+        if kind == "ReduceProd" and x.known is not None and x.dtype == INT64:  # the element count of a shape
+            reduced = f.known(np.asarray(np.prod(x.known.astype(object), tuple(listed)), object), INT64)
+        else:
+            reduced = _reduce(f, kind, x, listed)
+        return _with_axes_kept(f, reduced, x, listed) if keepdims else reduced
+
+
+def _register_search(kind: str, reduction: str) -> None:
+    @lowers(kind)
+    def lower(f: Function, x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+        axis = checked_axis(axis, x.rank)
+        f.host.require(dims.less(0, x.shape[axis]), "the axis it searches is empty")
+        extreme, (kept, read) = _reduce(f, reduction, x, [axis]), _kept_then_reduced(x, [axis])
+        prefer, nowhere = (Scalar.maximum, -1) if select_last_index else (Scalar.minimum, _limits(INT64)[1])
+
+        def body(best: Scalar, value: Scalar, sought: Scalar) -> Scalar:
+            is_hit = value.equals(sought) | value.differs(value)  # NaN wins, as in NumPy
+            return prefer(best, is_hit.select(f.position(len(kept)).to(I64), nowhere))
+
+        found = f.accumulate(f.full(INT64, extreme.shape, nowhere), body, [read, (extreme, range(len(kept)))])
+        return _with_axes_kept(f, found, x, [axis]) if keepdims else found
+
+
+for _kind in _REDUCTIONS:
+    _register(_kind)
+_register_search("ArgMax", "ReduceMax")
+_register_search("ArgMin", "ReduceMin")
+
+
+@lowers("CumSum")
+def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+    if axis.count != 1:
+        raise Refusal("its axis must be a scalar")
+    along = checked_axis(axis.constant_list("its axis")[0], x.rank)
+    if x.count == 0:
+        return x
+
+    def mirrored(tensor: Tensor) -> Tensor:
+        last = f.host.scalar(x.shape[along] - 1)
+        return f.remap(tensor, x.shape, lambda other, position: last - position if other == along else position)
+
+    terms = f.cast(mirrored(x) if reverse else x, types.widened(x.dtype))
+    sums = f.empty(terms.dtype, x.shape)
+    carry = f.full(terms.dtype, [*x.shape[:along], *x.shape[along + 1 :]], 0)
+    so_far, term = f.code.argument(terms.element), f.code.argument(terms.element)
+    body, _ = f.code.region(lambda: [so_far + term], "iree_linalg_ext.yield")
+    name = f.code.fresh()
+    f.code.lines.append(
+        f"{name}, {f.code.fresh()} = iree_linalg_ext.scan dimension({along}) inclusive({str(not exclusive).lower()}) "
+        f"ins({terms.name} : {terms.type}) outs({sums.name}, {carry.name} : {sums.type}, {carry.type}) {{\n"
+        f"^bb0({so_far.name}: {so_far.type}, {term.name}: {term.type}):\n{body}\n}} -> {sums.type}, {carry.type}"
+    )
+    result = f.cast(Tensor(terms.dtype, x.shape, name), x.dtype)
+    return mirrored(result) if reverse else result

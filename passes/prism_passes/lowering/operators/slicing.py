@@ -1,0 +1,130 @@
+"""Operators that cut a tensor down or pad it out."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from prism_passes.codegen.scalars import Scalar
+from prism_passes.errors import Refusal
+from prism_passes.lowering import dims, views
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
+
+
+@lowers("Slice")
+def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
+    firsts, lasts = f.integers(starts, "the starts"), f.integers(ends, "the ends")
+    sliced = checked_axes(range(len(firsts)) if axes is None else axes.constant_list("its axes"), x.rank)
+    strides = [1] * len(firsts) if steps is None else f.integers(steps, "the steps")
+    if not len(firsts) == len(lasts) == len(sliced) == len(strides):
+        raise Refusal("its starts, ends, axes and steps differ in length")
+    offsets, shape, gaps = [0] * x.rank, list(x.shape), [1] * x.rank
+    for axis, start, end, step in zip(sliced, firsts, lasts, strides, strict=True):
+        f.host.require(1 - dims.equal(step, 0), "a step is 0")
+        offsets[axis], shape[axis] = _clamped_range(x.shape[axis], start, end, step)
+        gaps[axis] = step
+    if all(gap == 1 for gap in gaps):
+        return views.window(f, x, offsets, shape)
+    if x.known is not None and all(map(dims.is_static, (*offsets, *shape, *gaps))):
+        picks = [[a + gap * n for n in range(size)] for a, gap, size in zip(offsets, gaps, shape, strict=True)]
+        return f.known(x.known[np.ix_(*(np.array(pick, int) for pick in picks))], x.dtype)
+    return f.remap(x, shape, lambda axis, position: position * f.host.scalar(gaps[axis]) + f.host.scalar(offsets[axis]))
+
+
+def _clamped_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
+    """The first position and the length of a slice, clamped as the standard says."""
+    start, end = (dims.select(dims.less(bound, 0), bound + size, bound) for bound in (start, end))
+    backwards = dims.less(step, 0)
+    start = dims.maximum(start, 0)
+    first = dims.minimum(start, size - backwards)
+    end = dims.minimum(dims.maximum(end, -backwards), size - backwards)
+    # Forwards the unclamped start gives the same length, in an expression that x[1:] and x[:-1] share.
+    distance = end - dims.select(backwards, first, start)
+    return first, dims.steps_within(distance, step)
+
+
+@lowers("Split")
+def split(
+    f: Function, x: Tensor, sizes: Tensor | None, *, axis: int, num_outputs: int | None, wanted: Sequence[bool]
+) -> list[Tensor]:
+    axis, count = checked_axis(axis, x.rank), num_outputs or len(wanted)
+    total = x.shape[axis]
+    if sizes is not None:
+        lengths = f.integers(sizes, "the split")
+    else:
+        each = dims.quotient(total + count - 1 if num_outputs else total, count)
+        lengths = [*[each] * (count - 1), total - each * (count - 1) if num_outputs else each]
+    if len(lengths) != len(wanted):
+        raise Refusal(f"it makes {len(lengths)} parts for {len(wanted)} outputs")
+    lengths = [f.host.as_size(length) for length in lengths]
+    f.host.require_equal(sum(lengths), total, "the parts do not add up to the axis")
+    return [
+        views.window(f, x, _on_axis([0] * x.rank, axis, start), _on_axis(x.shape, axis, length))
+        for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False)
+    ]
+
+
+def _on_axis(values: Sequence[Dim], axis: int, value: Dim) -> list[Dim]:
+    return [*values[:axis], value, *values[axis + 1 :]]
+
+
+@lowers("Pad", since=11)
+def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
+    padded = checked_axes(range(x.rank) if axes is None else axes.constant_list("its axes"), x.rank)
+    amounts = f.integers(pads, "the pads")
+    if len(amounts) != 2 * len(padded):
+        raise Refusal(f"it has {len(amounts)} pads for {len(padded)} axes")
+    before, after = ([dict(zip(padded, half, strict=False)).get(axis, 0) for axis in range(x.rank)]
+                     for half in (amounts, amounts[len(padded) :]))  # fmt: skip
+
+    # tensor.pad miscompiles negative amounts, so those are cut off first.
+    cuts = [[dims.maximum(-amount, 0) for amount in side] for side in (before, after)]
+    x = views.window(f, x, cuts[0], [f.host.as_size(n - a - b) for n, a, b in zip(x.shape, *cuts, strict=True)])
+    before, after = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
+    shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+    if mode == "constant":
+        return _pad_with_value(f, x, before, shape, f.known(np.zeros((), x.dtype)) if value is None else value)
+    f.host.require(dims.either(dims.less(0, x.count), dims.equal(dims.product(shape), 0)), "there is no edge to copy")
+
+    def source(axis: int, position: Scalar) -> Scalar:
+        if dims.same(shape[axis], x.shape[axis]):
+            return position
+        return _inside(position - f.host.scalar(before[axis]), f.host.scalar(x.shape[axis]), mode)
+
+    return f.remap(x, shape, source)
+
+
+def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
+    f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
+    filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
+    if x.count == 0:
+        return filled
+    where = f"{f.mixed(before)} {f.mixed(x.shape)} {[1] * x.rank}"
+    text = f"tensor.insert_slice {x.name} into {filled.name}{where} : {x.type} into {filled.type}"
+    return Tensor(x.dtype, shape, f.code.assign(text))
+
+
+def _inside(position: Scalar, size: Scalar, mode: str) -> Scalar:
+    if mode == "edge":
+        return position.minimum(size - 1).maximum(0)
+    if mode not in ("wrap", "reflect"):
+        raise Refusal(f"mode is '{mode}', but must be 'constant', 'edge', 'reflect' or 'wrap'")
+    period = (size if mode == "wrap" else (size - 1) * 2).maximum(1)
+    phase = (position % period + period) % period
+    return (phase < size).select(phase, period - phase)
+
+
+@lowers("Trilu")
+def trilu(f: Function, x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
+    if x.rank < 2 or (k is not None and k.count != 1):
+        raise Refusal("it needs matrices and a scalar k")
+    diagonal = 0 if k is None else f.integers(k, "k")[0]
+
+    def body(value: Scalar) -> Scalar:
+        offset, limit = f.position(x.rank - 1) - f.position(x.rank - 2), f.host.scalar(diagonal)
+        return (offset >= limit if upper else offset <= limit).select(value, 0)
+
+    return f.compute(x.dtype, x.shape, body, [(x, range(x.rank))])

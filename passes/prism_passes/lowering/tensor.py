@@ -1,0 +1,76 @@
+"""A tensor during lowering."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from prism_passes.codegen.scalars import Element
+from prism_passes.dialect.types import Array, DType, TensorType
+from prism_passes.errors import Refusal
+from prism_passes.lowering import dims
+from prism_passes.lowering.dims import Dim
+
+
+def spell_tensor(element: Element, shape: Sequence[Dim]) -> str:
+    return "tensor<" + "".join(f"{size}x" if dims.is_static(size) else "?x" for size in shape) + f"{element.spelling}>"
+
+
+class Tensor:
+    def __init__(
+        self, dtype: DType, shape: Sequence[Dim], name: str | Callable[[], str], known: Array | None = None
+    ) -> None:
+        """`name` is the SSA value, or a function that emits it on first use: constants are often never needed as one.
+
+        `known` holds the elements where the host has them: numbers, or expressions in an array of objects.
+        """
+        self.dtype = dtype
+        self.shape = tuple(map(dims.plain, shape))
+        self.known = known
+        self._name = name
+
+    @cached_property
+    def name(self) -> str:
+        return self._name if isinstance(self._name, str) else self._name()
+
+    @property
+    def element(self) -> Element:
+        return Element.of(self.dtype)
+
+    @property
+    def type(self) -> str:
+        return spell_tensor(self.element, self.shape)
+
+    @property
+    def static_type(self) -> TensorType:
+        return TensorType(self.dtype, tuple(size if dims.is_static(size) else None for size in self.shape))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> Dim:
+        return dims.product(self.shape)
+
+    @property
+    def constant(self) -> Array | None:
+        return None if self.known is None or self.known.dtype == object else self.known
+
+    def constant_list(self, what: str) -> list[int]:
+        if self.count == 0:
+            return []
+        if self.constant is None:
+            raise Refusal(f"{what} must be constant")
+        return list(self.constant.ravel().tolist())
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise Refusal(f"axis {axis} is outside a tensor of rank {rank}")
+    return axis % rank
+
+
+def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
+    checked = [checked_axis(axis, rank) for axis in axes]
+    if len(set(checked)) != len(checked):
+        raise Refusal(f"the axes {list(axes)} repeat")
+    return checked

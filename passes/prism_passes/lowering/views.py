@@ -1,0 +1,101 @@
+"""Reshaping, slicing and broadcasting, which most lowerings need on the way to their loops."""
+
+from collections.abc import Callable, Sequence
+
+from prism_passes.codegen.scalars import Scalar
+from prism_passes.dialect.types import DType
+from prism_passes.lowering import dims
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function, Read
+from prism_passes.lowering.tensor import Tensor, spell_tensor
+
+_CANNOT_BROADCAST = "the shapes of its inputs do not broadcast"
+
+
+def reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """The caller knows that the element counts agree; IREE does not check."""
+    shape = [dims.plain(size) for size in shape]
+    if len(shape) == x.rank and all(map(dims.same, shape, x.shape)):
+        return x
+    if x.known is not None and all(map(dims.is_static, shape)):
+        return f.known(x.known.reshape(shape), x.dtype)
+    if x.count == 0 or 0 in shape:
+        return f.empty(x.dtype, shape)
+    result = Tensor(x.dtype, shape, "")
+    if not dims.same(x.count, result.count):
+        text = f"flow.tensor.reshape {x.name} : {f.shaped_type(x)} -> {f.shaped_type(result)}"
+        return Tensor(x.dtype, shape, f.code.assign(text))
+    # Unlike the operation above, collapse_shape and expand_shape let IREE fuse across them.
+    source_groups, result_groups = _common_groups(x.shape, shape)
+    middle = spell_tensor(x.element, [dims.product(x.shape[axis] for axis in group) for group in source_groups])
+    name = x.name
+    if len(source_groups) != x.rank:
+        name = f.code.assign(f"tensor.collapse_shape {name} {source_groups} : {x.type} into {middle}")
+    if len(result_groups) != len(shape):
+        sizes = f.mixed(shape)
+        name = f.code.assign(
+            f"tensor.expand_shape {name} {result_groups} output_shape {sizes} : {middle} into {result.type}"
+        )
+    return Tensor(x.dtype, shape, name)
+
+
+def _common_groups(source: Sequence[Dim], result: Sequence[Dim]) -> tuple[list[list[int]], list[list[int]]]:
+    """Cut both shapes into runs of axes with equal products."""
+    if not source or not result:
+        return [], []
+    cuts = [(0, 0)]
+    for i in range(1, len(source)):
+        later = range(cuts[-1][1] + 1, len(result))
+        j = next((j for j in later if dims.same(dims.product(source[:i]), dims.product(result[:j]))), None)
+        if j is not None:
+            cuts.append((i, j))
+    ends = [*cuts[1:], (len(source), len(result))]
+    first, second = ([list(range(a[side], b[side])) for a, b in zip(cuts, ends, strict=True)] for side in (0, 1))
+    return first, second
+
+
+def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) -> Tensor:
+    """A block that the caller knows to lie inside `x`."""
+    if all(map(dims.same, shape, x.shape)):
+        return x
+    if x.known is not None and all(map(dims.is_static, (*starts, *shape))):
+        return f.known(x.known[tuple(slice(a, a + n) for a, n in zip(starts, shape, strict=True))], x.dtype)
+    if x.count == 0 or 0 in shape:
+        return f.empty(x.dtype, shape)
+    where = f"{f.mixed(starts)} {f.mixed(shape)} {[1] * x.rank}"
+    text = f"tensor.extract_slice {x.name}{where} : {x.type} to {spell_tensor(x.element, shape)}"
+    return Tensor(x.dtype, shape, f.code.assign(text))
+
+
+def broadcast_shape(f: Function, *shapes: Sequence[Dim]) -> list[Dim]:
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            one_stretches = dims.either(dims.equal(size, 1), dims.equal(result[axis], 1))
+            f.host.require(dims.either(dims.equal(size, result[axis]), one_stretches), _CANNOT_BROADCAST)
+            result[axis] = dims.broadcast(result[axis], size)
+    return result
+
+
+def broadcast_read(f: Function, x: Tensor, sizes: Sequence[Dim], loops: Sequence[int]) -> Read:
+    """How to read `x` in loops of these sizes, one for each of its axes, to which it is known to broadcast."""
+    kept = [axis for axis in range(x.rank) if x.shape[axis] != 1 or sizes[axis] == 1]
+    x, sizes = reshape(f, x, [x.shape[axis] for axis in kept]), [sizes[axis] for axis in kept]
+    if not all(map(dims.same, x.shape, sizes)):
+        # Only at run time does it show whether such an axis has the full length or stretches from 1.
+        own = x.shape
+
+        def source(axis: int, position: Scalar) -> Scalar:
+            return position if dims.same(own[axis], sizes[axis]) else position * f.host.scalar(dims.less(1, own[axis]))
+
+        x = f.empty(x.dtype, sizes) if x.count == 0 else f.remap(x, sizes, source)
+    return x, [loops[axis] for axis in kept]
+
+
+def elementwise(
+    f: Function, dtype: DType, body: Callable[..., Scalar], *operands: Tensor, shape: Sequence[Dim] = ()
+) -> Tensor:
+    """Apply `body` to operands that broadcast to each other and to `shape`."""
+    full = broadcast_shape(f, shape, *(x.shape for x in operands))
+    reads = [broadcast_read(f, x, full[len(full) - x.rank :], range(len(full) - x.rank, len(full))) for x in operands]
+    return f.compute(dtype, full, body, reads)

@@ -1,0 +1,64 @@
+"""Python functions that stand for an operator: rules, and lowerings.
+
+Such a function takes the inputs of the newest schema it covers positionally, and the attributes by keyword. What was an
+attribute in an older opset and is an input now arrives as a constant input, so one function serves them all.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from onnx import AttributeProto
+
+from prism_passes.dialect import attributes, operators
+from prism_passes.dialect.types import Array
+from prism_passes.rewrite.call import Call
+
+T = TypeVar("T")
+
+OLDEST_OPSET = 7
+"""Before it, broadcasting was an attribute."""
+_WANTED = "wanted"
+
+
+class Binding:
+    """Checks a function against its operator's schemas, and turns a call into its arguments.
+
+    A keyword `wanted` receives, for each output, whether it exists.
+    """
+
+    def __init__(self, function: Callable[..., Any], kind: str, since: int, until: int) -> None:
+        self.function = function
+        self.opsets = range(since, until + 1)
+        covered = [schema for opset in self.opsets if (schema := operators.operator(kind, "", opset).schema)]
+        if not covered:
+            raise TypeError(f"{function.__name__}: no operator {kind} in opsets {since} to {until}")
+        self._inputs = covered[-1].inputs
+        self._defaults = {name: a.default_value for schema in covered for name, a in schema.attributes.items()}
+        parameters = inspect.signature(function).parameters.values()
+        self._keywords = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+        if omitted := self._defaults.keys() - self._keywords - {parameter.name for parameter in self._inputs}:
+            raise TypeError(f"{function.__name__} omits {kind}'s attributes {sorted(omitted)}")
+        if unknown := set(self._keywords) - self._defaults.keys() - {_WANTED}:
+            raise TypeError(f"{function.__name__} takes {sorted(unknown)}, which {kind} does not have")
+
+    def inputs(self, call: Call, given: Sequence[T | None], constant: Callable[[Array], T]) -> list[T | None]:
+        if operators.is_variadic(self._inputs):
+            return list(given)
+        values = [*given, *[None] * (len(self._inputs) - len(given))]
+        for index, parameter in enumerate(self._inputs):
+            if parameter.name in call.operator.attribute_schemas:
+                value, first = self._attribute(call, parameter.name), call.operands[0]
+                dtype = first.type.dtype if first and parameter.type_str == self._inputs[0].type_str else None
+                with np.errstate(over="ignore"):
+                    values[index] = None if value is None else constant(np.array(value, dtype))
+        return values
+
+    def keywords(self, call: Call) -> dict[str, Any]:
+        return {name: call.wanted if name == _WANTED else self._attribute(call, name) for name in self._keywords}
+
+    def _attribute(self, call: Call, name: str) -> Any:
+        schema = call.operator.attribute_schemas.get(name)
+        proto = call.attributes.get(name, schema.default_value if schema else self._defaults[name])
+        return None if proto.type == AttributeProto.UNDEFINED else attributes.python_value(proto)

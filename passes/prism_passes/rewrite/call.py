@@ -1,0 +1,122 @@
+"""A call: one use of an operator, reduced to what a rule may depend on, so that equal calls are planned once."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper, numpy_helper, shape_inference
+
+from prism_passes.dialect import operators, types
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node, Value
+from prism_passes.dialect.types import Array, TensorType
+from prism_passes.dialect.verifier import type_problems
+from prism_passes.errors import Refusal, first_line
+
+_LARGEST_VISIBLE_CONSTANT = 64
+
+
+@dataclass(frozen=True)
+class Operand:
+    type: TensorType
+    contents: bytes | None = None
+
+    @classmethod
+    def of(cls, tensor_type: TensorType, constant: Array | None) -> "Operand":
+        if constant is None or constant.size > _LARGEST_VISIBLE_CONSTANT or constant.dtype == object:
+            return cls(tensor_type)
+        return cls(TensorType.of_array(constant), constant.tobytes())
+
+    @property
+    def constant(self) -> Array | None:
+        if self.contents is None:
+            return None
+        return np.frombuffer(self.contents, self.type.dtype).reshape([size or 0 for size in self.type.shape or ()])
+
+
+@dataclass(frozen=True)
+class Call:
+    operator: Operator
+    serialized_attributes: tuple[bytes, ...]
+    operands: tuple[Operand | None, ...]
+    wanted: tuple[bool, ...]
+    """Which outputs exist."""
+
+    @classmethod
+    def of(
+        cls,
+        operator: Operator,
+        attributes: Iterable[AttributeProto],
+        operands: Iterable[Operand | None],
+        wanted: Iterable[bool],
+    ) -> "Call":
+        serialized = tuple(sorted(proto.SerializeToString() for proto in attributes))
+        return cls(operator, serialized, tuple(operands), tuple(wanted))
+
+    @classmethod
+    def of_node(cls, node: Node) -> "Call":
+        if node.regions:
+            raise Refusal("it has subgraphs")
+        operands = [None if value is None else _operand(node, index, value) for index, value in enumerate(node.inputs)]
+        return cls.of(node.operator, node.attributes.values(), operands, (out is not None for out in node.outputs))
+
+    @cached_property
+    def attributes(self) -> dict[str, AttributeProto]:
+        return {proto.name: proto for proto in map(AttributeProto.FromString, self.serialized_attributes)}
+
+    def node_proto(self) -> onnx.NodeProto:
+        inputs = [f"input{index}" if operand else "" for index, operand in enumerate(self.operands)]
+        outputs = [f"output{index}" if wanted else "" for index, wanted in enumerate(self.wanted)]
+        proto = helper.make_node(self.operator.kind, inputs, outputs, domain=self.operator.domain)
+        proto.attribute.extend(self.attributes.values())
+        return proto
+
+    def result_types(self) -> list[TensorType | None]:
+        """The type of each output that exists. Refuses a call that is not valid ONNX."""
+        operator = self.operator
+        if operator.schema is None:
+            raise Refusal(f"opset {operator.opset} has no {operator}")
+        inputs = [str(operand.type) if operand else None for operand in self.operands]
+        outputs = [types.UNKNOWN if wanted else None for wanted in self.wanted]
+        if problem := next(type_problems(operator.schema, inputs, outputs), None):
+            raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
+        proto = self.node_proto()
+        named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
+        try:
+            inferred = shape_inference.infer_node_outputs(
+                operator.schema,
+                proto,
+                {name: operand.type.to_proto() for name, operand in named.items()},
+                {name: numpy_helper.from_array(a) for name, x in named.items() if (a := x.constant) is not None},
+                opset_imports=[helper.make_opsetid(operator.domain, operator.opset)],
+            )
+        except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise Refusal(f"{operator}: {first_line(error)}") from None
+        return [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
+
+
+def _operand(node: Node, index: int, value: Value) -> Operand:
+    program = node.program
+    tensor_type = program.tensor_type(value)
+    if tensor_type is None and program.spelling(value) == types.UNKNOWN:
+        tensor_type = _type_from_siblings(node, index)
+    if tensor_type is None:
+        name = f"'{program.names[value]}'" if value in program.names else str(index)
+        raise Refusal(f"input {name} is not known to be a tensor of some type; declare it in the graph's value_info")
+    return Operand.of(tensor_type, program.constant(value))
+
+
+def _type_from_siblings(node: Node, index: int) -> TensorType | None:
+    """After an unknown operator, the schema may still tie an input's element type to one that is declared."""
+    schema = node.operator.schema
+    if schema is None or (parameter := operators.parameter_at(schema.inputs, index)) is None:
+        return None
+    sides: Sequence[tuple[Sequence[onnx.defs.OpSchema.FormalParameter], list[Value]]]
+    sides = (schema.inputs, node.operands), (schema.outputs, node.results)
+    for parameters, values in sides:
+        for sibling, value in zip(parameters, values, strict=False):
+            if sibling.type_str == parameter.type_str and (known := node.program.tensor_type(value)):
+                return TensorType(known.dtype)
+    return None

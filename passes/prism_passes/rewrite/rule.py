@@ -1,0 +1,83 @@
+"""Decomposition rules and their registry."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from prism_passes.dialect import operators, types
+from prism_passes.dialect.operators import Operator
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.binding import OLDEST_OPSET, Binding
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.trace import Tensor, Trace
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Decomposition(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def trace(self, call: Call) -> Trace:
+        """What replaces the call. Raises `Refusal` if this does not apply to it."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    kind: str
+    binding: Binding
+    widen: bool
+    loss_form: str | None
+
+    @property
+    def name(self) -> str:
+        return self.binding.function.__name__
+
+    def trace(self, call: Call) -> Trace:
+        result_types = call.result_types()
+        trace = Trace(call.operator.opset, call.operands)
+        inputs = self.binding.inputs(call, trace.inputs, trace.constant)
+        if self.widen:
+            inputs = [None if tensor is None else tensor.cast(types.widened(tensor.dtype)) for tensor in inputs]
+        returned = self.binding.function(*inputs, **self.binding.keywords(call))
+        results = [returned] if isinstance(returned, Tensor) else list(returned)
+        if len(results) < len(call.wanted):
+            raise Refusal(f"only {len(results)} of its outputs can be computed")
+        for result, result_type, wanted in zip(results, result_types, call.wanted, strict=False):
+            trace.outputs.append(result.cast(result_type.dtype if result_type else result.dtype) if wanted else None)
+        return trace
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.name}"
+
+
+_RULES: dict[str, list[Rule]] = {}
+
+
+def decomposition(
+    kind: str,
+    *,
+    since: int = OLDEST_OPSET,
+    until: int = operators.NEWEST_OPSET,
+    widen: bool = False,
+    loss_form: str | None = None,
+) -> Callable[[F], F]:
+    """Register a function as one way to compute an operator from others.
+
+    With `widen`, half-precision inputs arrive as float32. Results are cast to the types that the operator returns.
+    """
+
+    def register(function: F) -> F:
+        _RULES.setdefault(kind, []).append(Rule(kind, Binding(function, kind, since, until), widen, loss_form))
+        return function
+
+    return register
+
+
+def rules_for(operator: Operator) -> Sequence[Rule]:
+    rules = _RULES.get(operator.kind, []) if operator.domain == "" and operator.schema else []
+    return [rule for rule in rules if operator.opset in rule.binding.opsets]
+
+
+def all_rules() -> list[Rule]:
+    return [rule for rules in _RULES.values() for rule in rules]

@@ -1,0 +1,40 @@
+"""Arithmetic that is a short formula of other arithmetic."""
+
+import functools
+import operator
+
+from prism_passes.dialect import types
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.trace import Tensor, op
+
+
+@decomposition("Gemm", widen=True)
+def scaled_product_plus_bias(
+    a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Tensor:
+    if a.dtype not in types.FLOATS and (alpha % 1 or beta % 1):
+        raise Refusal("the standard does not say how a fractional alpha or beta rounds for integers")
+    product = op.MatMul(op.Transpose(a, perm=[1, 0]) if transA else a, op.Transpose(b, perm=[1, 0]) if transB else b)
+    scaled = product if alpha == 1 else product * alpha
+    return scaled if c is None or beta == 0 else scaled + (c if beta == 1 else c * beta)
+
+
+@decomposition("Sum", widen=True)
+def chain_of_additions(*terms: Tensor) -> Tensor:
+    return functools.reduce(operator.add, terms)
+
+
+@decomposition("Mean", widen=True)
+def sum_over_count(*terms: Tensor) -> Tensor:
+    return chain_of_additions(*terms) / len(terms)
+
+
+@decomposition("Reciprocal")
+def one_over(x: Tensor) -> Tensor:
+    return 1 / x
+
+
+@decomposition("CastLike", since=15)
+def cast_to_known_type(x: Tensor, like: Tensor, *, saturate: int, round_mode: str) -> Tensor:
+    return op.Cast(x, to=types.code_of(like.dtype), saturate=saturate, round_mode=round_mode)

@@ -1,0 +1,1 @@
+"""Passes over a program in the `onnx` dialect."""

@@ -1,0 +1,32 @@
+"""Decompose ONNX operators, check that the numbers are the same, and compile ahead of time.
+
+The names in `__all__` are the public interface. Everything else, and all of `prism_passes`, may change.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from prism_passes.errors import Error
+
+if TYPE_CHECKING:
+    from onnx_prism import backend
+    from onnx_prism.api import compile, decompose
+    from onnx_prism.runtime import Compiled, load
+
+__version__ = "0.1.0"
+__all__ = ["Compiled", "Error", "backend", "compile", "decompose", "load"]
+
+_HOMES = {"Compiled": "runtime", "load": "runtime", "compile": "api", "decompose": "api"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use: `--help` needs none of it, and running a module needs no compiler."""
+    if name == "backend":
+        return importlib.import_module(f"{__name__}.backend")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

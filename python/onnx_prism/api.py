@@ -1,0 +1,42 @@
+"""The public functions that take a model."""
+
+import warnings
+from collections.abc import Iterable
+
+from onnx import ModelProto
+
+from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.runtime import Compiled
+from prism_passes.errors import UsageError
+from prism_passes.transforms import decompose as decomposition
+
+
+def decompose(model: ModelLike, *, ops: Iterable[str] | None = None, loss_form: str | None = None) -> ModelProto:
+    """A copy of the model without its loss operators, or without the operators named in `ops`.
+
+    `loss_form` is "onehot" (the default) or "gather". Given a path, the result holds the model's external data.
+    """
+    source = Source.open(model)
+    program = source.program()
+    decomposition.decompose(program, ops=ops, loss_form=loss_form)
+    for warning in program.warnings:
+        warnings.warn(str(warning), stacklevel=2)
+    result = source.export(program)
+    if result.folder is not None:
+        result.embed_external_data()
+    return result.proto
+
+
+def compile(model: ModelLike, *, device: str = "cpu") -> Compiled:
+    """Compile the model for this machine's processor. Dynamic sizes stay dynamic."""
+    return compile_source(Source.open(model), device)
+
+
+def compile_source(source: Source, device: str) -> Compiled:
+    # Decomposing needs none of the lowering, which is slow to import.
+    from prism_passes.lowering.driver import lower
+    from prism_passes.lowering.iree_compiler import compile_module
+
+    if device != "cpu":
+        raise UsageError(f"the device is '{device}', but only 'cpu' is supported")
+    return Compiled(compile_module(lower(source.program(freeze_defaults=True))), source.file)

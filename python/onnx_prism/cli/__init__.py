@@ -1,0 +1,1 @@
+"""The two commands, `onnx-prism` and `onnx-prism-opt`."""

@@ -1,0 +1,76 @@
+"""The command line of `onnx-prism`. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import math
+from collections.abc import Sequence
+
+from onnx_prism import __version__
+from onnx_prism.cli.status import exit_status
+
+_MODEL = "an .onnx, .onnxtext, .json or .mlir file"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+
+    def run() -> int:
+        from onnx_prism.cli import commands
+
+        status: int = getattr(commands, options.command)(options)
+        return status
+
+    return exit_status("onnx-prism", run)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="onnx-prism",
+        description="Decompose ONNX operators, check that the numbers are the same, and compile ahead of time.",
+        epilog="Exit status: 0 done, 1 the model is at fault, 2 the command line is.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        epilog = f"example: onnx-prism {name} {example}"
+        return subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+    decompose = command(
+        "decompose", "rewrite the loss, or other operators, in simpler ones", "in.onnx -o out.onnx --verify"
+    )
+    decompose.add_argument("model", metavar="MODEL", help=_MODEL)
+    decompose.add_argument("-o", "--output", metavar="OUT", required=True, help="its extension picks the format")
+    decompose.add_argument("--ops", metavar="A,B", help="the operators to remove (default: the two losses)")
+    decompose.add_argument("--loss-form", choices=["onehot", "gather"], help="default: onehot")
+
+    verify = command("verify", "run two models and compare their outputs", "in.onnx out.onnx --inputs batch.npz")
+    verify.add_argument("before", metavar="BEFORE", help=f"the original, {_MODEL}")
+    verify.add_argument("after", metavar="AFTER", help="the rewritten model, or a compiled .vmfb")
+
+    compile_ = command("compile", "compile a model ahead of time", "model.onnx -o model.vmfb --verify")
+    compile_.add_argument("model", metavar="MODEL", help=_MODEL)
+    compile_.add_argument("-o", "--output", metavar="OUT.vmfb", required=True)
+    compile_.add_argument("--device", choices=["cpu"], default="cpu")
+
+    for writer in decompose, compile_:
+        writer.add_argument("--verify", action="store_true", help="write OUT only if it computes what MODEL does")
+    for checker in decompose, verify, compile_:
+        checker.add_argument("--inputs", metavar="FILE.npz", help="verify on these arrays (default: make valid ones)")
+        checker.add_argument("--rtol", metavar="R", type=_tolerance, help="relative tolerance (default: by type)")
+        checker.add_argument("--atol", metavar="A", type=_tolerance, help="absolute tolerance (default: by type)")
+
+    run = command("run", "run a compiled module", "model.vmfb --inputs batch.npz -o results.npz")
+    run.add_argument("file", metavar="FILE", help="a .vmfb, or a model to compile first")
+    run.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
+    run.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
+    return parser
+
+
+def _tolerance(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"'{text}' is not a number from 0 up")

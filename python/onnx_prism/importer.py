@@ -1,0 +1,198 @@
+"""From ONNX to the `onnx` dialect. Each node remembers its source, and weights stay where they are."""
+
+import functools
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    OperatorSetIdProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
+
+from onnx_prism.model import Model
+from prism_passes.dialect import operators, types
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.program import (
+    LARGEST_INLINE_CONSTANT,
+    NODE_NAME,
+    Graph,
+    Node,
+    Program,
+    Value,
+    Weight,
+)
+from prism_passes.dialect.protos import OVERLOAD
+from prism_passes.dialect.types import TensorType
+from prism_passes.errors import ModelError
+
+_Scope = ChainMap[str, Value]
+
+
+def import_model(model: Model, *, freeze_defaults: bool = False) -> Program:
+    return _Importer(model, freeze_defaults).run()
+
+
+def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    return {operators.canonical_domain(entry.domain): entry.version for entry in imports}
+
+
+def _declared_types(infos: Iterable[ValueInfoProto]) -> dict[str, str]:
+    """Where a name is declared twice, the later declaration counts, unless it says nothing."""
+    return {info.name: spelling for info in infos if (spelling := types.spell(info.type)) != types.UNKNOWN}
+
+
+class _Importer:
+    def __init__(self, model: Model, freeze_defaults: bool) -> None:
+        self._model = model
+        self._freeze_defaults = freeze_defaults
+        self._in_function = False
+        opsets: dict[str, int] = {}
+        for owner in (*model.proto.functions, model.proto):
+            opsets |= _opsets(owner.opset_import)
+        self._program = Program(model.file, opsets)
+
+    def run(self) -> Program:
+        program, proto = self._program, self._model.proto
+        if not proto.HasField("graph") or not program.opsets:
+            raise self._error("it has no graph or no opset, so it is not a whole ONNX model; get the file again")
+        if (opset := program.opsets.get("", 1)) > operators.NEWEST_OPSET:
+            raise self._error(
+                f"opset {opset} is newer than {operators.NEWEST_OPSET}, the newest known; upgrade onnx-prism"
+            )
+        graph = proto.graph
+        defaults = (
+            {tensor.name for tensor in graph.initializer} if self._freeze_defaults or proto.ir_version < 4 else ()
+        )
+        inputs = [info for info in graph.input if info.name not in defaults]
+        main = program.add_function("main_graph", [types.spell(info.type) for info in inputs])
+        main.result_names = [info.name for info in graph.output]
+        for info in (*graph.output, *inputs):
+            sizes = enumerate(info.type.tensor_type.shape.dim)
+            main.dim_names[info.name] = {axis: dim.dim_param for axis, dim in sizes if dim.dim_param not in ("", "?")}
+        self._graph(graph, main.body, inputs, ChainMap(), "onnx.Return")
+        self._in_function = True
+        for function in proto.functions:
+            self._function(function)
+        return program
+
+    def _error(self, message: str) -> ModelError:
+        return ModelError.about(self._model.file, message)
+
+    def _function(self, proto: FunctionProto) -> None:
+        self._check_opsets_agree(proto)
+        symbol = ":".join(filter(None, [proto.domain, proto.name, proto.overload, f"{len(self._program.functions)}"]))
+        function = self._program.add_function(symbol, [types.UNKNOWN] * len(proto.input))
+        function.result_names = list(proto.output)
+        function.defines = FunctionProto()
+        function.defines.CopyFrom(proto)
+        del function.defines.node[:]
+        scope, builder = _Scope(), Builder(function.body)
+        self._define(scope, proto.input, function.body.arguments)
+        self._nodes(proto.node, builder, scope, _declared_types(proto.value_info))
+        builder.terminate(
+            "onnx.Return", [self._look_up(scope, name, f"function '{proto.name}'") for name in proto.output]
+        )
+
+    def _check_opsets_agree(self, function: FunctionProto) -> None:
+        own = _opsets(function.opset_import)
+        for node in function.node:
+            domain = operators.canonical_domain(node.domain)
+            in_function = operators.operator(node.op_type, domain, own.get(domain, self._program.opsets.get(domain, 1)))
+            if in_function.schema is not self._program.operator(node.op_type, domain).schema:
+                problem = (
+                    f"imports opset {in_function.opset}, where {node.op_type} is not what it is in the model's opset"
+                )
+                raise self._error(f"function '{function.name}' {problem}; give both the same opset")
+
+    def _graph(
+        self, proto: GraphProto, graph: Graph, inputs: Sequence[ValueInfoProto], outer: _Scope, terminator: str
+    ) -> None:
+        graph.source = proto
+        scope, builder = outer.new_child(), Builder(graph)
+        self._define(scope, [info.name for info in inputs], graph.arguments)
+        overridable = {info.name for info in inputs}
+        constants = {t.name: self._tensor(t, builder) for t in proto.initializer if t.name not in overridable}
+        for sparse in proto.sparse_initializer:
+            if sparse.values.name not in overridable:
+                spelling = types.spell(helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
+                attribute = helper.make_attribute("sparse_value", sparse)
+                constants[sparse.values.name] = builder.add(self._constant, [], [spelling], [attribute])
+        for name, node in constants.items():
+            node.is_initializer = True
+            self._define(scope, [name], node.results)
+        self._nodes(proto.node, builder, scope, _declared_types((*proto.value_info, *proto.output)))
+        builder.terminate(terminator, [self._look_up(scope, info.name, "the graph's output") for info in proto.output])
+
+    @property
+    def _constant(self) -> operators.Operator:
+        return self._program.operator("Constant")
+
+    def _tensor(self, tensor: TensorProto, builder: Builder) -> Node:
+        if types.spell_element(tensor.data_type) is None or any(size < 0 for size in tensor.dims):
+            raise self._error(f"tensor '{tensor.name}' has an unknown element type or a negative size")
+        tensor_type = TensorType(types.dtype_of(tensor.data_type), tuple(tensor.dims))
+        # Shape inference cannot see a weight from inside a function.
+        if math.prod(tensor.dims) > LARGEST_INLINE_CONSTANT and not self._in_function:
+            return builder.weight(Weight(tensor_type, functools.partial(self._model.array, tensor)))
+        return builder.add(self._constant, [], [str(tensor_type)], [self._tensor_attribute("value", tensor)])
+
+    def _tensor_attribute(self, name: str, tensor: TensorProto) -> AttributeProto:
+        return helper.make_attribute(name, numpy_helper.from_array(self._model.array(tensor)))
+
+    def _nodes(self, protos: Iterable[NodeProto], builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> None:
+        for proto in protos:
+            node = self._node(proto, builder, scope, declared)
+            node.source = node.origin = proto
+            self._define(scope, proto.output, node.results)
+
+    def _node(self, proto: NodeProto, builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> Node:
+        operator = self._program.operator(proto.op_type, operators.canonical_domain(proto.domain))
+        plain: list[AttributeProto] = []
+        graphs: dict[str, GraphProto] = {}
+        for attribute in proto.attribute:
+            if attribute.HasField("g"):
+                graphs[attribute.name] = attribute.g
+            elif not attribute.HasField("t"):
+                plain.append(attribute)
+            elif operator == self._constant and len(proto.attribute) == len(proto.output) == 1 and not proto.input:
+                node = self._tensor(attribute.t, builder)
+                if proto.name:
+                    node.set_text(NODE_NAME, proto.name)
+                return node
+            else:
+                plain.append(self._tensor_attribute(attribute.name, attribute.t))
+        reader = f"node '{proto.name or next(iter(proto.output), '')}' ({proto.op_type})"
+        node = builder.add(
+            operator,
+            [self._look_up(scope, name, reader) if name else None for name in proto.input],
+            [declared.get(name, types.UNKNOWN) if name else types.NONE for name in proto.output],
+            plain,
+            name=proto.name,
+            regions={name: [types.spell(info.type) for info in graph.input] for name, graph in graphs.items()},
+        )
+        if proto.overload:
+            node.set_text(OVERLOAD, proto.overload)
+        for name, graph in graphs.items():
+            self._graph(graph, node.regions[name], graph.input, scope, "onnx.Yield")
+        return node
+
+    def _define(self, scope: _Scope, names: Iterable[str], values: Sequence[Value]) -> None:
+        for name, value in zip(names, values, strict=False):
+            if name in scope.maps[0]:
+                raise self._error(f"'{name}' is defined twice; give each value a name of its own")
+            if name:
+                scope[name] = value
+                self._program.names[value] = name
+
+    def _look_up(self, scope: _Scope, name: str, reader: str) -> Value:
+        if name not in scope:
+            raise self._error(f"{reader} reads '{name}', which nothing before it defines; define it, or sort the nodes")
+        return scope[name]

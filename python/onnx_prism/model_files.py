@@ -1,0 +1,108 @@
+"""Models in their file formats: binary ONNX, ONNX's text formats, and .mlir."""
+
+import os
+import re
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import onnx
+from google.protobuf import json_format, message, text_format
+from onnx import ModelProto, serialization
+
+from onnx_prism import files
+from onnx_prism.exporter import export_program
+from onnx_prism.importer import import_model
+from onnx_prism.model import Model
+from prism_passes.dialect import text
+from prism_passes.dialect.program import Program
+from prism_passes.dialect.verifier import verify
+from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, first_line
+
+ModelLike: TypeAlias = ModelProto | files.PathLike
+
+MLIR, BINARY = "mlir", "protobuf"
+_PARSE_ERRORS = (message.DecodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
+
+
+def format_of(path: files.PathLike) -> str:
+    suffix = Path(path).suffix.lower()
+    return MLIR if suffix == ".mlir" else serialization.registry.get_format_from_file_extension(suffix) or BINARY
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model as it was given: as ONNX, or as the text of the dialect."""
+
+    file: str
+    contents: Model | str
+
+    @classmethod
+    def open(cls, model: ModelLike) -> "Source":
+        if isinstance(model, ModelProto):
+            return cls("model", Model(model, "model"))
+        if not isinstance(model, str | os.PathLike):
+            raise UsageError(f"a model is an onnx.ModelProto or a path, not {type(model).__name__}")
+        return cls.of_bytes(files.read_bytes(model), str(model), format_of(model))
+
+    @classmethod
+    def of_bytes(cls, data: bytes, file: str, file_format: str) -> "Source":
+        if file_format == MLIR:
+            return cls(file, files.decode(data, file))
+        return cls(file, Model(_parse(data, file, file_format), file, Path(file).parent))
+
+    def program(self, *, freeze_defaults: bool = False) -> Program:
+        """A new, verified program. With `freeze_defaults`, an input that has an initializer becomes a constant."""
+        if isinstance(self.contents, str):
+            program = text.parse(self.contents, self.file)
+        else:
+            program = import_model(self.contents, freeze_defaults=freeze_defaults)
+        verify(program)
+        return program
+
+    def export(self, program: Program) -> Model:
+        """A program that was read from this source, as ONNX."""
+        if isinstance(self.contents, str):
+            return Model(export_program(program, None), self.file)
+        return Model(export_program(program, self.contents.proto), self.file, self.contents.folder)
+
+    def model(self) -> Model:
+        return self.export(self.program()) if isinstance(self.contents, str) else self.contents
+
+
+def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
+    if not data:
+        raise ModelError.about(file, "the file is empty; export or download the model again")
+    if data.startswith((b"PK\x03\x04", b"\x80\x02")):
+        raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
+            contents = data if file_format == BINARY else files.decode(data, file)
+            return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
+    except _PARSE_ERRORS as error:
+        if file_format == BINARY:
+            raise ModelError.about(file, "this is not an ONNX model, or it is truncated; get the file again") from None
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        position = re.search(r"line:? (\d+) column:? (\d+)|^(\d+):(\d+)", reason)
+        place = Place(file, *(int(number) for number in position.groups() if number)) if position else Place(file)
+        raise ModelError(Diagnostic(place, first_line(reason.strip().splitlines()[-1]))) from None
+
+
+def save(model: Model, path: files.PathLike) -> None:
+    """Write the model in the format of the path's extension, and its external data beside it. This edits the model."""
+    file_format = format_of(path)
+    if file_format == MLIR:
+        files.write_bytes(path, text.print_program(import_model(model, freeze_defaults=True)).encode())
+        return
+    with ExitStack() as outputs:
+        file = outputs.enter_context(files.replacing(path))
+        if sources := model.data_files():
+            data_path = Path(f"{path}.data")
+            is_in_place = sources == {data_path.resolve()}
+            data_file = None if is_in_place else outputs.enter_context(files.replacing(data_path))
+            model.move_external_data(data_file, data_path.name)
+        with warnings.catch_warnings(action="ignore"):
+            file.write(serialization.registry.get(file_format).serialize_proto(model.proto))
+        file.flush()  # a full disk must show before the data file is replaced

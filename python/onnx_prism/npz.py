@@ -1,0 +1,39 @@
+"""Named arrays in .npz files."""
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from onnx_prism import files
+from prism_passes.dialect.types import Array
+from prism_passes.errors import ModelError, first_line
+
+
+def read(path: files.PathLike) -> dict[str, Array]:
+    data = files.read_bytes(path)
+    if not zipfile.is_zipfile(io.BytesIO(data)):
+        raise ModelError.about(path, "this is not an .npz file; write it with numpy.savez(path, NAME=array, ...)")
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            arrays = {name: archive[name] for name in archive.files}
+    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+        raise ModelError.about(path, f"cannot be read as an .npz of plain arrays: {first_line(error)}") from None
+    return {name: _native(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
+
+
+def _native(array: Array) -> Array:
+    if array.dtype == "V2":  # the format has no name for bfloat16
+        return array.view(ml_dtypes.bfloat16)
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+
+def write(path: files.PathLike, arrays: Mapping[str, Array]) -> None:
+    """numpy.savez takes names as keywords, so it cannot store an output named `file`."""
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)

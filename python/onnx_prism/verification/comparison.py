@@ -1,0 +1,97 @@
+"""Comparing one output of two models."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prism_passes.dialect import types
+from prism_passes.dialect.types import Array
+
+# Relative tolerance, and the least absolute one. Other types must be equal.
+_DEFAULTS = {
+    types.FLOAT64: (1e-9, 1e-12),
+    types.FLOAT32: (5e-5, 1e-6),
+    types.FLOAT16: (2e-3, 1e-4),
+    types.BFLOAT16: (8e-3, 1e-3),
+}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    rtol: float | None = None
+    atol: float | None = None
+
+    def allowed(self, expected: Array, dtype: types.DType) -> Array:
+        """By default an element near zero may be off by as much as a typical element of its tensor."""
+        default_rtol, least = _DEFAULTS.get(dtype, (0.0, 0.0))
+        rtol = default_rtol if self.rtol is None else self.rtol
+        typical = float(np.quantile(np.abs(expected), 0.5, method="lower")) if expected.size else 0.0
+        allowed: Array = (max(least, rtol * typical) if self.atol is None else self.atol) + rtol * np.abs(expected)
+        return allowed
+
+
+@dataclass(frozen=True)
+class Difference:
+    largest_error: float = 0.0
+    problem: str | None = None
+    elements: int = 0
+    numbers: int = 0
+    """How many of the elements were not NaN."""
+
+    def __or__(self, other: "Difference") -> "Difference":
+        return Difference(
+            max(self.largest_error, other.largest_error),
+            self.problem or other.problem,
+            self.elements + other.elements,
+            self.numbers + other.numbers,
+        )
+
+
+def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
+    """Tensors; or sequences, maps and optionals of them."""
+    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
+        return compare(list(expected.values()), [actual[key] for key in expected], tolerance)
+    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
+        difference = Difference()
+        for pair in zip(expected, actual, strict=True):
+            difference |= compare(*pair, tolerance)
+        return difference
+    if any(value is None or isinstance(value, list | Mapping) for value in (expected, actual)):
+        return Difference() if expected is actual else Difference(np.inf, "its structure differs")
+    return _compare_tensors(np.asarray(expected), np.asarray(actual), tolerance)
+
+
+def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+    if expected.dtype.kind in "OSU":
+        expected, actual = expected.astype(object), actual.astype(object)
+    if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
+        return Difference(
+            np.inf, f"it was {expected.dtype} {[*expected.shape]} and is {actual.dtype} {[*actual.shape]}"
+        )
+    dtype, shape = expected.dtype, expected.shape
+    expected, actual = expected.ravel(), actual.ravel()
+    if dtype.kind == "O":
+        errors = np.where(expected == actual, 0, np.inf)
+        return _summary(expected, actual, errors, errors > 0, shape)
+    wide = np.complex128 if dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        first, second = expected.astype(wide), actual.astype(wide)
+        agree = (expected == actual) | (np.isnan(first) & np.isnan(second))
+        # Two int64 may differ and still be the same float64.
+        errors = np.where(
+            agree, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf).clip(dtype.kind in "iu")
+        )
+    allowed, finite = np.zeros(errors.shape), np.isfinite(first)
+    allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)
+    return _summary(first, second, errors, errors > allowed, shape)
+
+
+def _summary(expected: Array, actual: Array, errors: Array, wrong: Array, shape: tuple[int, ...]) -> Difference:
+    problem = None
+    if wrong.any():
+        worst = int(np.argmax(np.where(wrong, errors, -1)))
+        where = f" at {[*map(int, np.unravel_index(worst, shape))]}" if shape else ""
+        problem = f"it was {expected[worst]} and is {actual[worst]}{where}"
+    return Difference(float(errors.max(initial=0)), problem, expected.size, int(np.count_nonzero(expected == expected)))
