@@ -86,7 +86,8 @@ class Fusion:
     def _calls(self, program: Program, inputs: Sequence[Value | None], values: Mapping[str, Any]) -> Iterator[Call]:
         operator = program.operator(self.kind)
         known = [None if value is None else program.tensor_type(value) for value in inputs]
-        if operator.schema is None or not known or known[0] is None or known.count(None) != inputs.count(None):
+        is_typed = all(value is None or found for value, found in zip(inputs, known, strict=True))
+        if operator.schema is None or not known or known[0] is None or not is_typed:
             return
         protos = [
             attributes.from_python(name, value, int(operator.attribute_schemas[name].type))
@@ -142,7 +143,7 @@ class _Matcher:
         if tensor is None or value is None:
             return tensor is None and value is None
         if tensor in self._found:
-            return bool(self._found[tensor] == value)
+            return value in {self._found[tensor]}  # comparing a value with None raises
         if tensor.constant is not None:
             constant = self._program.constant(value)
             same_type = constant is not None and TensorType.of_array(constant) == tensor.type

@@ -54,10 +54,10 @@ def _fuse(root: Node, match: Match) -> None:
 
 def _dead_without(root: Node, match: Match) -> set[Node]:
     """The nodes between the match's inputs and its root that nothing else needs."""
-    program, dead, pending = root.program, {root}, [root]
+    program, inputs, dead, pending = root.program, set(match.inputs), {root}, [root]
     while pending:
         for operand in pending.pop().operands:
-            producer = None if operand in match.inputs else program.producer(operand)
+            producer = None if operand in inputs else program.producer(operand)
             users = [user for result in producer.results for user in program.users(result)] if producer else []
             if producer and producer not in dead and dead.issuperset(users):
                 dead.add(producer)
