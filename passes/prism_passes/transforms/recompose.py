@@ -1,5 +1,7 @@
 """The recomposition pass: put back the composite operators that rules took apart."""
 
+import re
+
 import prism_passes.rules  # noqa: F401  (registers the fusions)
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder
@@ -39,7 +41,7 @@ def _fuse(root: Node, match: Match) -> None:
     others = [value if can_take_over(value) else None for value in match.outputs[1:]]
     outputs = without_trailing_none([match.outputs[0], *others])
     result_types = [types.NONE if value is None else program.spelling(value) for value in outputs]
-    name = root.name.rpartition("/")[0] or root.name
+    name = re.sub(rf"(?<=.)/{root.operator.kind}(_\d+)?$", "", root.name)  # the name it had before it was decomposed
     fused = Builder(root).add(
         match.call.operator, match.inputs, result_types, match.call.attributes.values(), name=name
     )
