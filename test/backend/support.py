@@ -24,7 +24,9 @@ FORMS = ("onehot", "gather")
 
 
 def parse(text, opset=18):
-    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>{text}')
+    return onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}, "local": 1, "com.microsoft": 1]>{text}'
+    )
 
 
 def declare(name, dtype, shape):
@@ -37,7 +39,9 @@ def model_of(nodes, inputs, outputs, opset=18, constants=None):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
 
 
-def loss_model(shape, dtype="f4", label_dtype="i8", *, kind=SCE, weighted=False, log_prob=False, opset=18, **attributes):
+def loss_model(
+    shape, dtype="f4", label_dtype="i8", *, kind=SCE, weighted=False, log_prob=False, opset=18, **attributes
+):
     """Inputs x, t and w; outputs loss and log_prob. A shape of None is an unknown rank."""
     label_shape, weight_shape = (None, [None]) if shape is None else ([shape[0], *shape[2:]], [shape[1]])
     inputs = [declare("x", dtype, shape), declare("t", label_dtype, label_shape)]

@@ -49,7 +49,9 @@ class Loss:
         for actual, wanted in zip(outputs, expected, strict=False):
             assert actual.dtype == self.dtype
             with np.errstate(over="ignore"):
-                assert_close(actual, np.where(np.isinf(wanted.astype(self.dtype)), wanted * np.inf, wanted), rtol=rtol, atol=atol)
+                assert_close(
+                    actual, np.where(np.isinf(wanted.astype(self.dtype)), wanted * np.inf, wanted), rtol=rtol, atol=atol
+                )
 
 
 @st.composite
@@ -68,8 +70,12 @@ def losses(draw, *, allow_empty=True):
         "ignore_index": draw(st.sampled_from([None, -100, -1, 0, 1, 255])),
     }
     label_dtype = draw(st.sampled_from(["i8", "i4"]))
-    declared = [f"d{axis}" if is_dynamic else size for axis, (size, is_dynamic) in enumerate(zip(shape, dynamic, strict=True))]
-    return Loss(loss_model(declared, dtype, label_dtype, opset=opset, **options), shape, dynamic, dtype, label_dtype, options)
+    declared = [
+        f"d{axis}" if is_dynamic else size for axis, (size, is_dynamic) in enumerate(zip(shape, dynamic, strict=True))
+    ]
+    return Loss(
+        loss_model(declared, dtype, label_dtype, opset=opset, **options), shape, dynamic, dtype, label_dtype, options
+    )
 
 
 @settings(SEEDED, max_examples=400)

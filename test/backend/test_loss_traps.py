@@ -24,7 +24,9 @@ def loss_of(route, x, t, w=None, **attributes):
 
 def check(route, x, t, w=None, *, kind=SCE, **attributes):
     loss = loss_of(route, x, t, w, kind=kind, **attributes)
-    assert_close(loss, expected_loss(x, t, w, normalize=kind == SCE, **attributes)[0], rtol=RTOL[x.dtype.name], atol=2e-7)
+    assert_close(
+        loss, expected_loss(x, t, w, normalize=kind == SCE, **attributes)[0], rtol=RTOL[x.dtype.name], atol=2e-7
+    )
     return loss
 
 

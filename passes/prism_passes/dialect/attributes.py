@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from onnx import AttributeProto, helper, numpy_helper
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, TensorType
@@ -19,6 +19,7 @@ _LISTS = {
     AttributeProto.FLOAT: AttributeProto.FLOATS,
     AttributeProto.STRING: AttributeProto.STRINGS,
 }
+_COMPLEX = (TensorProto.COMPLEX64, TensorProto.COMPLEX128)  # the bindings raise on reading such an attribute
 _LARGEST_CONSTANT_BYTES = 2**31
 
 
@@ -75,14 +76,14 @@ def _spelled(proto: AttributeProto, operator_kind: str, context: ir.Context) -> 
             return ir.ArrayAttr.get([ir.FloatAttr.get_f32(number, context) for number in proto.floats], context)
         case AttributeProto.STRINGS if proto.strings:
             return ir.ArrayAttr.get([ir.StringAttr.get(text, context) for text in proto.strings], context)
-        case AttributeProto.TENSOR:
-            return dense(numpy_helper.to_array(proto.t), context)
+        case AttributeProto.TENSOR if proto.t.data_type not in _COMPLEX:
+            return _dense(numpy_helper.to_array(proto.t), context)
         case AttributeProto.TYPE_PROTO:
             return ir.TypeAttr.get(ir.Type.parse(types.spell(proto.tp), context), context)
     return None
 
 
-def dense(array: Array, context: ir.Context) -> ir.Attribute:
+def _dense(array: Array, context: ir.Context) -> ir.Attribute:
     tensor_type = ir.Type.parse(str(TensorType.of_array(array)), context)
     if array.size == 0:
         return ir.Attribute.parse(f"dense<> : {tensor_type}", context)
@@ -90,10 +91,7 @@ def dense(array: Array, context: ir.Context) -> ir.Attribute:
         with context:
             texts = [ir.StringAttr.get_typed(tensor_type.element_type, text) for text in array.flat]
         return ir.DenseElementsAttr.get(texts, tensor_type, context)
-    storage = np.ascontiguousarray(array).reshape(-1)
-    if array.dtype.kind == "c":
-        return ir.Attribute.parse(f'dense<"0x{storage.tobytes().hex()}"> : {tensor_type}', context)
-    bits = storage.view(f"u{array.itemsize}")
+    bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
     if (width := tensor_type.element_type.width) < 8:
         bits = bits & (2**width - 1)
     return ir.DenseElementsAttr.get(bits, type=tensor_type, context=context)
@@ -105,7 +103,8 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
         proto = AttributeProto.FromString(attribute[_OPAQUE].value_bytes)
         proto.name = name
         return proto
-    if isinstance(attribute, ir.DenseElementsAttr):
+    is_strings = type(attribute) is ir.Attribute and str(attribute).startswith("dense<")
+    if is_strings or isinstance(attribute, ir.DenseElementsAttr):
         return from_python(name, _array(attribute), AttributeProto.TENSOR)
     if isinstance(attribute, ir.TypeAttr):
         spelling = str(attribute.value)
@@ -133,7 +132,7 @@ def _scalar(attribute: ir.Attribute) -> tuple[AttributeProto.AttributeType, Any]
     return None
 
 
-def _array(attribute: ir.DenseElementsAttr) -> Array:
+def _array(attribute: ir.Attribute) -> Array:
     tensor = types.read_tensor(str(attribute.type))
     if tensor is None:
         raise Refusal(f"{attribute.type} is not an ONNX type")
@@ -149,18 +148,15 @@ def _array(attribute: ir.DenseElementsAttr) -> Array:
 
 
 def _elements_from_text(text: str, dtype: types.DType, context: ir.Context) -> Array:
-    """The bindings give no buffer for strings, complex numbers or ml_dtypes' types."""
+    """The bindings give no buffer for strings or for ml_dtypes' types."""
     body = text[len("dense<") : text.rindex("> : ")]
     if dtype == object:
         literals = re.findall(r'"(?:[^"\\]|\\.)*"', body)
         return np.array([ir.Attribute.parse(literal, context).value_bytes for literal in literals], object)
     if body.startswith('"0x'):
         return np.frombuffer(bytes.fromhex(body[3:-1]), dtype)
-    part = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
     numbers = [
-        np.array(int(token, 16), f"u{part.itemsize}").view(part)
-        if token.startswith("0x")
-        else np.array(float(token)).astype(part)
+        np.array(int(token, 16), f"u{dtype.itemsize}").view(dtype) if token.startswith("0x") else float(token)
         for token in re.findall(r"[\w.+-]+", body)
     ]
-    return np.array(numbers, part).view(dtype)
+    return np.array(numbers, dtype)

@@ -20,7 +20,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from prism_passes.dialect import attributes, operators, types
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import Array, TensorType
-from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.errors import Diagnostic, ModelError, Place, Refusal
 
 # Without a module of this name, the bindings retry its import for every operation they hand out.
 sys.modules.setdefault("iree.compiler.dialects.onnx", ModuleType("onnx"))
@@ -284,7 +284,10 @@ class Node:
 
     @property
     def mlir_attributes(self) -> dict[str, ir.Attribute]:
-        return {name: attribute for name, attribute in self.operation.attributes.items() if name != NODE_NAME}
+        try:
+            return {name: attribute for name, attribute in self.operation.attributes.items() if name != NODE_NAME}
+        except TypeError:
+            raise Refusal("MLIR's bindings cannot read a complex constant; give the model as ONNX") from None
 
     @cached_property
     def attributes(self) -> dict[str, AttributeProto]:
@@ -379,6 +382,7 @@ class Node:
 
 
 def place_of(location: ir.Location, file: str) -> Place:
-    if isinstance(location, ir.FileLineColLoc):
+    if location.typeid == ir.FileLineColLoc.static_typeid:
+        location = ir.FileLineColLoc(location)
         return Place(file, location.start_line, location.start_col)
     return Place(file)

@@ -12,7 +12,7 @@ OVERLOAD = "prism.overload"
 
 
 def opset_imports(program: Program) -> list[OperatorSetIdProto]:
-    return [helper.make_opsetid(domain, opset) for domain, opset in program.opsets.items()]
+    return [helper.make_opsetid(domain, opset) for domain, opset in ({"": 1} | program.opsets).items()]
 
 
 class ProtoWriter(ABC):

@@ -51,7 +51,8 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
         if not operator.kind:
             yield "needs the attribute 'function_name'"
     elif operator.schema is not None:
-        yield from type_problems(operator.schema, _spellings(node, node.inputs), _spellings(node, node.outputs))
+        if not node.is_a("Constant"):  # it also stands for initializers, which may have any type
+            yield from type_problems(operator.schema, _spellings(node, node.inputs), _spellings(node, node.outputs))
         yield from _attribute_problems(node, attributes)
         if constraint := CONSTRAINTS.get(str(operator)):
             yield from constraint(node)

@@ -82,6 +82,8 @@ class Call:
         outputs = [types.UNKNOWN if wanted else None for wanted in self.wanted]
         if problem := next(type_problems(operator.schema, inputs, outputs), None):
             raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
+        if operator.schema.deprecated and (first := self.operands[0]):  # onnx will not infer these
+            return [TensorType(first.type.dtype)]
         proto = self.node_proto()
         named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
         try:

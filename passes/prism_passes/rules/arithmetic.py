@@ -15,9 +15,14 @@ def scaled_product_plus_bias(
 ) -> Tensor:
     if a.dtype not in types.FLOATS and (alpha % 1 or beta % 1):
         raise Refusal("the standard does not say how a fractional alpha or beta rounds for integers")
-    product = op.MatMul(op.Transpose(a, perm=[1, 0]) if transA else a, op.Transpose(b, perm=[1, 0]) if transB else b)
+    product = op.MatMul(_transposed(a) if transA else a, _transposed(b) if transB else b)
     scaled = product if alpha == 1 else product * alpha
     return scaled if c is None or beta == 0 else scaled + (c if beta == 1 else c * beta)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    rank = 2 if x.trace.opset < 29 else x.rank  # Gemm took only matrices until then
+    return x if rank < 2 else op.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
 
 
 @decomposition("Sum", widen=True)

@@ -1,0 +1,177 @@
+"""Each lowering with dynamic sizes, against onnxruntime. A family shares one model, because compiling takes seconds."""
+
+import numpy as np
+import pytest
+from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
+
+import onnx_prism
+import prism_passes.lowering.operators  # noqa: F401
+from prism_passes.lowering.registry import lowered_kinds
+
+CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64 three = {3}, int64 minus2 = {-2}, int64[1] at0 = {0},
+    int64[1] at1 = {1}, int64[1] at2 = {2}, int64[1] last = {-1}, int64[1] far = {9223372036854775807},
+    int64[1] back = {-9223372036854775808}, int64[2] outer = {0, -1}, float half = {0.5}, float five = {5}"""
+SIGNATURE = "float[A,B,4] x, float[P,Q] y, float[B,4] z, int64[A,B] i"
+
+# Every line's outputs are outputs of the model.
+FAMILIES = {
+    "float arithmetic": """
+        a = Abs(x)  b = Add(x, y)  c = Sub(y, x)  d = Mul(x, z)  e = Div(x, y)  f = Neg(x)  g = Ceil(x)  h = Floor(x)
+        j = Round(x)  k = Sign(x)  l = Relu(x)  m = Max(x, y, z)  n = Min(x, y)  o = Clip(x, , half)  p = Exp(x)
+        q = Log(x)  r = Sqrt(x)  s = Sin(x)  t = Cos(x)  u = Tanh(x)  v = Erf(x)  w = Sigmoid(x)
+        aa = Pow(x, five)  bb = Pow(x, j)  cc = Pow(x, y)  dd = Pow(x, minus2)  ee = IsNaN(q)  ff = Div(x, l)
+        gg = IsInf<detect_negative=0>(ff)  hh = Identity(x)  ii, jj = Dropout(x)  kk = Max(q, x)""",
+    "integers and logic": """
+        a = Less(x, y)  b = Greater(x, z)  c = LessOrEqual(i, zero)  d = GreaterOrEqual(i, one)  e = Equal(i, one)
+        f = And(a, b)  g = Or(a, b)  h = Xor(a, b)  j = Not(a)  k = Where(a, y, z)  l = Div(i, minus2)
+        m = Mod(i, three)  n = Mod<fmod=1>(i, three)  o = Mod(i, minus2)  p = BitwiseAnd(i, three)  q = BitwiseOr(i, one)
+        r = BitwiseXor(i, three)  s = BitwiseNot(i)  t = Cast<to=6>(x)  u = Cast<to=9>(i)  v = Cast<to=10>(x)
+        w = Cast<to=1>(a)  aa = Cast<to=2>(i)  bb = Cast<to=11>(aa)  cc = Pow(i, three)  dd = Tanh(bb)  ee = Abs(i)""",
+    "shape arithmetic": """
+        s = Shape(x)  a = Size(x)  b = Gather(s, one)  c = Mul(b, three)  d = Div(c, minus2)  e = Mod(d, three)
+        f = Range(zero, c, three)  g = Range(b, minus2, minus2)  h = Cast<to=1>(b)  j = Range(half, h, half)
+        k = Shape<start=-2>(x)  l = Concat<axis=0>(at2, k)  m = ConstantOfShape<value=int64[1] {7}>(l)
+        n = Expand(y, s)  o = Equal(s, one)  p = Where(o, three, s)  q = ReduceProd(k)  r = Concat<axis=0>(at0, q)
+        t = Reshape(x, r)  u = Slice(s, last, back, at0, last)  v = Tile(z, k)  w = Min(b, three)
+        aa = Constant<value_floats=[1.0, 2.0]>()  bb = OneHot<axis=1>(i, b, aa)""",
+    "layout": """
+        a = Transpose(x)  b = Transpose<perm=[1,2,0]>(x)  c = Flatten<axis=2>(x)  d = Reshape(b, outer)
+        e = Unsqueeze(x, outer)  f = Squeeze(e, last)  g = Concat<axis=1>(x, x, x)  h, j = Split<axis=-1, num_outputs=2>(x)
+        k = Slice(x, at1, far, at1)  l = Slice(x, at0, last, at1)  m = Add(k, l)  n = Slice(x, last, back, at1, last)
+        o = Slice(x, at0, far, at0, at2)  p = Constant<value_ints=[1, 0, -1, 0, 2, 1]>()  q = Pad(x, p, half)
+        r = Pad<mode="edge">(x, p)  s = Constant<value_ints=[2, 3]>()  t = Pad<mode="reflect">(x, s, , last)
+        u = Pad<mode="wrap">(x, s, , last)  v = Trilu(x, one)  w = Trilu<upper=0>(x)""",
+    "look-ups and reductions": """
+        a = Gather(z, i)  b = Gather<axis=1>(x, i)  c = Unsqueeze(i, last)  d = GatherElements<axis=1>(x, c)
+        e = GatherND(z, c)  f = GatherND<batch_dims=1>(x, c)  g = ReduceSum(x, outer)  h = ReduceMean<keepdims=0>(x, at1)
+        j = ReduceMax(x)  k = ReduceMin(i, last)  l = ReduceProd(x, last)  m = ArgMax<axis=1>(i)
+        n = ArgMin<axis=-1, select_last_index=1, keepdims=0>(i)  o = CumSum(i, one)
+        p = CumSum<exclusive=1, reverse=1>(x, one)  q = ReduceSum<noop_with_empty_axes=1>(x)""",
+    "products": """
+        t = Transpose(z)  a = MatMul(x, t)  b = MatMul(t, x)  v = Gather(z, zero)  c = MatMul(x, v)  d = MatMul(v, t)
+        u = Unsqueeze(x, at1)  e = MatMul(a, u)  f = Einsum<equation="abc,bc->ca">(x, z)
+        g = Einsum<equation="...ii->...i">(a)  h = Einsum<equation="ij,kj">(z, z)  j = Gemm<transB=1, alpha=2.0>(z, z, half)
+        k = Softmax<axis=1>(x)  l = LayerNormalization(x, v, v)""",
+}
+# y broadcasts in a different way each time.
+SIZES = [(2, 3, (3, 4)), (1, 1, (1, 1)), (5, 19, (19, 1)), (3, 2, (1, 4))]
+
+
+def family_model(body, signature=SIGNATURE):
+    model = parse(f"g ({signature}) => () <{CONSTANTS}> {{ {body} }}", 21)
+    for name in [name for node in model.graph.node for name in node.output]:
+        model.graph.output.add(name=name)
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family):
+    model, random = family_model(FAMILIES[family]), np.random.default_rng(0)
+    for a, b, y_shape in SIZES:
+        shapes = {"x": (a, b, 4), "y": y_shape, "z": (b, 4)}
+        feeds = {name: random.normal(0, 2, shape).astype("f4") for name, shape in shapes.items()}
+        feeds["i"] = random.integers(-b, b, (a, b))
+        pairs = zip(model.graph.output, compiled(model).run(feeds), run_onnxruntime(model, feeds), strict=True)
+        for output, actual, expected in pairs:
+            print(output.name, (a, b))  # shown on failure
+            is_sum = family in ("products", "look-ups and reductions")  # terms of size 100 cancel there
+            assert_same_outputs([actual], [expected], rtol=1e-5, atol=5e-5 if is_sum else 1e-6)
+
+
+def test_every_lowering_is_in_a_family():
+    covered = set().union(*(operators_in(family_model(body)) for body in FAMILIES.values()))
+    assert set(lowered_kinds()) - covered == {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+
+
+def test_empty_tensors():
+    body = """a = Add(x, z)  b = ReduceSum(x, at0)  t = Transpose(z)  c = MatMul(x, t)  d = MatMul(t, z)  e = Gather(z, i)
+        f = Concat<axis=1>(x, x)  g = Flatten<axis=2>(x)  p = Constant<value_ints=[1, 0, 0, 0, 2, 1]>()
+        h = Pad(x, p, half)  j = Slice(x, at1, far, at1)  k = Softmax(x)  l = Slice(x, last, back, at1, last)"""
+    model = family_model(body, "float[A,B,4] x, float[B,4] z, int64[A,B] i")
+    for a, b in (0, 3), (2, 0), (0, 0):
+        feeds = {"x": np.ones((a, b, 4), "f4"), "z": np.ones((b, 4), "f4"), "i": np.zeros((a, b), "i8")}
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-6)
+
+
+def test_sizes_and_bounds_that_are_data():
+    body = "a = Slice(x, start, end, at0, step)  b = Reshape(x, shape)  c = Pad(x, pads)  d = Squeeze(end)  e = Range(zero, d, delta)"
+    signature = "float[N] x, int64[1] start, int64[1] end, int64[1] step, int64[2] shape, int64[2] pads, int64 delta"
+    model, x = family_model(body, signature), np.arange(12, dtype="f4")
+    for values in [
+        ([1], [-2], [2], [3, -1], [2, -3], 5),
+        ([-1], [-(2**63)], [-5], [0, 1], [-1, -1], 2**62),
+        ([2**32 + 1], [3], [1], [-1, 12], [0, 0], -1),
+        ([-50], [2**32 + 1], [1], [2, 6], [-12, 2], 2**31),
+    ]:
+        feeds = {"x": x} | dict(
+            zip(["start", "end", "step", "shape", "pads", "delta"], map(np.array, values), strict=True)
+        )
+        actual = compiled(model).run(feeds)
+        (start,), (end,), (step,), shape, (before, after), delta = values
+        np.testing.assert_array_equal(actual[0], x[start:end:step])
+        np.testing.assert_array_equal(actual[1], x.reshape([size or 12 for size in shape]))
+        np.testing.assert_array_equal(actual[2], np.pad(x, 12)[12 - before : 24 + after])
+        np.testing.assert_array_equal(actual[4], list(range(0, end, delta)))
+
+
+@pytest.mark.parametrize(("name", "dtype", "rtol"), [("float16", np.float16, 1e-3), ("bfloat16", BFLOAT16, 8e-3)])
+def test_half_precision_accumulates_in_float32(name, dtype, rtol):
+    model = parse(
+        f"g ({name}[N] x) => ({name} mean, {name} dot) {{ mean = ReduceMean<keepdims=0>(x) dot = MatMul(x, x) }}"
+    )
+    x = np.random.default_rng(0).uniform(0.5, 1, 100_000).astype(dtype)
+    assert_close(compiled(model).run({"x": x}), [x.astype("f8").mean(), (x.astype("f8") ** 2).sum()], rtol=rtol)
+
+
+def test_a_long_float32_sum_keeps_its_digits():
+    model = parse("g (float[N] x) => (float total) { total = ReduceSum<keepdims=0>(x) }")
+    assert_close(compiled(model).run({"x": np.full(10_000_000, 0.1, "f4")})[0], 1e6, rtol=2e-7)
+
+
+CHECKED = """g (float[N,M] table, float[P,Q] other, int64[K] ids, int64[K] divisors) => (a, b, c, d, e) <int64[2] pairs = {-1, 2}> {
+    [look] a = Gather(table, ids)  [add] b = Add(table, other)  [pair] c = Reshape(ids, pairs)
+    [divide] d = Div(ids, divisors)  flipped = Transpose(other)  [dot] e = MatMul(table, flipped)
+}"""
+GOOD = {
+    "table": np.ones((3, 2), "f4"),
+    "other": np.ones((3, 2), "f4"),
+    "ids": np.array([2, -3]),
+    "divisors": np.array([1, -1]),
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"ids": np.array([0, 3])}, "'look'.*outside"),
+        ({"ids": np.array([-4, 0])}, "'look'.*outside"),
+        ({"ids": np.array([2**40, -(2**63)])}, "'look'.*outside"),
+        ({"table": np.ones((0, 2), "f4"), "other": np.ones((0, 2), "f4")}, "'look'.*outside"),
+        ({"other": np.ones((2, 2), "f4")}, "'add'.*do not broadcast"),
+        ({"other": np.ones((3, 1), "f4")}, "'dot'.*inner sizes"),
+        ({"ids": np.zeros(3, "i8"), "divisors": np.ones(3, "i8")}, "'pair'.*number of elements"),
+        ({"divisors": np.array([1, 0])}, "'divide'.*by zero"),
+        ({"divisors": np.array([1])}, "input 'divisors'.*'K'"),
+    ],
+)
+def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
+    module = compiled(parse(CHECKED))
+    with pytest.raises(onnx_prism.Error, match=message):
+        module.run(GOOD | change)
+    assert module.run(GOOD)[3].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[n] y = Det(x)", "'n'.*no lowering and no rule"),
+        ("[n] y = ReduceSum(x, axes)", "'n'.*axes must be constant"),
+        ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
+        ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis 2"),
+        ("[n] y = MatMul(x, x)", "'n'.*inner sizes"),
+        ("[n] y = Cast<to=8>(x)", "'n'.*not compiled"),
+    ],
+)
+def test_refusals_name_the_node(body, message):
+    with pytest.raises(onnx_prism.Error, match=message):
+        onnx_prism.compile(parse(f"g (float[2,3] x, int64[1] axes) => (y) {{ {body} }}"))

@@ -1,0 +1,137 @@
+"""Every rule, run against an independent reference; and the engine that they run on."""
+
+import math
+
+import numpy as np
+import pytest
+from onnx import helper
+from support import (
+    assert_close,
+    assert_same_outputs,
+    data_of,
+    declare,
+    model_of,
+    onnx_cases,
+    operators_in,
+    parse,
+    run_onnxruntime,
+    run_reference,
+)
+
+import onnx_prism
+import prism_passes.rules  # noqa: F401
+from prism_passes.rewrite import rule as registry
+from prism_passes.rewrite.rule import all_rules, decomposition
+from prism_passes.rewrite.trace import op
+
+
+def single_node(kind, feeds, opset=18, **attributes):
+    inputs = [declare(name, x.dtype, [None] * x.ndim) for name, x in feeds.items()]
+    output = declare("y", next(iter(feeds.values())).dtype, None)
+    return model_of([helper.make_node(kind, list(feeds), ["y"], **attributes)], inputs, [output], opset)
+
+
+def samples(rule):
+    """ONNX's node tests, and for the opsets that those no longer cover, onnxruntime's results."""
+    for case in onnx_cases().values():
+        node, *others = case.model.graph.node
+        if node.op_type == rule.kind and not others and case.model.opset_import[0].version in rule.binding.opsets:
+            is_training = any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
+            if not is_training and "small_loss" not in case.name:  # refused; and tested with the loss
+                yield case.model, *data_of(case)
+    if rule.kind in ("Softmax", "LogSoftmax"):
+        feeds = {"x": np.random.default_rng(0).normal(0, 50, (2, 3, 4)).astype("f4")}
+        for axis in 0, 1, -1:
+            model = single_node(rule.kind, feeds, rule.binding.opsets[-1] - 1, axis=axis)
+            yield model, feeds, run_onnxruntime(model, feeds)
+
+
+@pytest.mark.parametrize("rule", all_rules(), ids=str)
+def test_rule(rule):
+    cases = list(samples(rule))
+    assert cases, "no sample reaches this rule"
+    for model, feeds, expected in cases:
+        decomposed = onnx_prism.decompose(model, ops=[rule.kind], loss_form=rule.loss_form)
+        assert rule.kind not in operators_in(decomposed)
+        outputs = [np.asarray(output) for output in run_reference(decomposed, feeds)]
+        assert [(x.dtype, x.shape) for x in outputs] == [(x.dtype, x.shape) for x in expected]
+        for actual, wanted in zip(outputs, expected, strict=True):
+            assert_close(actual, wanted, rtol=2**-6 if wanted.dtype.name == "bfloat16" else 1e-3, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "expected"),
+    [
+        ("ReduceLogSumExp", [[100, 100]], [100 + math.log(2)]),
+        ("ReduceLogSumExp", [[-np.inf, -np.inf]], [-np.inf]),
+        ("ReduceLogSumExp", [[np.inf, 1]], [np.inf]),
+        ("LogSoftmax", [[0, -200]], [0, -200]),
+        ("Softmax", [[1000, 1000, -np.inf]], [0.5, 0.5, 0]),
+        ("Softplus", [[100, 0, -10, -30, np.inf, -np.inf]], [100, math.log(2), 4.5398899e-5, 9.357623e-14, np.inf, 0]),
+        ("LayerNormalization", [[50000, 50001, 50002, 50003], [1] * 4], np.array([-3, -1, 1, 3]) / math.sqrt(5.00004)),
+    ],
+)
+def test_rules_are_stable(kind, inputs, expected):
+    feeds = {f"x{index}": np.array(values, "f4") for index, values in enumerate(inputs)}
+    (actual,) = run_onnxruntime(onnx_prism.decompose(single_node(kind, feeds), ops=[kind]), feeds)
+    assert_close(actual, expected, rtol=1e-6)
+
+
+def test_group_normalization_scales_per_group_before_opset_21():
+    x = np.random.default_rng(0).normal(size=(2, 4, 3)).astype("f4")
+    feeds = {"x": x, "scale": np.array([2, 3], "f4"), "bias": np.array([0, 1], "f4")}
+    model = onnx_prism.decompose(single_node("GroupNormalization", feeds, num_groups=2), ops=["GroupNormalization"])
+    groups = x.reshape(2, 2, 6).astype("f8")
+    standardized = (groups - groups.mean(2, keepdims=True)) / np.sqrt(groups.var(2, keepdims=True) + 1e-5)
+    expected = (standardized * [[2], [3]] + [[0], [1]]).reshape(x.shape)
+    assert_close(run_onnxruntime(model, feeds)[0], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_the_standards_body_is_the_fallback_and_routes_chain():
+    feeds = {"x": np.array([-100, -1, 0.5, 100], "f4")}
+    model = single_node("Mish", feeds)
+    decomposed = onnx_prism.decompose(model, ops=["Mish", "Softplus"])
+    assert not {"Mish", "Softplus"} & operators_in(decomposed)
+    assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-30)
+
+
+def test_an_attribute_that_became_an_input_is_one_argument():
+    feeds = {"x": np.array([[1, -2], [3, -4]], "f4")}
+    for opset in 11, 13:
+        model = onnx_prism.decompose(single_node("ReduceL1", feeds, opset, axes=[0], keepdims=0), ops=["ReduceL1"])
+        assert run_onnxruntime(model, feeds)[0].tolist() == [4, 6]
+
+
+@pytest.fixture
+def own_rules(monkeypatch):
+    monkeypatch.setattr(registry, "_RULES", {})
+
+
+NEGATION = "g (float[2] x) => (float[2] y) { [minus] y = Neg(x) }"
+
+
+@pytest.mark.usefixtures("own_rules")
+class TestEngine:
+    def test_a_rule_that_omits_an_attribute_cannot_register(self):
+        with pytest.raises(TypeError, match="omits.*ignore_index"):
+            decomposition("SoftmaxCrossEntropyLoss")(lambda scores, labels, weights, *, reduction: scores)
+
+    def test_the_cheapest_route_wins_whatever_the_order(self):
+        decomposition("Neg")(lambda x: (x - x) - x)
+        decomposition("Neg")(lambda x: x * -1)
+        decomposition("Neg")(lambda x: x - x * 2)
+        assert operators_in(onnx_prism.decompose(parse(NEGATION), ops=["Neg"])) == {"Constant", "Mul"}
+
+    def test_opposite_rules_cannot_loop(self):
+        decomposition("Neg")(lambda x: 0 - x)
+        decomposition("Sub")(lambda a, b: a + op.Neg(b))
+        with pytest.raises(onnx_prism.Error, match=r"'minus'.*lead back"):
+            onnx_prism.decompose(parse(NEGATION), ops=["Neg", "Sub"])
+        decomposition("Sub")(lambda a, b: a + b * -1)
+        decomposed = onnx_prism.decompose(parse(NEGATION), ops=["Neg", "Sub"])
+        assert run_onnxruntime(decomposed, {"x": np.array([1, -2], "f4")})[0].tolist() == [-1, 2]
+
+    def test_a_rule_that_branches_on_data_refuses(self):
+        decomposition("Neg")(lambda x: x if x > 0 else x * -1)
+        with pytest.raises(onnx_prism.Error, match=r"'minus'.*only at run time"):
+            onnx_prism.decompose(parse(NEGATION), ops=["Neg"])

@@ -1,0 +1,129 @@
+"""`onnx-prism verify`: what it passes, what it catches, and when it admits that it cannot tell."""
+
+import numpy as np
+import onnx
+import pytest
+from support import BFLOAT16, FORMS, MODELS, SCE, loss_model, parse
+
+import onnx_prism
+from onnx_prism.cli.main import main
+
+
+@pytest.fixture
+def verify(tmp_path, capsys):
+    def run(before, after, *options, **arrays):
+        onnx.save(before, tmp_path / "before.onnx")
+        onnx.save(after, tmp_path / "after.onnx")
+        if arrays:
+            np.savez(tmp_path / "inputs.npz", **arrays)
+            options = (*options, "--inputs", str(tmp_path / "inputs.npz"))
+        status = main(["verify", str(tmp_path / "before.onnx"), str(tmp_path / "after.onnx"), *options])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+def without_ignore_index(model):
+    """What onnx-mlir makes of a loss: ignored labels count as if they were classes."""
+    broken = onnx.ModelProto.FromString(model.SerializeToString())
+    position, loss = next((n, node) for n, node in enumerate(broken.graph.node) if node.op_type == SCE)
+    loss.attribute.remove(next(attribute for attribute in loss.attribute if attribute.name == "ignore_index"))
+    broken.graph.initializer.append(onnx.numpy_helper.from_array(np.array(5), "modulus"))
+    broken.graph.node.insert(position, onnx.helper.make_node("Mod", [loss.input[1], "modulus"], ["wrapped"]))
+    broken.graph.node[position + 1].input[1] = "wrapped"
+    return broken
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2_dynamo", "gpt2_legacy", "bert_dynamo", "seg_dynamo", "mlp_legacy", "llama_dynamo"]
+)
+def test_a_lost_ignore_index_is_seen_in_a_whole_model(verify, name):
+    model = onnx.load(MODELS / f"{name}.onnx")
+    status, said = verify(model, without_ignore_index(model))
+    assert status == 1 and "results differ in output 'loss'" in said
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", BFLOAT16], ids=str)
+@pytest.mark.parametrize("shape", [[4096, 5], [1, 5], ["N", 5, "D"]], ids=str)
+def test_a_lost_ignore_index_is_seen_in_every_type(verify, shape, dtype):
+    model = loss_model(shape, dtype, ignore_index=0)
+    assert verify(model, without_ignore_index(model))[0] == 1
+    assert verify(model, onnx_prism.decompose(model))[0] == 0
+
+
+def test_lost_weights_are_seen(verify):
+    model, unweighted = loss_model(["N", 5], weighted=True), loss_model(["N", 5], weighted=True)
+    del unweighted.graph.node[0].input[2]
+    assert verify(model, unweighted)[0] == 1
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("shape", [[None, None], [None, None, None], ["N", "C", 3], [4, None], None], ids=str)
+def test_inputs_are_made_for_any_declaration(verify, shape, form):
+    model = loss_model(shape, weighted=True, log_prob=True, reduction="none", ignore_index=-100)
+    status, said = verify(model, onnx_prism.decompose(model, loss_form=form))
+    assert status == 0 and "'loss': largest error" in said and "'log_prob': largest error" in said
+
+
+def test_dynamic_labels_follow_static_scores(verify):
+    model = parse("g (float[7,5] x, int64[N] t) => (float loss) { loss = SoftmaxCrossEntropyLoss(x, t) }")
+    assert verify(model, onnx_prism.decompose(model))[0] == 0
+
+
+def test_dynamic_sizes_take_two_values(verify):
+    before = parse("g (float[N] x) => (float y) { y = ReduceMean<keepdims=0>(x) }")
+    after = parse("g (float[N] x) => (float y) <float n = {3}> { s = ReduceSum<keepdims=0>(x) y = Div(s, n) }")
+    assert verify(before, after, x=np.ones(3, "f4"))[0] == 0
+    assert verify(before, after)[0] == 1
+
+
+def test_tolerances_and_the_reported_error(verify):
+    before = parse("g (float[N] x) => (float[N] y) { y = Identity(x) }")
+    after = parse("g (float[N] x) => (float[N] y) <float off = {0.125}> { y = Add(x, off) }")
+    status, said = verify(before, after, x=np.array([1, 2], "f4"))
+    assert status == 1 and "largest error 0.125" in said
+    assert verify(before, after, "--atol", "0.2")[0] == 0
+    assert verify(before, after, "--rtol", "0.2", "--atol", "0", x=np.array([1, 2], "f4"))[0] == 0
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["y = Cast<to=11>(x)", "y = Concat<axis=0>(x, x)", "z = Identity(x)", "zero = Sub(x, x) y = Div(zero, zero)"],
+)
+def test_another_type_shape_or_name_and_nan_all_differ(verify, body):
+    after = parse(f"g (float[N] x) => ({body.split(' = ')[-2].split()[-1]}) {{ {body} }}")
+    assert verify(parse("g (float[N] x) => (float[N] y) { y = Identity(x) }"), after)[0] == 1
+
+
+def test_nothing_but_nan_is_inconclusive(verify):
+    model = loss_model([2, 3], ignore_index=-100)
+    status, said = verify(model, onnx_prism.decompose(model), x=np.ones((2, 3), "f4"), t=np.full(2, -100))
+    assert status == 1 and "inconclusive" in said and "NaN" in said
+
+
+def test_a_log_of_negative_inputs_is_tried_again_with_positive_ones(verify):
+    model = parse("g (float[50] x) => (float y) { logs = Log(x) y = ReduceSum<keepdims=0>(logs) }")
+    assert verify(model, model)[0] == 0
+
+
+def test_an_original_that_nothing_runs_needs_its_results(verify):
+    before = parse("g (float[2] x) => (float[2] y) { y = local.Mystery(x) }")
+    after, x = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), np.array([1, 2], "f4")
+    for status, said in verify(before, after), verify(before, after, x=x):
+        assert status == 1 and "inconclusive" in said
+    assert verify(before, after, x=x, y=-x)[0] == 0
+    status, said = verify(before, after, x=x, y=x)
+    assert status == 1 and "results differ" in said
+
+
+def test_the_reference_evaluator_steps_in_where_onnxruntime_fails(verify):
+    model = onnx.load(MODELS / "llama_dynamo.onnx")
+    with np.load(MODELS / "llama_dynamo.npz") as recorded:
+        feeds = {info.name: recorded[info.name] for info in model.graph.input}
+    status, said = verify(model, onnx_prism.decompose(model), **feeds)
+    assert status == 0 and "reference evaluator" in said
+
+
+def test_long_half_precision_sums_pass(verify):
+    model = loss_model([100_000, 4], "f2")
+    assert verify(model, onnx_prism.decompose(model))[0] == 0

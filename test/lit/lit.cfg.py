@@ -1,0 +1,15 @@
+import os
+import sysconfig
+from pathlib import Path
+
+import lit.formats
+
+config.name = "onnx-prism"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".test"]
+config.test_source_root = str(Path(__file__).parent)
+
+root = Path(__file__).resolve().parents[2]
+config.test_exec_root = str(root / "build" / "lit")
+config.environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + config.environment["PATH"]
+config.substitutions += [("FileCheck", "filecheck"), ("%{models}", str(root / "test" / "models"))]

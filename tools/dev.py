@@ -1,0 +1,68 @@
+"""Set up .venv if need be, then run a task in it. Needs nothing but Python 3.11 or newer."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+TORCH = "torch==2.13.0"  # the version that docs/performance.md was measured with
+
+LIT = ["lit", "--succinct", "--verbose", "test/lit"]
+PYTEST = ["pytest", "--numprocesses=auto", "--dist=worksteal", "--quiet"]
+DEMO = ["onnx-prism", "decompose", "examples/classifier.onnxtext", "-o", "build/classifier.onnx", "--verify"]
+# Each task's extra, and its commands. Further arguments go to the last one.
+TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
+    "demo": (None, [DEMO]),
+    "test": ("test", [LIT, PYTEST]),
+    "lit": ("test", [LIT]),
+    "backend": ("test", [PYTEST]),
+    "slow": ("test", [[*PYTEST, "-m", "slow"]]),
+    "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
+    "example": ("torch", [["python", "examples/distilgpt2.py"]]),
+    "benchmark": ("torch", [["python", "tools/benchmark.py"]]),
+}
+
+
+def set_up(extra: str | None) -> None:
+    stamp = VENV / f"installed-{extra or 'base'}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + os.fsencode(ROOT)).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing onnx-prism into {VENV}", file=sys.stderr, flush=True)
+    if not any(BIN.glob("pip*")):
+        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    pins = [TORCH] if extra == "torch" else []
+    run(["python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else ".", *pins])
+    stamp.write_text(wanted)
+
+
+def run(command: list[str]) -> None:
+    environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}"}
+    if status := subprocess.call([str(BIN / command[0]), *command[1:]], cwd=ROOT, env=environment):
+        sys.exit(status)
+
+
+def main() -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("onnx-prism needs Python 3.11 or newer")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the task's command")
+    options = parser.parse_args()
+    extra, (*first, last) = TASKS[options.task]
+    set_up(extra)
+    (ROOT / "build").mkdir(exist_ok=True)
+    for command in (*first, [*last, *options.arguments]):
+        run(command)
+
+
+if __name__ == "__main__":
+    main()
