@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import onnx
 import pytest
-from support import BFLOAT16, MODELS, SCE, assert_close, loss_model, operators_in, parse, run_onnxruntime
 
 import onnx_prism
 from onnx_prism.cli.main import main
+from support import BFLOAT16, MODELS, SCE, assert_close, loss_model, operators_in, parse, run_onnxruntime
 
 MLP = MODELS / "mlp_dynamo.onnx"
 RECORDED = dict(np.load(MODELS / "mlp_dynamo.npz"))

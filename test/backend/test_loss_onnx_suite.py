@@ -1,9 +1,9 @@
 """The loss cases of ONNX's own backend suite."""
 
 import pytest
-from support import FORMS, NLL, SCE, assert_same_outputs, data_of, onnx_cases, run_route
 
 import onnx_prism
+from support import FORMS, NLL, SCE, assert_same_outputs, data_of, onnx_cases, run_route
 
 CASES = {name: case for name, case in onnx_cases().items() if case.model.graph.node[0].op_type in (SCE, NLL)}
 # onnxruntime's LogSoftmax takes the log of a sum that includes 1, which rounds these losses to 0.

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
-from loss_formula import RTOL, expected_loss
-from support import BFLOAT16, FORMS, NLL, SCE, assert_close, loss_model, lowered_text, operators_in, run_route
 
 import onnx_prism
+from loss_formula import RTOL, expected_loss
+from support import BFLOAT16, FORMS, NLL, SCE, assert_close, loss_model, lowered_text, operators_in, run_route
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 # Around the kernel's vector widths.

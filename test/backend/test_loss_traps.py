@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from loss_formula import RTOL, expected_loss
-from support import BFLOAT16, FORMS, NLL, SCE, assert_close, compiled, loss_model, run_route
 
 import onnx_prism
+from loss_formula import RTOL, expected_loss
+from support import BFLOAT16, FORMS, NLL, SCE, assert_close, compiled, loss_model, run_route
 
 pytestmark = pytest.mark.parametrize("route", [*FORMS, "compiled"])
 REDUCTIONS = ("none", "sum", "mean")

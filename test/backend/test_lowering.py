@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
 
 import onnx_prism
 import prism_passes.lowering.operators  # noqa: F401
 from prism_passes.lowering.registry import lowered_kinds
+from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
 
 CONSTANTS = """int64 zero = {0}, int64 one = {1}, int64 three = {3}, int64 minus2 = {-2}, int64[1] at0 = {0},
     int64[1] at1 = {1}, int64[1] at2 = {2}, int64[1] last = {-1}, int64[1] far = {9223372036854775807},
@@ -83,6 +83,16 @@ def test_every_lowering_is_in_a_family():
     assert set(lowered_kinds()) - covered == {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
+def test_a_graph_that_irees_fusions_fail_on_still_compiles():
+    model = parse("""g (float[2,4,8] q, float[2,8,6] k, float[2,6,8] v, bool[4,6] mask) => (y) <float low = {-9}> {
+        scores = MatMul(q, k)  masked = Where(mask, scores, low)  y = MatMul(masked, v)
+    }""")
+    random = np.random.default_rng(0)
+    shapes = {"q": (2, 4, 8), "k": (2, 8, 6), "v": (2, 6, 8)}
+    feeds = {name: random.random(shape, "f4") for name, shape in shapes.items()} | {"mask": random.random((4, 6)) < 0.5}
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-5)
+
+
 def test_empty_tensors():
     body = """a = Add(x, z)  b = ReduceSum(x, at0)  t = Transpose(z)  c = MatMul(x, t)  d = MatMul(t, z)  e = Gather(z, i)
         f = Concat<axis=1>(x, x)  g = Flatten<axis=2>(x)  p = Constant<value_ints=[1, 0, 0, 0, 2, 1]>()
@@ -101,7 +111,7 @@ def test_sizes_and_bounds_that_are_data():
         ([1], [-2], [2], [3, -1], [2, -3], 5),
         ([-1], [-(2**63)], [-5], [0, 1], [-1, -1], 2**62),
         ([2**32 + 1], [3], [1], [-1, 12], [0, 0], -1),
-        ([-50], [2**32 + 1], [1], [2, 6], [-12, 2], 2**31),
+        ([-50], [2**32 + 1], [1], [2, 6], [-13, 3], 2**31),
     ]:
         feeds = {"x": x} | dict(
             zip(["start", "end", "step", "shape", "pads", "delta"], map(np.array, values), strict=True)
@@ -112,6 +122,15 @@ def test_sizes_and_bounds_that_are_data():
         np.testing.assert_array_equal(actual[1], x.reshape([size or 12 for size in shape]))
         np.testing.assert_array_equal(actual[2], np.pad(x, 12)[12 - before : 24 + after])
         np.testing.assert_array_equal(actual[4], list(range(0, end, delta)))
+    for change, message in [
+        ({"step": [0]}, "step is 0"),
+        ({"shape": [10**6, 10**6]}, "number of elements"),
+        ({"shape": [-3, -4]}, "negative"),
+        ({"pads": [-10, -10]}, "negative"),
+        ({"delta": 0}, "delta is 0"),
+    ]:
+        with pytest.raises(onnx_prism.Error, match=message):
+            compiled(model).run(feeds | change)
 
 
 @pytest.mark.parametrize(("name", "dtype", "rtol"), [("float16", np.float16, 1e-3), ("bfloat16", BFLOAT16, 8e-3)])

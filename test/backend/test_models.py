@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from support import FORMS, MODELS, SCE, assert_close, lowered_text, operators_in, run_onnxruntime, run_reference
 
 import onnx_prism
 from onnx_prism.cli.main import main
+from support import FORMS, MODELS, SCE, assert_close, lowered_text, operators_in, run_onnxruntime, run_reference
 
 NAMES = sorted(path.stem for path in MODELS.glob("*.onnx"))
 COMPILED = [name for name in NAMES if name.startswith(("bert", "gpt2", "llama", "mlp"))]

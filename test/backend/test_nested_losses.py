@@ -3,12 +3,12 @@
 import numpy as np
 import onnx
 import pytest
-from loss_formula import expected_loss
-from support import FORMS, assert_close, lowered_text, parse, run_onnxruntime, run_route
 
 import onnx_prism
+from loss_formula import expected_loss
 from onnx_prism.model_files import Source
 from prism_passes.dialect.text import print_program
+from support import FORMS, assert_close, lowered_text, parse, run_onnxruntime, run_route
 
 X = np.random.default_rng(0).normal(size=(4, 5)).astype("f4")
 T = np.array([0, 1, 4, 1])

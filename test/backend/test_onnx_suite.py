@@ -1,9 +1,9 @@
 """Every node test of ONNX, compiled: right, or refused by name. Slow, so it runs only with `-m slow`."""
 
 import pytest
-from support import assert_same_outputs, data_of, onnx_cases
 
 import onnx_prism
+from support import assert_same_outputs, data_of, onnx_cases
 
 
 @pytest.mark.slow

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from onnx import helper
-from support import assert_same_outputs, declare, model_of, run_onnxruntime
 
 import onnx_prism
+from support import assert_same_outputs, declare, model_of, run_onnxruntime
 
 SIZES = [{"A": 2, "B": 3, "C": 5}, {"A": 1, "B": 17, "C": 1}, {"A": 4, "B": 1, "C": 19}]
 INPUTS = {"x": ["A", "B", 8], "y": ["B", 8], "z": ["A", "C", 8], "u": ["A", 1, "C"], "v": [8, 6]}

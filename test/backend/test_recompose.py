@@ -4,12 +4,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
-from support import FORMS, assert_same_outputs, declare, loss_model, lowered_text, parse, run_onnxruntime
 
 import onnx_prism
 from onnx_prism.model_files import Source
 from prism_passes.dialect.text import print_program
 from prism_passes.transforms.recompose import recompose
+from support import FORMS, assert_same_outputs, declare, loss_model, lowered_text, parse, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
 FEEDS = {

@@ -4,6 +4,12 @@ import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto, helper, numpy_helper
+
+import onnx_prism
+from onnx_prism.model_files import Source
+from prism_passes.dialect.text import print_program
+from prism_passes.dialect.types import spell
+from prism_passes.transforms.shape_inference import infer_shapes
 from support import (
     MODELS,
     NLL,
@@ -19,12 +25,6 @@ from support import (
     run_onnxruntime,
     run_reference,
 )
-
-import onnx_prism
-from onnx_prism.model_files import Source
-from prism_passes.dialect.text import print_program
-from prism_passes.dialect.types import spell
-from prism_passes.transforms.shape_inference import infer_shapes
 
 ONNX_MLIR_TEXT = ROOT / "test" / "onnx-mlir-text"
 

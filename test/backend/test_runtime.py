@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from loss_formula import expected_loss
 from onnx import helper
-from support import ROOT, assert_close, compiled, loss_model, parse
 
 import onnx_prism
+from loss_formula import expected_loss
+from support import ROOT, assert_close, compiled, loss_model, parse
 
 MODEL = loss_model(["N", 300], log_prob=True, ignore_index=-100)
 

@@ -3,10 +3,10 @@
 import numpy as np
 import onnx
 import pytest
-from support import BFLOAT16, FORMS, MODELS, SCE, loss_model, parse
 
 import onnx_prism
 from onnx_prism.cli.main import main
+from support import BFLOAT16, FORMS, MODELS, SCE, loss_model, parse
 
 
 @pytest.fixture

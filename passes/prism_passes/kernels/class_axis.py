@@ -10,13 +10,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from prism_passes.codegen.scalars import INDEX, Code, Like, Scalar
+from prism_passes.codegen.scalars import I32, INDEX, Code, Like, Scalar
 from prism_passes.kernels.executable import Buffer, first_lanes
 
 Terms: TypeAlias = Callable[[Scalar], Sequence[Scalar]]
 
 _STEPS_PER_PARTIAL_SUM = 128
 """Sums have two levels, so that their rounding error hardly grows with the class count."""
+_MOST_CLASSES_SCANNED = 64
+"""Up to here, comparing the labels with every class is faster than the processor's gather."""
 
 
 class Task(ABC):
@@ -150,11 +152,22 @@ class Columns(Task):
         return condition & self._mask
 
     def score_of(self, label: Scalar, mask: Scalar) -> Scalar:
-        lane = self.code.value(f"vector.step : vector<{self.lanes}xindex>", INDEX, self.lanes)
-        return self.scores.gather(self._at(label) + lane, mask)
+        def by_gather() -> Scalar:
+            lane = self.code.value(f"vector.step : vector<{self.lanes}xindex>", INDEX, self.lanes)
+            return self.scores.gather(self._at(label) + lane, mask)
+
+        def by_scan() -> Scalar:
+            sought = label.to(I32)
+
+            def keep_match(each: Scalar, found: Scalar) -> list[Scalar]:
+                return [sought.equals(each.to(I32)).select(self._load_ahead(each), found)]
+
+            return self.code.loop((0, self.classes, 1), [self._constant(0)], keep_match)[0]
+
+        return self.code.branch(self.classes <= _MOST_CLASSES_SCANNED, by_scan, by_gather)
 
     def maximum(self) -> Scalar:
-        return self._running_maximum((0, self.classes, 1), self._load, self._constant(-math.inf))
+        return self._running_maximum((0, self.classes, 1), self._load_ahead, self._constant(-math.inf))
 
     def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
         zeros = [self._constant(0)] * count
@@ -169,6 +182,11 @@ class Columns(Task):
 
     def _at(self, label: Scalar) -> Scalar:
         return label * self._inner + self._start
+
+    def _load_ahead(self, label: Scalar) -> Scalar:
+        """Also fetches the next task's scores: one stream per class is more than the processor follows by itself."""
+        self.scores.prefetch(self._at(label) + self.lanes, self.lanes)
+        return self._load(label)
 
     def _load(self, label: Scalar) -> Scalar:
         return self.scores.load_masked(self._at(label), self._mask, 0)

@@ -8,6 +8,7 @@ from prism_passes.codegen.scalars import I1, I32, INDEX, Code, Element, Scalar, 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 
+_CACHE_LINE_BITS = 512
 _BITS16 = Element("i16", 16, is_signed=False)
 
 
@@ -102,6 +103,13 @@ class Buffer:
         operands = f"{self.name}[{self.code.constant(0).name}] [{at.name}], {mask.name}, {zeros.name}"
         text = f"vector.gather {operands} : {self._type}, {at.type}, {mask.type}, {zeros.type} into {zeros.type}"
         return self._widened(self.code.value(text, self.stored, at.lanes))
+
+    def prefetch(self, at: Scalar, lanes: int) -> None:
+        """A hint, which may point anywhere."""
+        for offset in range(0, lanes, _CACHE_LINE_BITS // self.stored.bits):
+            self.code.lines.append(
+                f"memref.prefetch {self.name}[{(at + offset).name}], read, locality<2>, data : {self._type}"
+            )
 
     def store(self, value: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
         value, place = self._narrowed(value), f"{self.name}[{at.name}]"

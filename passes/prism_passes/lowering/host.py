@@ -75,7 +75,7 @@ class Host:
         return self.prologue if self._data_symbols.isdisjoint(dims.symbols_in(dim)) else self.body
 
     def _fail_if(self, failed: Scalar, status: int, message: str) -> None:
-        # IREE fails to compile a check that it can prove to pass, so the barrier hides the condition from it.
-        code = failed.select(self.code.constant(status, I32), 0).apply("util.optimization_barrier")
-        text = printable(f"{self.subject}: {message}")
-        self.code.lines.append(f"util.status.check_ok {code.name}, {quoted(CHECK_START + text + CHECK_END)}")
+        text = quoted(CHECK_START + printable(f"{self.subject}: {message}") + CHECK_END)
+        # IREE fails to compile a check of a status that it can prove to be 0, so only the branch may be constant.
+        check = f"util.status.check_ok {self.code.constant(status, I32).name}, {text}"
+        self.code.lines.append(f"scf.if {failed.name} {{\n{check}\n}}")

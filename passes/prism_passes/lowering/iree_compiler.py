@@ -18,24 +18,29 @@ _FLAGS = (
     "--iree-llvmcpu-target-cpu=host",
     "--iree-llvmcpu-debug-symbols=false",
     "--iree-input-demote-f64-to-f32=false",
+)
+_FAST = (
     "--iree-opt-level=O3",
     "--iree-opt-data-tiling",
     # With it, a softmax over a dynamic axis exceeds the stack limit.
     "--iree-dispatch-creation-enable-aggressive-fusion=false",
 )
+# IREE's fusions fail on some graphs, such as a boolean mask next to a matrix product, that it compiles without them.
+_PLAIN = ("--iree-opt-level=O0",)
 
 
 def compile_module(lowered: Lowered) -> bytes:
     with tempfile.TemporaryDirectory(prefix="onnx-prism-") as folder:
         source, output = Path(folder, "model.mlirbc"), Path(folder, "model.vmfb")
         _write_bytecode(lowered, source)
-        # In a process of its own, a crash of the compiler is an error that we can report.
-        command = [find_tool("iree-compile"), *_FLAGS, str(source), "-o", str(output)]
-        finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if finished.returncode != 0:
-            reason = re.search(r"error: (.*)", finished.stderr)
-            raise _internal_error(lowered, reason[1] if reason else f"it ended with status {finished.returncode}")
-        return output.read_bytes()
+        for tuning in _FAST, _PLAIN:
+            # In a process of its own, a crash of the compiler is an error that we can report.
+            command = [find_tool("iree-compile"), *_FLAGS, *tuning, str(source), "-o", str(output)]
+            finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if finished.returncode == 0:
+                return output.read_bytes()
+    reason = re.search(r"error: (.*)", finished.stderr)
+    raise _internal_error(lowered, reason[1] if reason else f"it ended with status {finished.returncode}")
 
 
 def _write_bytecode(lowered: Lowered, path: Path) -> None:

@@ -16,8 +16,17 @@ def normalized_exp(x: Tensor, *, axis: int) -> Tensor:
 
 @decomposition("LogSoftmax", since=13, widen=True)
 def shifted_by_max(x: Tensor, *, axis: int) -> Tensor:
+    """The maximum's own term of 1 stays out of the sum, so that log-probabilities near 0 keep their digits."""
     shifted = x - x.max(axis)
-    return shifted - op.Log(op.Exp(shifted).sum(axis))
+    is_max = op.Equal(shifted, 0)
+    others = op.Where(is_max, 0, op.Exp(shifted)).sum(axis) + (is_max.cast(x.dtype).sum(axis) - 1)
+    return shifted - _log1p(others)
+
+
+def _log1p(x: Tensor) -> Tensor:
+    """For finite x from 0 up. The ratio undoes the rounding of 1 + x."""
+    rounded = (1 + x) - 1
+    return op.Where(rounded > 0, op.Log(1 + x) * (x / rounded), x)
 
 
 @decomposition("Softmax", until=12, widen=True)
@@ -25,7 +34,7 @@ def normalized_exp_of_flattened(x: Tensor, *, axis: int) -> Tensor:
     return _over_trailing_axes(normalized_exp, x, axis)
 
 
-@decomposition("LogSoftmax", until=12, widen=True)
+@decomposition("LogSoftmax", since=11, until=12, widen=True)
 def shifted_by_max_of_flattened(x: Tensor, *, axis: int) -> Tensor:
     return _over_trailing_axes(shifted_by_max, x, axis)
 
@@ -37,14 +46,13 @@ def _over_trailing_axes(rule: Callable[..., Tensor], x: Tensor, axis: int) -> Te
 
 @decomposition("Softplus", widen=True)
 def log_one_plus_exp(x: Tensor) -> Tensor:
-    """exp only sees negative numbers. log(1 + small) is scaled by small / ((1 + small) - 1), which undoes the rounding."""
-    small = op.Exp(-op.Abs(x))
-    rounded = (1 + small) - 1
-    return op.Relu(x) + op.Where(rounded > 0, op.Log(1 + small) * (small / rounded), small)
+    """exp only sees negative numbers."""
+    return op.Relu(x) + _log1p(op.Exp(-op.Abs(x)))
 
 
 @decomposition("Gelu", widen=True)
 def gaussian_gate(x: Tensor, *, approximate: str) -> Tensor:
     if approximate == "tanh":
-        return 0.5 * x * (1 + op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+        return x * op.Sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
     return 0.5 * x * (1 + op.Erf(x / math.sqrt(2)))

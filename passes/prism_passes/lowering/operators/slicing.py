@@ -77,20 +77,22 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
     amounts = f.integers(pads, "the pads")
     if len(amounts) != 2 * len(padded):
         raise Refusal(f"it has {len(amounts)} pads for {len(padded)} axes")
-    before, after = ([dict(zip(padded, half, strict=False)).get(axis, 0) for axis in range(x.rank)]
-                     for half in (amounts, amounts[len(padded) :]))  # fmt: skip
+    before, after = [0] * x.rank, [0] * x.rank
+    for axis, first, last in zip(padded, amounts, amounts[len(padded) :], strict=False):
+        before[axis], after[axis] = first, last
+    shape = [f.host.as_size(a + size + b) for a, size, b in zip(before, x.shape, after, strict=True)]
 
     # tensor.pad miscompiles negative amounts, so those are cut off first.
-    cuts = [[dims.maximum(-amount, 0) for amount in side] for side in (before, after)]
-    x = views.window(f, x, cuts[0], [f.host.as_size(n - a - b) for n, a, b in zip(x.shape, *cuts, strict=True)])
-    before, after = ([dims.maximum(amount, 0) for amount in side] for side in (before, after))
-    shape = [a + size + b for a, size, b in zip(before, x.shape, after, strict=True)]
+    starts = [dims.minimum(dims.maximum(-a, 0), size) for a, size in zip(before, x.shape, strict=True)]
+    stops = [size + dims.minimum(b, 0) for size, b in zip(x.shape, after, strict=True)]
+    x = views.window(f, x, starts, [dims.maximum(stop - start, 0) for start, stop in zip(starts, stops, strict=True)])
+    before = [dims.minimum(dims.maximum(a, 0), size) for a, size in zip(before, shape, strict=True)]
     if mode == "constant":
         return _pad_with_value(f, x, before, shape, f.known(np.zeros((), x.dtype)) if value is None else value)
     f.host.require(dims.either(dims.less(0, x.count), dims.equal(dims.product(shape), 0)), "there is no edge to copy")
 
     def source(axis: int, position: Scalar) -> Scalar:
-        if dims.same(shape[axis], x.shape[axis]):
+        if dims.same(shape[axis], x.shape[axis]) and before[axis] == 0:
             return position
         return _inside(position - f.host.scalar(before[axis]), f.host.scalar(x.shape[axis]), mode)
 
