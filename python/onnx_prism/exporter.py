@@ -59,7 +59,7 @@ class _Names:
 class _Writer(protos.ProtoWriter):
     def __init__(self, program: Program, source: ModelProto | None) -> None:
         super().__init__(program)
-        self._given = dict(program.names)
+        self._given: dict[Value, str] = dict(program.names)
         declared = [] if source is None else [info.name for info in source.graph.value_info]
         results = [name for function in program.functions for name in function.result_names]
         self._value_names = _Names([*self._given.values(), *declared, *results])

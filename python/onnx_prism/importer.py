@@ -54,9 +54,8 @@ class _Importer:
         self._model = model
         self._freeze_defaults = freeze_defaults
         self._in_function = False
-        opsets: dict[str, int] = {}
-        for owner in (*model.proto.functions, model.proto):
-            opsets |= _opsets(owner.opset_import)
+        in_functions = [entry for function in model.proto.functions for entry in function.opset_import]
+        opsets = _opsets([*in_functions, *model.proto.opset_import])
         self._program = Program(model.file, opsets)
 
     def run(self) -> Program:

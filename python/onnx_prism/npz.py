@@ -5,11 +5,10 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 
-import ml_dtypes
 import numpy as np
 
 from onnx_prism import files
-from prism_passes.dialect.types import Array
+from prism_passes.dialect.types import BFLOAT16, Array
 from prism_passes.errors import ModelError, first_line
 
 
@@ -27,7 +26,7 @@ def read(path: files.PathLike) -> dict[str, Array]:
 
 def _native(array: Array) -> Array:
     if array.dtype == "V2":  # the format has no name for bfloat16
-        return array.view(ml_dtypes.bfloat16)
+        return array.view(BFLOAT16)
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 

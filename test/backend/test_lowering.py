@@ -24,7 +24,8 @@ FAMILIES = {
     "integers and logic": """
         a = Less(x, y)  b = Greater(x, z)  c = LessOrEqual(i, zero)  d = GreaterOrEqual(i, one)  e = Equal(i, one)
         f = And(a, b)  g = Or(a, b)  h = Xor(a, b)  j = Not(a)  k = Where(a, y, z)  l = Div(i, minus2)
-        m = Mod(i, three)  n = Mod<fmod=1>(i, three)  o = Mod(i, minus2)  p = BitwiseAnd(i, three)  q = BitwiseOr(i, one)
+        m = Mod(i, three)  n = Mod<fmod=1>(i, three)  o = Mod(i, minus2)  p = BitwiseAnd(i, three)
+        q = BitwiseOr(i, one)
         r = BitwiseXor(i, three)  s = BitwiseNot(i)  t = Cast<to=6>(x)  u = Cast<to=9>(i)  v = Cast<to=10>(x)
         w = Cast<to=1>(a)  aa = Cast<to=2>(i)  bb = Cast<to=11>(aa)  cc = Pow(i, three)  dd = Tanh(bb)  ee = Abs(i)""",
     "shape arithmetic": """
@@ -36,21 +37,24 @@ FAMILIES = {
         aa = Constant<value_floats=[1.0, 2.0]>()  bb = OneHot<axis=1>(i, b, aa)""",
     "layout": """
         a = Transpose(x)  b = Transpose<perm=[1,2,0]>(x)  c = Flatten<axis=2>(x)  d = Reshape(b, outer)
-        e = Unsqueeze(x, outer)  f = Squeeze(e, last)  g = Concat<axis=1>(x, x, x)  h, j = Split<axis=-1, num_outputs=2>(x)
+        e = Unsqueeze(x, outer)  f = Squeeze(e, last)  g = Concat<axis=1>(x, x, x)
+        h, j = Split<axis=-1, num_outputs=2>(x)
         k = Slice(x, at1, far, at1)  l = Slice(x, at0, last, at1)  m = Add(k, l)  n = Slice(x, last, back, at1, last)
         o = Slice(x, at0, far, at0, at2)  p = Constant<value_ints=[1, 0, -1, 0, 2, 1]>()  q = Pad(x, p, half)
         r = Pad<mode="edge">(x, p)  s = Constant<value_ints=[2, 3]>()  t = Pad<mode="reflect">(x, s, , last)
         u = Pad<mode="wrap">(x, s, , last)  v = Trilu(x, one)  w = Trilu<upper=0>(x)""",
     "look-ups and reductions": """
         a = Gather(z, i)  b = Gather<axis=1>(x, i)  c = Unsqueeze(i, last)  d = GatherElements<axis=1>(x, c)
-        e = GatherND(z, c)  f = GatherND<batch_dims=1>(x, c)  g = ReduceSum(x, outer)  h = ReduceMean<keepdims=0>(x, at1)
+        e = GatherND(z, c)  f = GatherND<batch_dims=1>(x, c)  g = ReduceSum(x, outer)
+        h = ReduceMean<keepdims=0>(x, at1)
         j = ReduceMax(x)  k = ReduceMin(i, last)  l = ReduceProd(x, last)  m = ArgMax<axis=1>(i)
         n = ArgMin<axis=-1, select_last_index=1, keepdims=0>(i)  o = CumSum(i, one)
         p = CumSum<exclusive=1, reverse=1>(x, one)  q = ReduceSum<noop_with_empty_axes=1>(x)""",
     "products": """
         t = Transpose(z)  a = MatMul(x, t)  b = MatMul(t, x)  v = Gather(z, zero)  c = MatMul(x, v)  d = MatMul(v, t)
         u = Unsqueeze(x, at1)  e = MatMul(a, u)  f = Einsum<equation="abc,bc->ca">(x, z)
-        g = Einsum<equation="...ii->...i">(a)  h = Einsum<equation="ij,kj">(z, z)  j = Gemm<transB=1, alpha=2.0>(z, z, half)
+        g = Einsum<equation="...ii->...i">(a)  h = Einsum<equation="ij,kj">(z, z)
+        j = Gemm<transB=1, alpha=2.0>(z, z, half)
         k = Softmax<axis=1>(x)  l = LayerNormalization(x, v, v)""",
 }
 # y broadcasts in a different way each time.
@@ -94,7 +98,8 @@ def test_a_graph_that_irees_fusions_fail_on_still_compiles():
 
 
 def test_empty_tensors():
-    body = """a = Add(x, z)  b = ReduceSum(x, at0)  t = Transpose(z)  c = MatMul(x, t)  d = MatMul(t, z)  e = Gather(z, i)
+    body = """a = Add(x, z)  b = ReduceSum(x, at0)  t = Transpose(z)  c = MatMul(x, t)  d = MatMul(t, z)
+        e = Gather(z, i)
         f = Concat<axis=1>(x, x)  g = Flatten<axis=2>(x)  p = Constant<value_ints=[1, 0, 0, 0, 2, 1]>()
         h = Pad(x, p, half)  j = Slice(x, at1, far, at1)  k = Softmax(x)  l = Slice(x, last, back, at1, last)"""
     model = family_model(body, "float[A,B,4] x, float[B,4] z, int64[A,B] i")
@@ -104,7 +109,8 @@ def test_empty_tensors():
 
 
 def test_sizes_and_bounds_that_are_data():
-    body = "a = Slice(x, start, end, at0, step)  b = Reshape(x, shape)  c = Pad(x, pads)  d = Squeeze(end)  e = Range(zero, d, delta)"
+    body = """a = Slice(x, start, end, at0, step)  b = Reshape(x, shape)  c = Pad(x, pads)  d = Squeeze(end)
+        e = Range(zero, d, delta)"""
     signature = "float[N] x, int64[1] start, int64[1] end, int64[1] step, int64[2] shape, int64[2] pads, int64 delta"
     model, x = family_model(body, signature), np.arange(12, dtype="f4")
     for values in [
@@ -147,7 +153,8 @@ def test_a_long_float32_sum_keeps_its_digits():
     assert_close(compiled(model).run({"x": np.full(10_000_000, 0.1, "f4")})[0], 1e6, rtol=2e-7)
 
 
-CHECKED = """g (float[N,M] table, float[P,Q] other, int64[K] ids, int64[K] divisors) => (a, b, c, d, e) <int64[2] pairs = {-1, 2}> {
+CHECKED = """g (float[N,M] table, float[P,Q] other, int64[K] ids, int64[K] divisors) => (a, b, c, d, e)
+    <int64[2] pairs = {-1, 2}> {
     [look] a = Gather(table, ids)  [add] b = Add(table, other)  [pair] c = Reshape(ids, pairs)
     [divide] d = Div(ids, divisors)  flipped = Transpose(other)  [dot] e = MatMul(table, flipped)
 }"""

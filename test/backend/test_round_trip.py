@@ -67,14 +67,14 @@ def test_constants_of_every_type_survive_text(code, count):
     dtype = helper.tensor_dtype_to_np_dtype(code)
     numbers = np.arange(count) % 7 - 2.5
     with np.errstate(all="ignore"):
-        array = np.array([f'é"\\{n}\n' for n in numbers], object) if dtype == object else numbers.astype(dtype)
+        array = np.array([f'é"\\{n}\n' for n in numbers], object) if dtype.kind == "O" else numbers.astype(dtype)
     if dtype.name in ("float16", "bfloat16", "float32", "float64", "complex64") and count > 4:
         array[:3] = np.nan, -np.inf, -0.0
     model = model_of([helper.make_node("Identity", ["c"], ["y"])], [], [declare("y", dtype, [count])], 28, {"c": array})
     model.graph.node[0].op_type, model.graph.node[0].domain = "Anything", "custom"
     restored = numpy_helper.to_array(through_text(model).graph.node[0].attribute[0].t)
     assert (restored.dtype, restored.shape) == (array.dtype, array.shape)
-    assert restored.tolist() == array.tolist() if dtype == object else restored.tobytes() == array.tobytes()
+    assert restored.tolist() == array.tolist() if dtype.kind == "O" else restored.tobytes() == array.tobytes()
 
 
 @pytest.mark.parametrize("path", sorted(ONNX_MLIR_TEXT.glob("*.mlir")), ids=lambda path: path.stem)
@@ -85,7 +85,7 @@ def test_onnx_mlirs_text_computes_what_its_model_does(path):
         dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
         shape = [dim.dim_value or 3 for dim in info.type.tensor_type.shape.dim]
         values = np.asarray(random.normal(size=shape) if dtype.kind == "f" else np.ones(shape, int))
-        feeds[info.name] = values.astype(str).astype(object) if dtype == object else values.astype(dtype)
+        feeds[info.name] = values.astype(str).astype(object) if dtype.kind == "O" else values.astype(dtype)
     if (
         path.stem == "com_microsoft"
     ):  # onnx-mlir turns its Gelu into the standard's, which equal results show to be right

@@ -113,7 +113,7 @@ NEGATION = "g (float[2] x) => (float[2] y) { [minus] y = Neg(x) }"
 @pytest.mark.usefixtures("own_rules")
 class TestEngine:
     def test_a_rule_that_omits_an_attribute_cannot_register(self):
-        with pytest.raises(TypeError, match="omits.*ignore_index"):
+        with pytest.raises(TypeError, match=r"omits.*ignore_index"):
             decomposition("SoftmaxCrossEntropyLoss")(lambda scores, labels, weights, *, reduction: scores)
 
     def test_the_cheapest_route_wins_whatever_the_order(self):

@@ -39,7 +39,7 @@ def from_python(name: str, value: Any, kind: int) -> AttributeProto:
         value = numpy_helper.from_array(np.asarray(value))
     elif kind == AttributeProto.FLOAT:
         value = float(value)
-    return helper.make_attribute(name, value, attr_type=kind)  # type: ignore[arg-type]
+    return helper.make_attribute(name, value, attr_type=kind)
 
 
 def constant_value(proto: AttributeProto) -> Array | None:
@@ -114,7 +114,7 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
         items = [_scalar(item) for item in attribute]
         kinds = {item[0] if item else None for item in items}
         if not items:
-            return from_python(name, [], expected if expected in _LISTS.values() else AttributeProto.INTS)
+            return from_python(name, [], expected if expected and expected in _LISTS.values() else AttributeProto.INTS)
         if len(kinds) == 1 and (kind := kinds.pop()) is not None:
             return from_python(name, [item[1] for item in items if item], _LISTS[kind])
     elif scalar := _scalar(attribute):
@@ -150,7 +150,7 @@ def _array(attribute: ir.Attribute) -> Array:
 def _elements_from_text(text: str, dtype: types.DType, context: ir.Context) -> Array:
     """The bindings give no buffer for strings or for ml_dtypes' types."""
     body = text[len("dense<") : text.rindex("> : ")]
-    if dtype == object:
+    if dtype.kind == "O":
         literals = re.findall(r'"(?:[^"\\]|\\.)*"', body)
         return np.array([ir.Attribute.parse(literal, context).value_bytes for literal in literals], object)
     if body.startswith('"0x'):

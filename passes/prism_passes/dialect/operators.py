@@ -59,6 +59,10 @@ def canonical_domain(domain: str) -> str:
     return "" if domain == "ai.onnx" else domain
 
 
+def kind_of(attribute: OpSchema.Attribute) -> AttributeProto.AttributeType:
+    return attribute.type.value  # type: ignore[attr-defined, no-any-return]
+
+
 def parameter_at(parameters: Sequence[OpSchema.FormalParameter], index: int) -> OpSchema.FormalParameter | None:
     if index < len(parameters):
         return parameters[index]

@@ -297,7 +297,7 @@ class Node:
             if name in _BOOKKEEPING or name.startswith(("prism.", "onnx.")):
                 continue
             schema = self.operator.attribute_schemas.get(name)
-            proto = attributes.to_proto(name, attribute, int(schema.type) if schema else None)
+            proto = attributes.to_proto(name, attribute, operators.kind_of(schema) if schema else None)
             # onnx-mlir prints the defaults of the newest schema whatever the opset.
             if not self.operator.is_later_default(proto):
                 protos[name] = proto

@@ -76,7 +76,8 @@ def _read_function(program: Program, operation: ir.Operation) -> Function:
 
 def _implied_opsets(program: Program) -> dict[str, int]:
     """The opsets that the operators' names allow, as near to onnx-mlir's as they can be."""
-    opsets, first, last = {}, 1, operators.NEWEST_OPSET
+    opsets: dict[str, int] = {}
+    first, last = 1, operators.NEWEST_OPSET
 
     def visit(operation: ir.Operation) -> ir.WalkResult:
         nonlocal first, last

@@ -166,7 +166,7 @@ def read(spelling: str) -> TypeProto | None:
 def schema_name(spelling: str) -> str | None:
     """The type as `onnx.defs` writes it, such as `seq(tensor(float))`; None where that cannot be told."""
     if tensor := read_tensor(spelling):
-        return f"tensor({TensorProto.DataType.Name(code_of(tensor.dtype)).lower()})"  # type: ignore[arg-type]
+        return f"tensor({TensorProto.DataType.Name(code_of(tensor.dtype)).lower()})"
     match = _CONTAINER.fullmatch(spelling)
     if match and match["kind"] in ("Seq", "Opt") and (inner := schema_name(match["inner"])):
         return f"{'seq' if match['kind'] == 'Seq' else 'optional'}({inner})"

@@ -96,9 +96,9 @@ def _attribute_problems(node: Node, attributes: Mapping[str, AttributeProto]) ->
         if name not in schemas:
             if not name.startswith("__"):  # the standard leaves these to tools
                 yield f"has no attribute '{name}' in opset {node.operator.opset}{suggestion(name, schemas)}"
-        elif proto.type != int(schemas[name].type):
-            actual = AttributeProto.AttributeType.Name(proto.type)
-            yield f"attribute '{name}' must be {schemas[name].type.name}, not {actual}"
+        elif proto.type != (kind := operators.kind_of(schemas[name])):
+            expected, actual = map(AttributeProto.AttributeType.Name, (kind, proto.type))
+            yield f"attribute '{name}' must be {expected}, not {actual}"
     for name, schema in schemas.items():
         if schema.required and name not in attributes and name not in node.regions and node.weight is None:
             yield f"needs the attribute '{name}'"

@@ -1,7 +1,7 @@
 """Two ways to walk the class axis of scores [N, C, D] with vectors.
 
 A task is the work on one position (`Row`, when D is 1: lanes are classes) or on a run of neighbouring positions
-(`Columns`: lanes are positions). What a task computes per position is a scalar for the first and a vector for the second.
+(`Columns`: lanes are positions). A result per position is a scalar for the first and a vector for the second.
 """
 
 import math

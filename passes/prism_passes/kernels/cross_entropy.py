@@ -1,6 +1,6 @@
 """The fused loss kernel: log-softmax, the label's score, its weight and the partial sums, in one dispatch.
 
-The loss is log1p of the other classes' share, never the log of a sum that includes 1, so that small losses keep their digits.
+The loss is log1p of the other classes' share, not the log of a sum that includes 1, so small losses keep their digits.
 """
 
 from dataclasses import dataclass

@@ -141,12 +141,16 @@ def _divide(a: Scalar, b: Scalar) -> Scalar:
     return b.equals(-1).select(-a, a / (b.equals(0) | b.equals(-1)).select(1, b))
 
 
+def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    return condition.differs(0).select(a, b)
+
+
 _COMBINE: dict[str, Callable[..., Scalar]] = {
     "Add": lambda *terms: functools.reduce(operator.add, terms),
     "Mul": lambda *factors: functools.reduce(operator.mul, factors),
     "less": lambda a, b: (a < b).select(a.like(1), 0),
     "equal": lambda a, b: a.equals(b).select(a.like(1), 0),
-    "select": lambda condition, a, b: condition.differs(0).select(a, b),
+    "select": _select,
     "minimum": Scalar.minimum,
     "maximum": Scalar.maximum,
     "quotient": _divide,

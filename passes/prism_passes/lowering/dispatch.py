@@ -28,10 +28,11 @@ def dispatch(
     # IREE cannot bind a tensor that is known to be empty. The kernel will not touch its stand-in.
     inputs = [x if x.count != 0 else f.full(x.dtype, [1], 0) for x in inputs]
     outputs = [Tensor(dtype, [1] if 0 in shape else shape, f.code.fresh()) for dtype, shape in results]
-    operands = ", ".join(operand.name for operand in (*scalars, *inputs))
+    operands = ", ".join([*(scalar.name for scalar in scalars), *(x.name for x in inputs)])
     operand_types = ", ".join([*(scalar.type for scalar in scalars), *map(f.shaped_type, inputs)])
+    symbol, result_types = f.kernels[kernel], ", ".join(map(f.shaped_type, outputs))
     f.code.lines.append(
-        f"{', '.join(output.name for output in outputs)} = flow.dispatch @{f.kernels[kernel]}::@{f.kernels[kernel]}"
-        f"[{f.host.scalar(workgroups).name}]({operands}) : ({operand_types}) -> ({', '.join(map(f.shaped_type, outputs))})"
+        f"{', '.join(output.name for output in outputs)} = flow.dispatch @{symbol}::@{symbol}"
+        f"[{f.host.scalar(workgroups).name}]({operands}) : ({operand_types}) -> ({result_types})"
     )
     return [f.empty(dtype, shape) if 0 in shape else x for x, (dtype, shape) in zip(outputs, results, strict=True)]

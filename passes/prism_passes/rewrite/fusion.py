@@ -12,7 +12,7 @@ from typing import Any
 
 from onnx import AttributeProto
 
-from prism_passes.dialect import attributes
+from prism_passes.dialect import attributes, operators
 from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
@@ -23,7 +23,7 @@ from prism_passes.rewrite.trace import Step, Tensor, Trace
 
 @dataclass(frozen=True)
 class Probe:
-    """A value to look upstream from. A path that does not exist gives a false probe, and so does any path from there."""
+    """A value to look upstream from. A path that does not exist gives a false probe, as do all paths from it."""
 
     program: Program
     value: Value | None
@@ -90,7 +90,7 @@ class Fusion:
         if operator.schema is None or not known or known[0] is None or not is_typed:
             return
         protos = [
-            attributes.from_python(name, value, int(operator.attribute_schemas[name].type))
+            attributes.from_python(name, value, operators.kind_of(operator.attribute_schemas[name]))
             for name, value in values.items()
             if value is not None
         ]

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from prism_passes.dialect import operators, types
+from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET, Binding
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.trace import Tensor, Trace
+from prism_passes.rewrite.trace import Tensor, Trace, widened
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,14 +36,8 @@ class Rule:
         result_types = call.result_types()
         trace = Trace(call.operator.opset, call.operands)
         inputs = self.binding.inputs(call, trace.inputs, trace.constant)
-        if self.widen:
-            inputs = [None if tensor is None else tensor.cast(types.widened(tensor.dtype)) for tensor in inputs]
-        returned = self.binding.function(*inputs, **self.binding.keywords(call))
-        results = [returned] if isinstance(returned, Tensor) else list(returned)
-        if len(results) < len(call.wanted):
-            raise Refusal(f"only {len(results)} of its outputs can be computed")
-        for result, result_type, wanted in zip(results, result_types, call.wanted, strict=False):
-            trace.outputs.append(result.cast(result_type.dtype if result_type else result.dtype) if wanted else None)
+        returned = self.binding.function(*(widened(inputs) if self.widen else inputs), **self.binding.keywords(call))
+        trace.finish([returned] if isinstance(returned, Tensor) else returned, result_types, call.wanted)
         return trace
 
     def __str__(self) -> str:

@@ -1,12 +1,14 @@
 """The standard's own function bodies, as the fallback for operators that have no rule."""
 
+import dataclasses
+
 from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
 
 from prism_passes.dialect import attributes
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Refusal, first_line
-from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.trace import Tensor, Trace
+from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.trace import Tensor, Trace, widened
 
 
 def has_standard_body(operator: Operator) -> bool:
@@ -22,13 +24,16 @@ def _body_version(operator: Operator) -> int | None:
 
 
 class StandardBody:
+    """Half precision is widened: the bodies round after every step."""
+
     name = "standard_body"
 
     def trace(self, call: Call) -> Trace:
-        call.result_types()
-        body = _body(call)
+        result_types = call.result_types()
         trace = Trace(call.operator.opset, call.operands)
-        values: dict[str, Tensor | None] = dict(zip(body.input, trace.inputs, strict=False))
+        wide = widened(trace.inputs)
+        body = _body(dataclasses.replace(call, operands=tuple(None if x is None else Operand(x.type) for x in wide)))
+        values: dict[str, Tensor | None] = dict(zip(body.input, wide, strict=False))
         for node in body.node:
             protos = _attributes(node, call)
             if any(proto.type == AttributeProto.GRAPH for proto in protos.values()):
@@ -39,10 +44,7 @@ class StandardBody:
             inputs = [values.get(name) for name in node.input]
             outputs = trace.emit(node.op_type, inputs, protos, [bool(name) for name in node.output])
             values.update(zip(node.output, outputs, strict=True))
-        named = dict(enumerate(body.output))
-        trace.outputs = [values.get(named.get(i, "")) if wanted else None for i, wanted in enumerate(call.wanted)]
-        if tuple(output is not None for output in trace.outputs) != call.wanted:
-            raise Refusal("the standard's definition does not compute all of its outputs")
+        trace.finish([values.get(name) for name in body.output], result_types, call.wanted)
         return trace
 
 

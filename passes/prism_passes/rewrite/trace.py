@@ -35,6 +35,17 @@ class Trace:
         self.outputs: list[Tensor | None] = []
         self._steps: dict[tuple[Call, tuple[Tensor | None, ...]], Step] = {}
 
+    def finish(
+        self, results: Sequence[Tensor | None], result_types: Sequence[TensorType | None], wanted: Sequence[bool]
+    ) -> None:
+        """Take the wanted results as the outputs, cast to the types that the operator returns."""
+        for index, is_wanted in enumerate(wanted):
+            result = results[index] if is_wanted and index < len(results) else None
+            if is_wanted and result is None:
+                raise Refusal(f"its output {index} is not computed")
+            expected = result_types[index]
+            self.outputs.append(result if result is None or expected is None else result.cast(expected.dtype))
+
     def live_steps(self) -> list[Step]:
         needed, steps = set(self.outputs), []
         for step in reversed(self._steps.values()):
@@ -103,12 +114,20 @@ def _sort_arguments(
             raise Refusal(f"{operator} has no '{name}' in opset {operator.opset}")
         if isinstance(value, Tensor):
             value = value.known(f"{operator}'s {name} in opset {operator.opset}")
-        proto = value if isinstance(value, AttributeProto) else attributes.from_python(name, value, int(schema.type))
+        proto = (
+            value
+            if isinstance(value, AttributeProto)
+            else attributes.from_python(name, value, operators.kind_of(schema))
+        )
         if name in operator.attribute_schemas:
             protos.append(proto)
         elif not operator.is_later_default(proto):
             raise Refusal(f"{operator} has no '{name}' in opset {operator.opset}")
     return without_trailing_none(inputs), protos
+
+
+def widened(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
+    return [None if tensor is None else tensor.cast(types.widened(tensor.dtype)) for tensor in tensors]
 
 
 class _Operators:

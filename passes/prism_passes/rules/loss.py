@@ -34,7 +34,9 @@ def by_one_hot(
     log_prob: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
 ) -> Tensor:
     def pick(index: Tensor) -> tuple[Tensor, Tensor | None]:
-        hot = op.OneHot(index, log_prob.size(1), np.float32([0, 1]), axis=1)  # onnxruntime has no float64 OneHot
+        hot = op.OneHot(
+            index, log_prob.size(1), np.array([0, 1], np.float32), axis=1
+        )  # onnxruntime has no float64 OneHot
         picked = op.Where(hot.cast(BOOL), log_prob, 0).sum(1, keepdims=False)
         if weights is None:
             return picked, None

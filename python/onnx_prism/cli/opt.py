@@ -47,8 +47,9 @@ def _pass_options(name: str, text: str) -> dict[str, str]:
     for option in text.strip("{}").split():
         key, _, value = option.partition("=")
         if key not in known or not value:
+            hint = suggestion(key, known) if key not in known else ""
             takes = f"; it takes {' '.join(f'{each}=...' for each in known) or 'none'}"
-            raise UsageError(f"--{name} has no option {option!r}{(key not in known and suggestion(key, known)) or takes}")
+            raise UsageError(f"--{name} has no option {option!r}{hint or takes}")
         options[key.replace("-", "_")] = value
     return options
 

@@ -84,7 +84,7 @@ class InputMaker:
         for name, declared in self._types.items():
             role = self._roles[name]
             guessed_rank = 1 if role.index_uses or role.is_class_weight else 2
-            shape = [None] * guessed_rank if declared.shape is None else list(declared.shape)
+            shape = list((None,) * guessed_rank if declared.shape is None else declared.shape)
             dynamic = [axis for axis, size in enumerate(shape) if size is None and not role.is_class_weight]
             for order, axis in enumerate(dynamic):
                 size, dim_name = sizes[min(order, len(sizes) - 1)], self._dim_names.get(name, {}).get(axis)

@@ -67,7 +67,7 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
 
 
 def _judge(run: Run, actual: Outputs, tolerance: Tolerance) -> tuple[str, dict[str, Difference]]:
-    """onnxruntime gets some originals wrong itself, such as long sums in float16; so a failure gets a second opinion."""
+    """No runtime gets every original right, so a failure gets a second opinion."""
 
     def differences_from(expected: Outputs) -> dict[str, Difference]:
         missing = Difference(math.inf, "it is missing")

@@ -67,7 +67,7 @@ def einsum(f: Function, *operands: Tensor, equation: str) -> Tensor:
 
 
 def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:
-    """The name of each axis of each input and of the output. The axes of an ellipsis are named by their distance from its end."""
+    """The names of the inputs' and the output's axes. Those of an ellipsis are numbered from its end."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [re.findall(r"\.\.\.|.", term) for term in left.split(",")]
 

@@ -69,7 +69,7 @@ def range_(f: Function, start: Tensor, limit: Tensor, delta: Tensor, *, stash_ty
         f.host.require_equal(bound.count, 1, "its inputs must be scalars")
     start, limit, delta = (views.reshape(f, bound, []) for bound in (start, limit, delta))
     if start.dtype in types.FLOATS:
-        wide = [(f.cast(bound, types.widened(start.dtype)), []) for bound in (start, delta)]
+        wide = [(f.cast(bound, types.widened(start.dtype)), ()) for bound in (start, delta)]
         length = _length_of_float_range(f, start, limit, delta)
         return f.compute(start.dtype, [length], lambda first, step: first + f.position(0).to(step.element) * step, wide)
     (first,), (last,), (step,) = (f.integers(bound, "its inputs") for bound in (start, limit, delta))

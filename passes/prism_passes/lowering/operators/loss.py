@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from prism_passes.codegen.scalars import I32
 from prism_passes.dialect import types
+from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels import cross_entropy
 from prism_passes.kernels.cross_entropy import LossKernel
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import dispatch
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
@@ -66,7 +68,7 @@ def _loss(
     tasks_per_group = dims.quotient(_SCORES_PER_WORKGROUP, (classes + 1) * kernel.positions_per_task) + 1
     groups = dims.maximum(dims.steps_within(tasks, tasks_per_group), 1)
 
-    results = [(types.FLOAT64, [groups, len(cross_entropy.TOTALS)])]
+    results: list[tuple[DType, tuple[Dim, ...]]] = [(types.FLOAT64, (groups, len(cross_entropy.TOTALS)))]
     results += [(scores.dtype, labels.shape)] * kernel.stores_losses + [(scores.dtype, scores.shape)] * log_prob
     inputs = [scores, labels] if weights is None else [scores, labels, weights]
     partials, *stored = dispatch(f, kernel, groups, [tasks, tasks_per_group, classes, inner], inputs, results)

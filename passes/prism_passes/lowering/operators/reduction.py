@@ -103,20 +103,21 @@ def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reve
     if x.count == 0:
         return x
 
-    def mirrored(tensor: Tensor) -> Tensor:
-        last = f.host.scalar(x.shape[along] - 1)
-        return f.remap(tensor, x.shape, lambda other, position: last - position if other == along else position)
+    # IREE keeps a tile of running sums on the stack, which more than two other axes would overflow.
+    shape = [dims.product(x.shape[:along]), x.shape[along], dims.product(x.shape[along + 1 :])]
 
-    terms = f.cast(mirrored(x) if reverse else x, types.widened(x.dtype))
-    sums = f.empty(terms.dtype, x.shape)
-    carry = f.full(terms.dtype, [*x.shape[:along], *x.shape[along + 1 :]], 0)
+    def in_order(tensor: Tensor) -> Tensor:
+        last = f.host.scalar(shape[1] - 1)
+        return f.remap(tensor, shape, lambda other, at: last - at if other == 1 else at) if reverse else tensor
+
+    terms = f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype))
+    sums, carry = f.empty(terms.dtype, shape), f.full(terms.dtype, shape[::2], 0)
     so_far, term = f.code.argument(terms.element), f.code.argument(terms.element)
     body, _ = f.code.region(lambda: [so_far + term], "iree_linalg_ext.yield")
     name = f.code.fresh()
     f.code.lines.append(
-        f"{name}, {f.code.fresh()} = iree_linalg_ext.scan dimension({along}) inclusive({str(not exclusive).lower()}) "
+        f"{name}, {f.code.fresh()} = iree_linalg_ext.scan dimension(1) inclusive({str(not exclusive).lower()}) "
         f"ins({terms.name} : {terms.type}) outs({sums.name}, {carry.name} : {sums.type}, {carry.type}) {{\n"
         f"^bb0({so_far.name}: {so_far.type}, {term.name}: {term.type}):\n{body}\n}} -> {sums.type}, {carry.type}"
     )
-    result = f.cast(Tensor(terms.dtype, x.shape, name), x.dtype)
-    return mirrored(result) if reverse else result
+    return views.reshape(f, in_order(f.cast(Tensor(terms.dtype, shape, name), x.dtype)), x.shape)
