@@ -1,5 +1,7 @@
 """Each lowering with dynamic sizes, against onnxruntime. A family shares one model, because compiling takes seconds."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -146,6 +148,13 @@ def test_half_precision_accumulates_in_float32(name, dtype, rtol):
     )
     x = np.random.default_rng(0).uniform(0.5, 1, 100_000).astype(dtype)
     assert_close(compiled(model).run({"x": x}), [x.astype("f8").mean(), (x.astype("f8") ** 2).sum()], rtol=rtol)
+
+
+def test_functions_in_float64():
+    model = parse("g (double[N] x) => (a, b, c) { a = Erf(x)  b = Tanh(x)  c = Sigmoid(x) }")
+    x = np.concatenate([np.linspace(-7, 7, 2001), [1e-300, -1e-9, 40, -600, np.inf, -np.inf, np.nan]])
+    expected = [[*map(math.erf, x)], np.tanh(x), 1 / (1 + np.exp(-x))]
+    assert_close(compiled(model).run({"x": x}), expected, rtol=1e-14)
 
 
 def test_a_long_float32_sum_keeps_its_digits():

@@ -208,6 +208,11 @@ class Scalar:
         text = f"arith.select {condition.name}, {first.name}, {second.name} : {spelled}"
         return self.code.value(text, first.element, first.lanes)
 
+    def safe_quotient(self, divisor: Scalar) -> Scalar:
+        """Integers trap when divided by 0, and the most negative one by -1. This gives some number instead."""
+        negates = divisor.equals(-1) & divisor.element.is_signed
+        return negates.select(-self, self / (negates | divisor.equals(0)).select(1, divisor))
+
     def __neg__(self) -> Scalar:
         return self.apply("arith.negf") if self.element.is_float else self.like(0) - self
 

@@ -1,7 +1,4 @@
-"""exp and log1p in plain arithmetic, which vectorises in float32 and float64 on any processor.
-
-Both are within about 2 units in the last place.
-"""
+"""exp and log1p in plain arithmetic, which vectorises in float32 and float64 on any processor."""
 
 import math
 from collections.abc import Sequence

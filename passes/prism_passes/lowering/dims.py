@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import sympy
 
-from prism_passes.codegen.scalars import INDEX, Scalar
+from prism_passes.codegen.scalars import Scalar
 
 Dim: TypeAlias = Any
 """An int, or a sympy expression."""
@@ -137,31 +137,27 @@ def broadcast(a: Dim, b: Dim) -> Dim:
     return _opaque("broadcast", True)(*sympy.ordered(members))
 
 
-def _divide(a: Scalar, b: Scalar) -> Scalar:
-    return b.equals(-1).select(-a, a / (b.equals(0) | b.equals(-1)).select(1, b))
-
-
-def _select(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
-    return condition.differs(0).select(a, b)
-
-
-_COMBINE: dict[str, Callable[..., Scalar]] = {
-    "Add": lambda *terms: functools.reduce(operator.add, terms),
-    "Mul": lambda *factors: functools.reduce(operator.mul, factors),
-    "less": lambda a, b: (a < b).select(a.like(1), 0),
-    "equal": lambda a, b: a.equals(b).select(a.like(1), 0),
-    "select": _select,
-    "minimum": Scalar.minimum,
-    "maximum": Scalar.maximum,
-    "quotient": _divide,
-    "broadcast": lambda *sizes: functools.reduce(lambda a, b: a.equals(1).select(b, a), sizes),
-}
-
-
 def evaluate(dim: Dim, scalar_of: Callable[[Dim], Scalar]) -> Scalar:
     """Emit the outermost operation of an expression, given a way to get its operands as `index` values."""
-    if dim.is_Pow:
-        return _COMBINE["Mul"](*[scalar_of(dim.base)] * int(dim.exp))
-    result = _COMBINE[_name(dim)](*map(scalar_of, dim.args))
-    assert result.element == INDEX
-    return result
+    operands = [scalar_of(dim.base)] * int(dim.exp) if dim.is_Pow else [scalar_of(operand) for operand in dim.args]
+    a, b = operands[:2]
+    match _name(dim):
+        case "Add":
+            return functools.reduce(operator.add, operands)
+        case "Mul" | "Pow":
+            return functools.reduce(operator.mul, operands)
+        case "less":
+            return (a < b).select(a.like(1), 0)
+        case "equal":
+            return a.equals(b).select(a.like(1), 0)
+        case "select":
+            return a.differs(0).select(b, operands[2])
+        case "minimum":
+            return a.minimum(b)
+        case "maximum":
+            return a.maximum(b)
+        case "quotient":
+            return a.safe_quotient(b)
+        case "broadcast":
+            return functools.reduce(lambda size, other: size.equals(1).select(other, size), operands)
+    raise AssertionError(f"no operation computes {dim}")

@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from prism_passes.codegen.scalars import F32, F64, I64, Scalar
+from prism_passes.codegen import functions
+from prism_passes.codegen.scalars import F32, F64, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
@@ -51,21 +52,6 @@ def _chained(combine: Callable[..., object]) -> Callable[..., Scalar]:
     return lambda *operands: functools.reduce(combine, operands)
 
 
-def _sigmoid(x: Scalar) -> Scalar:
-    small = (-abs(x)).apply("math.exp")
-    return (x < 0).select(small, 1) / (1 + small)
-
-
-def _tanh(x: Scalar) -> Scalar:
-    if x.element != F64:
-        return x.apply("math.tanh")
-    # IREE links no float64 tanh. This is -expm1(y) / (2 + expm1(y)), with Kahan's expm1.
-    y = (abs(x) * -2).maximum(-80)
-    rounded = y.apply("math.exp")
-    expm1 = rounded.equals(1).select(y, (rounded - 1) * y / rounded.apply("math.log"))
-    return (expm1 / (expm1 + 2)).apply("math.copysign", x)
-
-
 # Each operator's body on the device, and on the host if shape arithmetic uses it.
 _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Abs": (abs, lambda a: dims.maximum(a, -a)),
@@ -77,7 +63,7 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "BitwiseXor": (operator.xor, None),
     "Ceil": (_math("ceil"), None),
     "Cos": (_math("cos", has_float64=False), None),
-    "Erf": (_math("erf", has_float64=False), None),
+    "Erf": (functions.erf, None),
     "Exp": (_math("exp"), None),
     "Floor": (_math("floor"), None),
     "Log": (_math("log"), None),
@@ -89,12 +75,12 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Or": (operator.or_, dims.either),
     "Relu": (lambda x: x.maximum(0), None),
     "Round": (_math("roundeven"), None),
-    "Sigmoid": (_sigmoid, None),
+    "Sigmoid": (functions.sigmoid, None),
     "Sign": (lambda x: (x > 0).select(1, (x < 0).select(-1, x)), None),
     "Sin": (_math("sin", has_float64=False), None),
     "Sqrt": (_math("sqrt"), None),
     "Sub": (operator.sub, operator.sub),
-    "Tanh": (_tanh, None),
+    "Tanh": (functions.tanh, None),
     "Xor": (operator.xor, lambda a, b: 1 - dims.equal(a, b)),
 }
 _PREDICATES: dict[str, tuple[_Body, _OnHost | None]] = {
@@ -157,27 +143,21 @@ def clip(f: Function, x: Tensor, low: Tensor | None, high: Tensor | None) -> Ten
     return x
 
 
-def _checked_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _OnHost) -> Tensor:
-    """Integers trap when divided by 0, and the most negative one by -1; so `body` gets the quotient ready-made."""
+def _integer_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _OnHost) -> Tensor:
     message = "integer division by zero"
     if b.known is None:
         f.forbid(b, lambda divisor: divisor.equals(0), message)
     else:
         for divisor in b.known.flat:
             f.host.require(1 - dims.equal(dims.plain(divisor), 0), message)
-
-    def divide(x: Scalar, y: Scalar) -> Scalar:
-        negates = y.equals(-1) & y.element.is_signed
-        return body(x, y, negates.select(-x, x / (negates | y.equals(0)).select(1, y)))
-
-    return _apply(f, a.dtype, divide, lambda x, y: on_host(x, y, dims.quotient(x, y)), a, b)
+    return _apply(f, a.dtype, body, on_host, a, b)
 
 
 @lowers("Div")
 def div(f: Function, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in types.FLOATS:
         return _apply(f, a.dtype, operator.truediv, None, a, b)
-    return _checked_division(f, a, b, lambda x, y, quotient: quotient, lambda x, y, quotient: quotient)
+    return _integer_division(f, a, b, Scalar.safe_quotient, dims.quotient)
 
 
 @lowers("Mod")
@@ -186,43 +166,23 @@ def mod(f: Function, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     if a.dtype in types.FLOATS:
         raise Refusal("only the integer remainder is compiled")
 
-    def body(x: Scalar, y: Scalar, quotient: Scalar) -> Scalar:
-        rest = x - quotient * y
+    def body(x: Scalar, y: Scalar) -> Scalar:
+        rest = x - x.safe_quotient(y) * y
         return rest if fmod else (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
 
-    def on_host(x: Dim, y: Dim, quotient: Dim) -> Dim:
-        rest = x - quotient * y
+    def on_host(x: Dim, y: Dim) -> Dim:
+        rest = x - dims.quotient(x, y) * y
         has_other_sign = dims.select(dims.less(y, 0), dims.less(0, rest), dims.less(rest, 0))
         return rest if fmod else dims.select(has_other_sign, rest + y, rest)
 
-    return _checked_division(f, a, b, body, on_host)
+    return _integer_division(f, a, b, body, on_host)
 
 
 @lowers("Pow")
 def power(f: Function, base: Tensor, exponent: Tensor) -> Tensor:
     fixed = float(exponent.constant.item()) if exponent.constant is not None and exponent.count == 1 else math.nan
     if 0 <= fixed <= _LARGEST_UNROLLED_EXPONENT and fixed.is_integer():
-        return _apply(f, base.dtype, lambda x, _: _fixed_power(x, int(fixed)), None, base, exponent)
+        return _apply(f, base.dtype, lambda x, _: functions.fixed_power(x, int(fixed)), None, base, exponent)
     if base.dtype in types.FLOATS:
-        return _apply(f, base.dtype, _real_power, None, base, exponent)
+        return _apply(f, base.dtype, functions.real_power, None, base, exponent)
     raise Refusal("an integer base needs a constant exponent from 0 to 64; cast the base to a float type")
-
-
-def _fixed_power(x: Scalar, exponent: int) -> Scalar:
-    if exponent < 2:
-        return x if exponent else x.like(1)
-    root = _fixed_power(x, exponent // 2)
-    return root * root * x if exponent % 2 else root * root
-
-
-def _real_power(x: Scalar, exponent: Scalar) -> Scalar:
-    """In float64, because exp magnifies the error of log. IREE's own powf is NaN for a negative base and for 0^0."""
-    is_odd = None if exponent.element.is_float else (exponent.to(I64) & 1).equals(1)
-    result = x.element
-    x, y = x.to(F64), exponent.to(F64)
-    is_whole = y.apply("math.floor").equals(y)
-    is_odd = is_whole & (y * 0.5).apply("math.floor").differs(y * 0.5) if is_odd is None else is_odd
-    magnitude = abs(x).equals(1).select(x.like(1), (y * abs(x).apply("math.log")).apply("math.exp"))
-    signed = is_odd.select(magnitude.apply("math.copysign", x), magnitude)
-    is_complex = (x < 0) & (x > -math.inf) & ~is_whole
-    return y.equals(0).select(1, is_complex.select(math.nan, signed)).to(result)
