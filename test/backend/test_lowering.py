@@ -99,6 +99,15 @@ def test_a_graph_that_irees_fusions_fail_on_still_compiles():
     assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-5)
 
 
+def test_transposed_operands_of_a_product_with_partial_tiles():
+    """IREE's default data tiling gets this wrong, silently."""
+    model = parse("""g (float[8,B,4,S] q, float[8,B,4,S] k) => (y) <float scale = {0.5}> {
+        a = Transpose<perm=[1,2,3,0]>(q)  b = Transpose<perm=[1,2,0,3]>(k)  c = Mul(a, scale)  y = MatMul(c, b)
+    }""")
+    feeds = dict(zip("qk", np.random.default_rng(0).random((2, 8, 2, 4, 11), "f4"), strict=True))
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
+
+
 def test_empty_tensors():
     body = """a = Add(x, z)  b = ReduceSum(x, at0)  t = Transpose(z)  c = MatMul(x, t)  d = MatMul(t, z)
         e = Gather(z, i)

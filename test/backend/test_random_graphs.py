@@ -8,7 +8,7 @@ import onnx_prism
 from support import assert_same_outputs, declare, model_of, run_onnxruntime
 
 SIZES = [{"A": 2, "B": 3, "C": 5}, {"A": 1, "B": 17, "C": 1}, {"A": 4, "B": 1, "C": 19}]
-INPUTS = {"x": ["A", "B", 8], "y": ["B", 8], "z": ["A", "C", 8], "u": ["A", 1, "C"], "v": [8, 6]}
+INPUTS = {"x": ["A", "B", 8], "y": ["B", 8], "z": ["A", "C", 8], "u": ["A", 1, "C"], "v": [8, 6], "w": [8, "A", 4, "B"]}
 END = 2**63 - 1
 
 
@@ -35,43 +35,62 @@ def recipes(random, rank):
     yield "Trilu", 1, [], {}
 
 
-def random_graph(seed, node_count=25):
+class RandomGraph:
     """Keeps whichever random operators onnxruntime accepts at every size."""
-    random, nodes, constants = np.random.default_rng(seed), [], {}
-    samples = [
-        {name: random.normal(size=[sizes.get(d, d) for d in shape]).astype("f4") for name, shape in INPUTS.items()}
-        for sizes in SIZES
-    ]
-    while len(nodes) < node_count:
-        names = [name for name, value in samples[0].items() if value.ndim]
-        first = str(random.choice(names[-4:] if random.random() < 0.7 else names))
-        options = list(recipes(random, samples[0][first].ndim))
-        kind, arity, fixed, attributes = options[random.integers(len(options))]
-        operands = [str(name) for name in random.permutation([first, *random.choice(names, arity - 1)])]
-        name = f"n{len(nodes)}"
+
+    def __init__(self, seed, node_count=30):
+        self.random, self.nodes, self.constants = np.random.default_rng(seed), [], {}
+        is_static = seed % 4 == 3
+        self.samples = [
+            {name: self.random.normal(size=[sizes.get(d, d) for d in shape]).astype("f4") for name, shape in INPUTS.items()}
+            for sizes in (SIZES[:1] if is_static else SIZES)
+        ]
+        self.shapes = {name: self.samples[0][name].shape if is_static else shape for name, shape in INPUTS.items()}
+        while len(self.nodes) < node_count:
+            self.grow()
+
+    def grow(self):
+        random, names = self.random, [name for name, value in self.samples[0].items() if value.ndim]
+        first = str(random.choice(names[-4:] if random.random() < 0.6 else names))
+        rank = self.samples[0][first].ndim
+        if rank > 1 and random.random() < 0.1:  # as in attention, where IREE's fusions are at their boldest
+            order = random.permutation(rank).tolist()
+            sides = [self.add("Transpose", [first], [], perm=p) for p in (order, [*order[:-2], *order[:-3:-1]])]
+            sides = [self.add("Tanh", [side], []) if random.random() < 0.7 else side for side in sides]
+            self.add("MatMul", sides, [])
+        else:
+            options = list(recipes(random, rank))
+            kind, arity, fixed, attributes = options[random.integers(len(options))]
+            self.add(kind, [*map(str, random.permutation([first, *random.choice(names, arity - 1)]))], fixed, **attributes)
+
+    def add(self, kind, operands, fixed, **attributes):
+        name = f"n{len(self.nodes)}"
         own = {f"{name}_{index}": np.array(value, "i8") for index, value in enumerate(fixed)}
         node = helper.make_node(kind, [*operands, *own], [name], **attributes)
         alone = model_of([node], [declare(x, "f4", None) for x in set(operands)], [declare(name, "f4", None)], 18, own)
         try:
-            results = [run_onnxruntime(alone, {x: sample[x] for x in operands})[0] for sample in samples]
+            results = [run_onnxruntime(alone, {x: sample[x] for x in operands})[0] for sample in self.samples]
         except Exception:
-            continue
-        if all(0 < result.size < 20_000 and result.ndim < 6 and abs(result).max() < 100 for result in results):
-            nodes.append(node)
-            constants |= own
-            for sample, result in zip(samples, results, strict=True):
-                sample[name] = result
-    unread = [node.output[0] for node in nodes if not any(node.output[0] in other.input for other in nodes)]
-    inputs = [declare(name, "f4", shape) for name, shape in INPUTS.items()]
-    model = model_of(nodes, inputs, [declare(name, "f4", None) for name in unread], 18, constants)
-    return model, [({name: sample[name] for name in INPUTS}, [sample[name] for name in unread]) for sample in samples]
+            return None
+        if not all(0 < result.size < 50_000 and result.ndim < 6 and abs(result).max() < 100 for result in results):
+            return None
+        self.nodes.append(node)
+        self.constants |= own
+        for sample, result in zip(self.samples, results, strict=True):
+            sample[name] = result
+        return name
+
+    def model(self):
+        read = {name for node in self.nodes for name in node.input}
+        outputs = [declare(node.output[0], "f4", None) for node in self.nodes if node.output[0] not in read]
+        inputs = [declare(name, "f4", shape) for name, shape in self.shapes.items()]
+        return model_of(self.nodes, inputs, outputs, 18, self.constants)
 
 
-@pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
-)
+@pytest.mark.parametrize("seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)])
 def test_random_graph(seed):
-    model, samples = random_graph(seed)
-    compiled = onnx_prism.compile(model)
-    for feeds, expected in samples:
-        assert_same_outputs(compiled.run(feeds), expected, rtol=1e-4, atol=1e-4)
+    graph = RandomGraph(seed)
+    compiled = onnx_prism.compile(graph.model())
+    for sample in graph.samples:
+        outputs = compiled.run({name: sample[name] for name in INPUTS})
+        assert_same_outputs(outputs, [sample[name] for name in compiled.output_names], rtol=1e-4, atol=1e-4)

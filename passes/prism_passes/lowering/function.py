@@ -136,13 +136,6 @@ class Function:
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype == dtype else self.compute(dtype, x.shape, lambda value: value, [(x, range(x.rank))])
 
-    def materialized(self, x: Tensor) -> Tensor:
-        """The same tensor, which IREE cannot fuse with its users."""
-        if x.count == 0:
-            return x
-        hidden = self.code.assign(f"util.optimization_barrier {x.name} : {x.type}")
-        return Tensor(x.dtype, x.shape, self.code.assign(f"flow.tensor.tie_shape {hidden} : {self.shaped_type(x)}"))
-
     def forbid(self, x: Tensor, is_bad: Callable[[Scalar], Scalar], message: str) -> None:
         """Fail the call if any element is bad. The work goes on meanwhile, so it must be safe on bad elements too."""
         if x.count != 0:

@@ -21,11 +21,12 @@ _FLAGS = (
 )
 _FAST = (
     "--iree-opt-level=O3",
-    "--iree-opt-data-tiling",
+    # Not --iree-opt-data-tiling: that fuses producers into the packing of a matrix, and gets partial tiles wrong.
+    "--iree-global-opt-data-tiling",
     # With it, a softmax over a dynamic axis exceeds the stack limit.
     "--iree-dispatch-creation-enable-aggressive-fusion=false",
 )
-# IREE's fusions fail on some graphs, such as a boolean mask next to a matrix product, that it compiles without them.
+# IREE's fusions fail on some graphs, which it compiles without them.
 _PLAIN = ("--iree-opt-level=O0",)
 
 

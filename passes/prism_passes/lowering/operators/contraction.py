@@ -47,7 +47,6 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
 def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:
     if x.rank - 2 != len(batch) or not all(map(dims.same, x.shape, batch)):
         x = views.elementwise(f, x.dtype, lambda value: value, x, shape=[*batch, *matrix])
-        x = f.materialized(x)  # IREE fails on a dynamic broadcast that it has fused into the packing of a matrix
     return views.reshape(f, x, [dims.product(batch), *matrix])
 
 
