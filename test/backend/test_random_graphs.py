@@ -42,7 +42,10 @@ class RandomGraph:
         self.random, self.nodes, self.constants = np.random.default_rng(seed), [], {}
         is_static = seed % 4 == 3
         self.samples = [
-            {name: self.random.normal(size=[sizes.get(d, d) for d in shape]).astype("f4") for name, shape in INPUTS.items()}
+            {
+                name: self.random.normal(size=[sizes.get(d, d) for d in shape]).astype("f4")
+                for name, shape in INPUTS.items()
+            }
             for sizes in (SIZES[:1] if is_static else SIZES)
         ]
         self.shapes = {name: self.samples[0][name].shape if is_static else shape for name, shape in INPUTS.items()}
@@ -61,7 +64,9 @@ class RandomGraph:
         else:
             options = list(recipes(random, rank))
             kind, arity, fixed, attributes = options[random.integers(len(options))]
-            self.add(kind, [*map(str, random.permutation([first, *random.choice(names, arity - 1)]))], fixed, **attributes)
+            self.add(
+                kind, [*map(str, random.permutation([first, *random.choice(names, arity - 1)]))], fixed, **attributes
+            )
 
     def add(self, kind, operands, fixed, **attributes):
         name = f"n{len(self.nodes)}"
@@ -87,7 +92,9 @@ class RandomGraph:
         return model_of(self.nodes, inputs, outputs, 18, self.constants)
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)])
+@pytest.mark.parametrize(
+    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
+)
 def test_random_graph(seed):
     graph = RandomGraph(seed)
     compiled = onnx_prism.compile(graph.model())

@@ -45,6 +45,13 @@ class Workgroup:
         self._bound += 1
         return Buffer(self.code, name, stored, Element.of(types.widened(dtype)))
 
+    def stack_buffer(self, dtype: DType, length: int) -> "Buffer":
+        element = Element.of(dtype)
+        spelled = f"memref<{length}x{element.spelling}>"
+        fixed = self.code.assign(f"memref.alloca() alignment = 64 : {spelled}")
+        name = self.code.assign(f"memref.cast {fixed} : {spelled} to memref<?x{element.spelling}>")
+        return Buffer(self.code, name, element, element)
+
 
 def executable(symbol: str, kernel: Kernel, size_count: int, input_count: int, output_count: int) -> str:
     bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * input_count

@@ -22,7 +22,7 @@ def dispatch(
     if kernel not in f.kernels:
         f.kernels[kernel] = f"{kernel.name}_{len(f.kernels)}"
         f.globals.append(executable(f.kernels[kernel], kernel, len(sizes), len(inputs), len(results)))
-    for size in sizes:
+    for size in (workgroups, *sizes):
         f.host.require(dims.less(size, 2**31), "a size is beyond the kernel's limit of 2^31")
     scalars = [f.host.scalar(size).to(I32) for size in sizes]
     # IREE cannot bind a tensor that is known to be empty. The kernel will not touch its stand-in.

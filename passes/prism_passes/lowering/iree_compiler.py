@@ -21,8 +21,6 @@ _FLAGS = (
 )
 _FAST = (
     "--iree-opt-level=O3",
-    # Not --iree-opt-data-tiling: that fuses producers into the packing of a matrix, and gets partial tiles wrong.
-    "--iree-global-opt-data-tiling",
     # With it, a softmax over a dynamic axis exceeds the stack limit.
     "--iree-dispatch-creation-enable-aggressive-fusion=false",
 )

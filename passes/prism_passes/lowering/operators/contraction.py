@@ -9,11 +9,15 @@ from collections.abc import Sequence
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
+from prism_passes.kernels.matmul import ROWS_PER_WORKGROUP, MatMulKernel, widest_panel
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.dispatch import dispatch
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
+
+_NARROWEST_PANEL = 8
 
 
 def _contract(f: Function, shape: Sequence[Dim], reads: Sequence[Read]) -> Tensor:
@@ -33,15 +37,27 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
     f.host.require_equal(a.shape[-1], inner, "the inner sizes of its inputs differ")
     batch = views.broadcast_shape(f, a.shape[:-2], b.shape[:-2])
     m, n = dims.product(rows), dims.product(columns)
-    # IREE's fast matrix kernels take only these two plain forms.
-    if b.rank <= 2:
-        m *= dims.product(batch)
-        reads = [(views.reshape(f, a, [m, a.shape[-1]]), [0, 2]), (views.reshape(f, b, [inner, n]), [2, 1])]
-        product = _contract(f, [m, n], reads)
+    if b.rank <= 2:  # one matrix on the right, so all rows on the left make one product
+        left = views.reshape(f, a, [1, dims.product(batch) * m, a.shape[-1]])
+        right = views.reshape(f, b, [1, inner, n])
     else:
         left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
-        product = _contract(f, [dims.product(batch), m, n], [(left, [0, 1, 3]), (right, [0, 3, 2])])
-    return views.reshape(f, product, [*batch, *rows, *columns])
+    return views.reshape(f, _batch_product(f, left, right), [*batch, *rows, *columns])
+
+
+def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
+    (batch, m, k), n = a.shape, b.shape[2]
+    if a.dtype not in types.FLOATS:
+        return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
+    if 0 in (batch, m, n):
+        return f.empty(a.dtype, [batch, m, n])
+    columns = widest_panel(a.dtype)
+    while columns > _NARROWEST_PANEL and dims.at_most(n, columns // 2) == 1:
+        columns //= 2
+    panels, blocks = dims.steps_within(n, columns), dims.steps_within(m, ROWS_PER_WORKGROUP)
+    kernel, result = MatMulKernel(a.dtype, columns), (types.widened(a.dtype), [batch, m, n])
+    (product,) = dispatch(f, kernel, batch * panels * blocks, [m, n, k, panels, blocks], [a, b], [result])
+    return f.cast(product, a.dtype)
 
 
 def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:
