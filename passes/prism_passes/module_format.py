@@ -1,6 +1,7 @@
 """What a compiled module records about itself. The lowering writes it, and the runtime reads it."""
 
 import json
+import zlib
 from dataclasses import asdict, dataclass
 
 FORMAT_VERSION = 1
@@ -8,6 +9,12 @@ ENTRY_FUNCTION = "main"
 REFLECTION_KEY = "onnx-prism"
 # IREE wraps the message of a failed check in text of its own.
 CHECK_START, CHECK_END = "<onnx-prism>", "</onnx-prism>"
+SEAL_BYTES = 12
+
+
+def seal(contents: memoryview) -> bytes:
+    """What follows the module in its file, where IREE does not look. Damaged code would crash, or compute nonsense."""
+    return b"prismcrc" + zlib.crc32(contents).to_bytes(4, "little")
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class Port:
 class Signature:
     inputs: list[Port]
     outputs: list[Port]
+    frozen_inputs: list[str]
+    """Inputs of the model that were compiled as their default values."""
     iree_version: str
     format: int = FORMAT_VERSION
 
@@ -38,4 +47,4 @@ class Signature:
         if fields["format"] > FORMAT_VERSION:
             return None
         inputs, outputs = ([Port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
-        return cls(inputs, outputs, fields["iree_version"], fields["format"])
+        return cls(inputs, outputs, fields["frozen_inputs"], fields["iree_version"], fields["format"])

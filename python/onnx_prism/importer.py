@@ -37,7 +37,10 @@ _Scope = ChainMap[str, Value]
 
 
 def import_model(model: Model, *, freeze_defaults: bool = False) -> Program:
-    return _Importer(model, freeze_defaults).run()
+    try:
+        return _Importer(model, freeze_defaults).run()
+    except (KeyError, TypeError, UnicodeError):  # protobuf hands over bytes for text that is not UTF-8
+        raise ModelError.about(model.file, "a name or a type in it is malformed; get the file again") from None
 
 
 def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -62,6 +65,8 @@ class _Importer:
         program, proto = self._program, self._model.proto
         if not proto.HasField("graph") or not program.opsets:
             raise self._error("it has no graph or no opset, so it is not a whole ONNX model; get the file again")
+        if not all(isinstance(domain, str) for domain in program.opsets):
+            raise UnicodeError
         if (opset := program.opsets.get("", 1)) > operators.NEWEST_OPSET:
             raise self._error(
                 f"opset {opset} is newer than {operators.NEWEST_OPSET}, the newest known; upgrade onnx-prism"
@@ -71,6 +76,7 @@ class _Importer:
             {tensor.name for tensor in graph.initializer} if self._freeze_defaults or proto.ir_version < 4 else ()
         )
         inputs = [info for info in graph.input if info.name not in defaults]
+        program.frozen_inputs = [info.name for info in graph.input if info.name in defaults]
         main = program.add_function("main_graph", [types.spell(info.type) for info in inputs])
         main.result_names = [info.name for info in graph.output]
         for info in (*graph.output, *inputs):

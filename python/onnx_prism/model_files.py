@@ -90,12 +90,19 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
         raise ModelError(Diagnostic(place, first_line(reason.strip().splitlines()[-1]))) from None
 
 
-def save(model: Model, path: files.PathLike) -> None:
-    """Write the model in the format of the path's extension, and its external data beside it. This edits the model."""
+def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
+    """Write the model in the format of the path's extension, and its external data beside it.
+
+    This edits the model. Returns warnings about what the format cannot hold.
+    """
     file_format = format_of(path)
     if file_format == MLIR:
-        files.write_bytes(path, text.print_program(import_model(model, freeze_defaults=True)).encode())
-        return
+        program = import_model(model, freeze_defaults=True)
+        files.write_bytes(path, text.print_program(program).encode())
+        frozen = "has a default value, and is a constant in .mlir; write .onnx to keep it an input"
+        return [
+            Diagnostic(Place(str(path)), f"input '{name}' {frozen}", "warning") for name in program.frozen_inputs[:1]
+        ]
     with ExitStack() as outputs:
         file = outputs.enter_context(files.replacing(path))
         if sources := model.data_files():
@@ -106,3 +113,4 @@ def save(model: Model, path: files.PathLike) -> None:
         with warnings.catch_warnings(action="ignore"):
             file.write(serialization.registry.get(file_format).serialize_proto(model.proto))
         file.flush()  # a full disk must show before the data file is replaced
+    return []

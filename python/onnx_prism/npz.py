@@ -19,7 +19,7 @@ def read(path: files.PathLike) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             arrays = {name: archive[name] for name in archive.files}
-    except (ValueError, EOFError, OSError, zipfile.BadZipFile, zlib.error) as error:
+    except (ValueError, EOFError, MemoryError, OSError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
         raise ModelError.about(path, f"cannot be read as an .npz of plain arrays: {first_line(error)}") from None
     return {name: _native(array) for name, array in arrays.items() if isinstance(array, np.ndarray)}
 

@@ -11,6 +11,7 @@ import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
 from onnx_prism import files
+from onnx_prism.feeds import check_feed
 from prism_passes import module_format
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType
@@ -25,13 +26,17 @@ _RECOMPILE = "compile the model again with `onnx-prism compile`"
 
 def load(path: files.PathLike) -> "Compiled":
     """Open a module that `Compiled.save` or `onnx-prism compile` wrote. It is native code: load only what you trust."""
-    return Compiled(files.read_bytes(path), str(path))
+    data = memoryview(files.read_bytes(path))
+    contents, seal = data[: -module_format.SEAL_BYTES], data[-module_format.SEAL_BYTES :]
+    if seal != module_format.seal(contents):
+        raise ModelError.about(path, f"this is damaged, or is not a module from onnx-prism; {_RECOMPILE}")
+    return Compiled(contents, str(path))
 
 
 class Compiled:
     """A model compiled to native code. Get one from `compile` or `load`."""
 
-    def __init__(self, contents: bytes, file: str) -> None:
+    def __init__(self, contents: bytes | memoryview, file: str) -> None:
         self._file = file
         self._contents = _aligned(np.frombuffer(contents, np.uint8))
         self._lock = threading.Lock()
@@ -65,6 +70,7 @@ class Compiled:
     def save(self, path: files.PathLike) -> None:
         with files.replacing(path) as file:
             file.write(self._contents.data)
+            file.write(module_format.seal(self._contents.data))
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """The outputs, in the model's order, for arrays by input name."""
@@ -78,34 +84,42 @@ class Compiled:
         except (RuntimeError, ValueError, IndexError, MemoryError) as error:
             check = _FAILED_CHECK.search(str(error))
             raise ModelError.about(self._file, check[1] if check else f"IREE failed: {first_line(error)}") from None
-        return [
-            _to_array(results.get_as_object(index, iree.HalBufferView), types.dtype_of(port.element_type), arrays)
-            for index, port in enumerate(self._signature.outputs)
-        ]
+        outputs: list[Array] = []
+        for index, port in enumerate(self._signature.outputs):
+            view = results.get_as_object(index, iree.HalBufferView)
+            outputs.append(_to_array(view, types.dtype_of(port.element_type), [*arrays, *outputs]))
+        return outputs
+
+    def _feeds_among(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """Without the arrays that are not meant as inputs, such as recorded results."""
+        meant = {*self.input_names, *self._signature.frozen_inputs}
+        return {name: array for name, array in arrays.items() if name in meant}
 
     def _checked(self, feeds: Mapping[str, Any]) -> list[Array]:
         names = self.input_names
         takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
         if not isinstance(feeds, Mapping):
             raise ModelError.about(self._file, f"give the inputs as a dict by name; {takes}")
+        for name in feeds.keys() & set(self._signature.frozen_inputs):
+            problem = (
+                f"input '{name}' was compiled as its default value; to feed it, remove its initializer and recompile"
+            )
+            raise ModelError.about(self._file, problem)
         for name in feeds.keys() - set(names):
             raise ModelError.about(
                 self._file, f"there is no input '{name}'{suggestion(str(name), names) or '; ' + takes}"
             )
         for name in [name for name in names if name not in feeds]:
             raise ModelError.about(self._file, f"input '{name}' is missing; {takes}")
-        return [self._checked_array(port, np.asarray(feeds[port.name])) for port in self._signature.inputs]
+        return [self._checked_array(port, feeds[port.name]) for port in self._signature.inputs]
 
-    def _checked_array(self, port: Port, array: Array) -> Array:
+    def _checked_array(self, port: Port, value: Any) -> Array:
         dtype = types.dtype_of(port.element_type)
-        if array.dtype != dtype and array.dtype.newbyteorder() != dtype:
-            raise ModelError.about(self._file, f"input '{port.name}' is {array.dtype}; convert it to {dtype}")
-        fixed = zip(port.shape, array.shape, strict=False)
-        if array.ndim != len(port.shape) or any(isinstance(size, int) and size != given for size, given in fixed):
-            expected = ", ".join("?" if size is None else str(size) for size in port.shape)
-            raise ModelError.about(
-                self._file, f"input '{port.name}' has shape {[*array.shape]}, but must be [{expected}]"
-            )
+        try:
+            array = np.asarray(value)
+        except (RuntimeError, TypeError, ValueError) as error:
+            raise ModelError.about(self._file, f"input '{port.name}' is not an array: {first_line(error)}") from None
+        check_feed(self._file, port.name, array, dtype, port.shape)
         is_usable = array.dtype == dtype and array.flags.c_contiguous and array.size > 0
         if is_usable and array.ctypes.data % (_ALIGNMENT if port.needs_alignment else dtype.itemsize) == 0:
             return array
@@ -141,10 +155,10 @@ def _aligned(array: Array, dtype: DType | None = None) -> Array:
     return copy
 
 
-def _to_array(view: Any, dtype: DType, inputs: Sequence[Array]) -> Array:
+def _to_array(view: Any, dtype: DType, others: Sequence[Array]) -> Array:
     if 0 in view.shape:
         return np.empty(view.shape, dtype)
     array: Array = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}")).view(dtype)
-    # An output may be an input passed through, which the caller is free to overwrite.
-    is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, given) for given in inputs)
+    # IREE returns one buffer for equal outputs, and for an input that is passed through.
+    is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, given) for given in others)
     return array if is_own else array.copy()

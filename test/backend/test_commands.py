@@ -52,6 +52,15 @@ def test_decompose_compile_run(prism):
     assert status == 1 and message.startswith("plain.vmfb: error: node") and "outside the classes" in message
 
 
+def test_an_input_that_became_a_constant_is_not_silently_ignored(prism):
+    onnx.save(parse("g (float[1] x, float[1] w = {1}) => (float[1] y) { y = Mul(x, w) }"), "m.onnx")
+    np.savez("in.npz", x=np.ones(1, "f4"), w=np.full(1, 5, "f4"))
+    status, _, message = prism("run", "m.onnx", "--inputs", "in.npz")
+    assert status == 1 and "'w' was compiled as its default" in message
+    status, _, message = prism("decompose", "m.onnx", "-o", "m.mlir")
+    assert status == 0 and "warning: input 'w'" in message
+
+
 def test_bfloat16_in_npz_files(prism):
     onnx.save(loss_model([1, 4], BFLOAT16), "half.onnx")
     np.savez("in.npz", x=np.zeros((1, 4), BFLOAT16), t=np.array([0]))
@@ -134,6 +143,9 @@ def serialized(body, opset=18):
         ("m.onnx", serialized(f'[n] y = {SCE}<reduction="avg">(x, t)'), f"node 'n' ({SCE}): reduction is 'avg'"),
         ("m.onnx", serialized(f"y = {SCE}(x, t)", 11), "computes 'y': needs opset 12"),
         ("m.onnx", serialized(f"f = Flatten(t) [n] y = {SCE}(x, f)"), "the labels have shape [2, 1]"),
+        ("m.onnx", serialized("y = Cast<to=99>(x)"), "'to' is 99"),
+        ("m.onnx", serialized("y = Elu<alpha=1.0>(x)").replace(b"alpha", b"\xffalph"), "malformed"),
+        ("m.onnx", serialized("y = Relu(x)").replace(b"local", b"\xffocal"), "malformed"),
         ("m.onnxtext", b"<ir_version: 8>\ng (float x) => {", "m.onnxtext:2:"),
         ("m.json", b"{", "m.json"),
         ("m.mlir", b"func.func @main_graph( {", "m.mlir:1:"),

@@ -1,5 +1,6 @@
-"""The loss kernel: its accuracy, every way its vectors can fall, and other processors."""
+"""The kernels: their accuracy, every way their vectors can fall, and other processors."""
 
+import itertools
 import platform
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import numpy_helper
 import onnx_prism
 from loss_formula import expected_loss
 from prism_passes.lowering import iree_compiler
-from support import BFLOAT16, assert_close, compiled, loss_model
+from support import BFLOAT16, assert_close, compiled, loss_model, parse
 
 
 @pytest.mark.parametrize(("dtype", "reach"), [("f4", 85), ("f8", 700)])
@@ -40,6 +41,15 @@ def test_long_sums_and_many_workgroups(shape):
     t, w = random.integers(0, shape[1], (shape[0], *shape[2:])), random.random(shape[1], "f4")
     (loss,) = compiled(loss_model([None] * len(shape), weighted=True)).run({"x": x, "t": t, "w": w})
     assert_close(loss, expected_loss(x, t, w)[0], rtol=5e-7)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("float", "f4"), ("double", "f8"), ("float16", "f2"), ("int64", "i8")])
+def test_matrix_products_around_every_tile_size(name, dtype):
+    module = compiled(parse(f"g ({name}[B,M,K] a, {name}[B,K,N] b) => (y) {{ y = MatMul(a, b) }}"))
+    random = np.random.default_rng(0)
+    for m, k, n in itertools.product([0, 1, 5, 6, 7, 517], [0, 1, 120, 121, 500], [0, 1, 17, 64, 65]):
+        a, b = (random.integers(-2, 3, shape).astype(dtype) for shape in ((2, m, k), (2, k, n)))  # so sums are exact
+        assert_close(module.run({"a": a, "b": b})[0], a.astype("f8") @ b.astype("f8"), rtol=0)
 
 
 def test_a_loss_of_constants():

@@ -7,6 +7,7 @@ import pytest
 
 import onnx_prism
 import prism_passes.lowering.operators  # noqa: F401
+from prism_passes.lowering import iree_compiler
 from prism_passes.lowering.registry import lowered_kinds
 from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
 
@@ -89,22 +90,28 @@ def test_every_lowering_is_in_a_family():
     assert set(lowered_kinds()) - covered == {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
-def test_a_graph_that_irees_fusions_fail_on_still_compiles():
-    model = parse("""g (float[2,4,8] q, float[2,8,6] k, float[2,6,8] v, bool[4,6] mask) => (y) <float low = {-9}> {
-        scores = MatMul(q, k)  masked = Where(mask, scores, low)  y = MatMul(masked, v)
-    }""")
-    random = np.random.default_rng(0)
-    shapes = {"q": (2, 4, 8), "k": (2, 8, 6), "v": (2, 6, 8)}
-    feeds = {name: random.random(shape, "f4") for name, shape in shapes.items()} | {"mask": random.random((4, 6)) < 0.5}
-    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-5)
+def test_a_graph_that_irees_optimiser_fails_on_still_compiles(monkeypatch):
+    monkeypatch.setattr(iree_compiler, "_FAST", ["--a-flag-that-fails"])
+    module = onnx_prism.compile(parse("g (float[2] x) => (y) { y = Neg(x) }"))
+    assert module.run({"x": np.ones(2, "f4")})[0].tolist() == [-1, -1]
+    monkeypatch.setattr(iree_compiler, "_PLAIN", ["--a-flag-that-fails"])
+    with pytest.raises(onnx_prism.Error, match="IREE could not compile"):
+        onnx_prism.compile(parse("g (float[2] x) => (y) { y = Neg(x) }"))
 
 
 def test_transposed_operands_of_a_product_with_partial_tiles():
-    """IREE's default data tiling gets this wrong, silently."""
+    """IREE's data tiling gets this wrong, silently."""
     model = parse("""g (float[8,B,4,S] q, float[8,B,4,S] k) => (y) <float scale = {0.5}> {
         a = Transpose<perm=[1,2,3,0]>(q)  b = Transpose<perm=[1,2,0,3]>(k)  c = Mul(a, scale)  y = MatMul(c, b)
     }""")
     feeds = dict(zip("qk", np.random.default_rng(0).random((2, 8, 2, 4, 11), "f4"), strict=True))
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
+
+
+def test_a_product_of_one_row_and_a_partial_tile():
+    """IREE's other data tiling takes the tile's padding for results."""
+    model = parse("g (float[8] x, float[8,N] w) => (y) { scores = MatMul(x, w)  y = LogSoftmax(scores) }")
+    feeds = {"x": np.ones(8, "f4"), "w": np.random.default_rng(0).random((8, 3), "f4")}
     assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
 
 
@@ -164,6 +171,14 @@ def test_functions_in_float64():
     x = np.concatenate([np.linspace(-7, 7, 2001), [1e-300, -1e-9, 40, -600, np.inf, -np.inf, np.nan]])
     expected = [[*map(math.erf, x)], np.tanh(x), 1 / (1 + np.exp(-x))]
     assert_close(compiled(model).run({"x": x}), expected, rtol=1e-14)
+
+
+def test_sine_and_cosine_of_any_angle():
+    x = np.concatenate([np.geomspace(1e-30, 3e38, 3000), -np.arange(5000.0), [np.inf, np.nan]]).astype("f4")
+    with np.errstate(invalid="ignore"):
+        expected = np.sin(x.astype("f8")), np.cos(x.astype("f8"))
+    model = parse("g (float[N] x) => (a, b) { a = Sin(x)  b = Cos(x) }")
+    assert_close(compiled(model).run({"x": x}), expected, rtol=0, atol=4e-7)
 
 
 def test_a_long_float32_sum_keeps_its_digits():

@@ -20,7 +20,7 @@ FEEDS = {
 
 
 def check_compiled(model, feeds, *, kernels):
-    assert lowered_text(model).count("flow.dispatch @") == kernels
+    assert lowered_text(model).count("a label is outside") == kernels
     assert_same_outputs(onnx_prism.compile(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-6)
 
 

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from onnx import helper
 
 import onnx_prism
 from loss_formula import expected_loss
+from prism_passes.module_format import SEAL_BYTES, seal
 from support import ROOT, assert_close, compiled, loss_model, parse
 
 MODEL = loss_model(["N", 300], log_prob=True, ignore_index=-100)
@@ -92,15 +94,16 @@ def test_results_outlive_later_calls_and_the_module(tmp_path):
 
 def test_outputs_share_no_memory_with_inputs_or_constants():
     module = compiled(
-        parse("""g (float[N] x) => (same, ones) <int64[1] n = {500000}> {
+        parse("""g (float[N] x) => (same, ones, more) <int64[1] n = {500000}> {
             same = Identity(x)
             ones = ConstantOfShape<value=float[1] {1}>(n)
+            more = Identity(ones)
         }""")
     )
     x = shifted(np.zeros(500_000, "f4"), 0)
-    same, ones = module.run({"x": x})
+    same, ones, more = module.run({"x": x})
     x[:], ones[:] = 1, 2
-    assert not same.any()
+    assert not same.any() and (more == 1).all()
     assert (module.run({"x": x})[1] == 1).all()
 
 
@@ -119,6 +122,7 @@ def test_threads_may_share_a_module():
         (sample(2) | {"t": np.zeros(2, "i4")}, "'t' is int32; convert it to int64"),
         (sample(2) | {"x": np.zeros((2, 3), "f4")}, r"shape \[2, 3\], but must be \[N, 300\]"),
         (sample(2) | {"t": np.zeros(3, "i8")}, "'N' differs"),
+        (sample(2) | {"t": [[1], [1, 2]]}, "'t' is not an array"),
         (list(sample(2).values()), "dict by name"),
     ],
 )
@@ -127,13 +131,19 @@ def test_bad_feeds(feeds, message):
         compiled(MODEL).run(feeds)
 
 
+def resealed(contents):
+    return contents + seal(memoryview(contents))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda data: b"", "compile the model again"),
         (lambda data: data[: len(data) // 3], "compile the model again"),
         (lambda data: MODEL.SerializeToString(), "compile the model again"),
-        (lambda data: data.replace(b'"format": 1', b'"format": 9'), "newer onnx-prism"),
+        (lambda data: data[:9000] + bytes([data[9000] ^ 1]) + data[9001:], "damaged"),
+        (lambda data: resealed(data[: len(data) // 3]), "compile the model again"),
+        (lambda data: resealed(data[:-SEAL_BYTES].replace(b'"format": 1', b'"format": 9')), "newer onnx-prism"),
     ],
 )
 def test_bad_modules(damage, message, tmp_path):
@@ -152,6 +162,13 @@ def test_names_from_the_model_stay_text():
     with pytest.raises(onnx_prism.Error) as caught:
         module.run(feeds | {"t": np.array([3])})
     assert r'a"b\ %s %n }\n\x1b[2J é' in str(caught.value)
+
+
+def test_a_saved_module_runs_under_irees_own_runner(tmp_path):
+    compiled(loss_model(["N", 4])).save(tmp_path / "m.vmfb")
+    runner = Path(sysconfig.get_path("scripts"), "iree-run-module")
+    arguments = [f"--module={tmp_path / 'm.vmfb'}", "--function=main", "--input=1x4xf32=0", "--input=1xi64=2"]
+    assert "f32=1.38629" in subprocess.check_output([runner, *arguments], text=True)
 
 
 def test_the_backend_interface():

@@ -95,6 +95,59 @@ def test_another_type_shape_or_name_and_nan_all_differ(verify, body):
     assert verify(parse("g (float[N] x) => (float[N] y) { y = Identity(x) }"), after)[0] == 1
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("inputs", "scores"),
+    [
+        ("float[B,T,7] x, int64[N] t", "Reshape(x, rows)"),
+        ("float[B,7,T] x, int64[B,U] t", "Slice(x, one, far, two)"),
+        ("float[B,F] x, int64[B] t", "MatMul(x, ones)"),
+    ],
+)
+def test_sizes_that_depend_on_each_other(verify, inputs, scores, form):
+    def model(reduction):
+        constants = "int64[2] rows = {-1, 7}, int64[1] one = {1}, int64[1] two = {2}, int64[1] far = {99}"
+        loss = f'loss = SoftmaxCrossEntropyLoss<reduction="{reduction}">(s, t)'
+        parsed = parse(f"g ({inputs}) => (float loss) <{constants}> {{ s = {scores} {loss} }}")
+        parsed.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(20, 7, dtype="f4"), "ones"))
+        return parsed
+
+    assert verify(model("mean"), onnx_prism.decompose(model("mean"), loss_form=form))[0] == 0
+    assert "results differ" in verify(model("mean"), model("sum"))[1]
+
+
+def test_labels_that_count_from_one(verify):
+    model = parse("""g (float[N,5] x, int64[N] t) => (float loss) <int64 one = {1}> {
+        labels = Sub(t, one)
+        loss = SoftmaxCrossEntropyLoss<ignore_index=-1>(x, labels)
+    }""")
+    assert verify(model, onnx_prism.decompose(model))[0] == 0
+    assert "results differ" in verify(model, without_ignore_index(model))[1]
+
+
+@pytest.mark.parametrize(
+    "bodies",
+    [
+        [f"m = Less(x, one)  z = {kind}(x)  y = Where(m, huge, z)" for kind in ("Identity", "Neg")],
+        [
+            f"m = Less(x, one)  z = Max(x, one)  w = {kind}(z)  mask = Where(m, large, w)  y = Add(x, mask)"
+            for kind in ("Tanh", "Erf")
+        ],
+        ["y = Mul(x, tiny)", "y = Sub(x, x)"],
+    ],
+    ids=["masked", "mask added", "all small"],
+)
+def test_the_default_tolerance_follows_neither_masks_nor_its_floor(verify, bodies):
+    constants = "float one = {1}, float huge = {-1e9}, float large = {-1e4}, float tiny = {1e-7}"
+    before, after = (parse(f"g (float[500] x) => (float[500] y) <{constants}> {{ {body} }}") for body in bodies)
+    assert "results differ" in verify(before, after)[1]
+
+
+def test_given_inputs_of_the_wrong_type_are_not_a_difference(verify):
+    status, said = verify(loss_model([1, 3]), loss_model([1, 3]), x=np.ones((1, 3)), t=np.array([0]))
+    assert status == 1 and "inputs.npz: error: input 'x' is float64; convert it to float32" in said
+
+
 def test_nothing_but_nan_is_inconclusive(verify):
     model = loss_model([2, 3], ignore_index=-100)
     status, said = verify(model, onnx_prism.decompose(model), x=np.ones((2, 3), "f4"), t=np.full(2, -100))

@@ -1,8 +1,12 @@
 """Mathematical functions that IREE lacks, lacks in float64, or gets wrong."""
 
+import functools
 import math
 
+import sympy
+
 from prism_passes.codegen.scalars import F64, I64, Scalar
+from prism_passes.errors import Refusal
 
 
 def sigmoid(x: Scalar) -> Scalar:
@@ -29,6 +33,38 @@ def erf(x: Scalar) -> Scalar:
         series = series * square * (2 / (2 * n + 1)) + 1
     inside = x * (-square).apply("math.exp") * series * (2 / math.sqrt(math.pi))
     return (abs(x) >= 6).select(x.like(1).apply("math.copysign", x), inside)
+
+
+def sin(x: Scalar) -> Scalar:
+    return _within_one_turn(x).apply("math.sin")
+
+
+def cos(x: Scalar) -> Scalar:
+    return _within_one_turn(x).apply("math.cos")
+
+
+def _within_one_turn(x: Scalar) -> Scalar:
+    """IREE reduces the angle in float32, which is off by 1e-4 at 2000 and by everything at 1e8.
+
+    Here each 29-bit piece of 1 / (2 pi) has an exact product with x in float64, whose whole turns drop out exactly.
+    """
+    if x.element == F64:
+        raise Refusal("IREE has no sine or cosine in float64; cast the input to float32")
+    wide = x.to(F64)
+    turns = wide.like(0)
+    for piece in _pieces_of_one_over_tau():
+        turns = _fraction(turns + _fraction(wide * piece))
+    return (abs(x) < math.pi).select(x, (turns * math.tau).to(x.element))
+
+
+def _fraction(x: Scalar) -> Scalar:
+    return x - x.apply("math.roundeven")
+
+
+@functools.cache
+def _pieces_of_one_over_tau(bits: int = 29, count: int = 6) -> list[float]:
+    digits = int(sympy.N(2 ** (bits * count) / (2 * sympy.pi), 80))
+    return [(digits >> bits * (count - place)) % 2**bits * 2.0 ** (-bits * place) for place in range(1, count + 1)]
 
 
 def fixed_power(x: Scalar, exponent: int) -> Scalar:

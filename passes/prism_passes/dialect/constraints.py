@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from prism_passes.dialect import types
 from prism_passes.dialect.program import Node
 
 
@@ -19,6 +20,11 @@ def _loss(node: Node) -> Iterator[str]:
             yield f"the weights have shape {_show(weights)}, but need one per class: {_show(scores[1:2])}"
     elif not _may_equal(weights, (None,)):
         yield f"the weights have shape {_show(weights)}, but need one per class"
+
+
+def _cast(node: Node) -> Iterator[str]:
+    if isinstance(to := node.attribute("to"), int) and types.spell_element(to) is None:
+        yield f"attribute 'to' is {to}, which is not an element type"
 
 
 def _constant(node: Node) -> Iterator[str]:
@@ -49,6 +55,7 @@ def _show(shape: _Shape) -> str:
 
 
 CONSTRAINTS: dict[str, Callable[[Node], Iterator[str]]] = {
+    "Cast": _cast,
     "Constant": _constant,
     "NegativeLogLikelihoodLoss": _loss,
     "SoftmaxCrossEntropyLoss": _loss,

@@ -81,6 +81,7 @@ class Program:
         self.functions: list[Function] = []
         self.weights: list[Weight] = []
         self.names: dict[Value, str] = {}
+        self.frozen_inputs: list[str] = []
         self.warnings: list[Diagnostic] = []
         self._nodes: dict[int, Node] = {}
         self._types: dict[str, ir.Type] = {}

@@ -78,7 +78,8 @@ class _Lowering:
             Port(name, types.code_of(x.dtype), [*(x.static_type.shape or ())])
             for name, x in zip(main.result_names, outputs, strict=True)
         ]
-        text = self._module_text(views, outputs, Signature(ports, output_ports, IREE_VERSION))
+        signature = Signature(ports, output_ports, self._program.frozen_inputs, IREE_VERSION)
+        text = self._module_text(views, outputs, signature)
         return Lowered(self._program.file, text, self._f.weights)
 
     def _input_port(self, argument: Value) -> Port:

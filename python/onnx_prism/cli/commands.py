@@ -25,7 +25,8 @@ def decompose(options: Namespace) -> int:
     result = source.export(program)
     if options.verify:
         _verify(options, source, result, options.model)
-    model_files.save(result, options.output)
+    for warning in model_files.save(result, options.output):
+        print(warning, file=sys.stderr)
     summary = ", ".join(f"{count} {kind}" for kind, count in replaced.items()) or "nothing"
     _say(f"decomposed {summary}; wrote {options.output}")
     return DONE
@@ -52,7 +53,7 @@ def compile(options: Namespace) -> int:
 def run(options: Namespace) -> int:
     arrays = npz.read(options.inputs) if options.inputs else {}
     compiled = runtime.load(options.file) if _is_module(options.file) else api.compile(options.file)
-    results = compiled.run({name: arrays[name] for name in compiled.input_names if name in arrays})
+    results = compiled.run(compiled._feeds_among(arrays))
     outputs = dict(zip(compiled.output_names, results, strict=True))
     if options.output:
         npz.write(options.output, outputs)

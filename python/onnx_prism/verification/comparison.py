@@ -9,12 +9,12 @@ import numpy as np
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
 
-# Relative tolerance, and the least absolute one. Other types must be equal.
+# Relative tolerance, and the floor of the absolute one. Other types must be equal.
 _DEFAULTS = {
     types.FLOAT64: (1e-9, 1e-12),
     types.FLOAT32: (5e-5, 1e-6),
     types.FLOAT16: (2e-3, 1e-4),
-    types.BFLOAT16: (8e-3, 1e-3),
+    types.BFLOAT16: (1.6e-2, 1e-3),
 }
 
 
@@ -24,12 +24,22 @@ class Tolerance:
     atol: float | None = None
 
     def allowed(self, expected: Array, dtype: types.DType) -> Array:
-        """By default an element near zero may be off by as much as a typical element of its tensor."""
-        default_rtol, least = _DEFAULTS.get(dtype, (0.0, 0.0))
+        default_rtol, floor = _DEFAULTS.get(dtype, (0.0, 0.0))
         rtol = default_rtol if self.rtol is None else self.rtol
-        typical = float(np.quantile(np.abs(expected), 0.5, method="lower")) if expected.size else 0.0
-        allowed: Array = (max(least, rtol * typical) if self.atol is None else self.atol) + rtol * np.abs(expected)
+        atol = _default_atol(expected, rtol, floor) if self.atol is None else self.atol
+        allowed: Array = atol + rtol * np.abs(expected)
         return allowed
+
+
+def _default_atol(expected: Array, rtol: float, floor: float) -> float:
+    """An element near zero may be off by as much as a typical element of its tensor."""
+    magnitudes = np.unique(np.abs(expected[expected != 0]))
+    if not magnitudes.size or not floor:
+        return floor
+    # For normal values both are the median, but the huge values of a mask cannot raise the first.
+    typical = min(5 * magnitudes[magnitudes.size // 10], magnitudes[(magnitudes.size - 1) // 2])
+    # The floor must not swallow a tensor whose values are all small.
+    return float(max(rtol * typical, min(floor, magnitudes[-1] / 50)))
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from prism_passes.errors import ModelError
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
 
-_Shapes = dict[str, tuple[int | None, ...]]
-_LIMIT_WHEN_UNKNOWN = 2
+_Shapes = dict[str, tuple[int, ...]]
+_MOST_SIZES_FROM_THE_MODEL = 12
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,9 @@ class Trial:
 
 
 TRIALS = (
-    Trial(0, [(3, 8, 6, 4), (3, 32), (4,), (3, 224), (1, 32), (1,)], 0.3),
+    Trial(0, [(3, 8, 6, 4), (3, 32), (4,), (3, 224), (1, 32)], 0.3),
     # A mean over many rows hardly moves when an ignored one is counted; over very few it does.
-    Trial(1, [(2, 12, 10, 6), (2, 64), (8,), (2, 224), (1, 64), (1,)], 1.0),
+    Trial(1, [(2, 12, 10, 6), (2, 64), (8,), (2, 224), (1, 64)], 1.0),
 )
 
 
@@ -41,6 +41,7 @@ class InputMaker:
         program = self._analysed({})
         self._roles = find_roles(program)
         self._dim_names = program.main.dim_names
+        self._own_sizes = _sizes_in(program)
         self._types: dict[str, TensorType] = {}
         for argument in program.main.body.arguments:
             name, declared = program.names[argument], program.tensor_type(argument)
@@ -50,46 +51,41 @@ class InputMaker:
 
     def candidates(self, trial: Trial, *, positive: bool = False) -> Iterator[Feeds]:
         """Inputs for the trial, of which the caller takes the first that the model runs on."""
-        static = {size for declared in self._types.values() for size in declared.shape or () if size}
+        # At worst, a dynamic size has to equal one that the model fixes elsewhere.
+        batch = trial.size_choices[0][0]
+        fallbacks = [sizes for size in self._own_sizes for sizes in ((batch, size), (size,))]
         tried: list[_Shapes] = []
-        # At worst, a dynamic size has to equal a static one of another input.
-        for sizes in (*trial.size_choices, *([size] for size in sorted(static))):
+        for sizes in (*trial.size_choices, *fallbacks):
             if (shapes := self._shapes(sizes)) in tried:
                 continue
             tried.append(shapes)
             try:
-                roles = find_roles(self._analysed(shapes))
+                roles = find_roles(
+                    self._analysed({n: s for n, s in shapes.items() if not self._roles[n].follows_scores})
+                )
+                shapes = {name: _refined(shape, roles[name]) for name, shape in shapes.items()}
+                self._analysed(shapes)
             except ModelError:
                 continue
             random = np.random.default_rng(trial.seed)
             yield {
-                name: _values(
-                    random,
-                    self._types[name].dtype,
-                    [roles[name].class_count or sizes[-1] if size is None else size for size in shape],
-                    roles[name],
-                    trial.ignored_share,
-                    positive,
-                )
+                name: _values(random, self._types[name].dtype, shape, roles[name], trial.ignored_share, positive)
                 for name, shape in shapes.items()
             }
 
     def _shapes(self, sizes: Sequence[int]) -> _Shapes:
-        """Exporters give equal sizes different names, so the nth dynamic axes of all inputs get the same size.
-
-        The length of class weights is left open: it follows from the scores.
-        """
+        """Exporters give equal sizes different names, so the nth dynamic axes of all inputs get the same size."""
         by_name: dict[str, int] = {}
         shapes: _Shapes = {}
         for name, declared in self._types.items():
             role = self._roles[name]
             guessed_rank = 1 if role.index_uses or role.is_class_weight else 2
             shape = list((None,) * guessed_rank if declared.shape is None else declared.shape)
-            dynamic = [axis for axis, size in enumerate(shape) if size is None and not role.is_class_weight]
+            dynamic = [axis for axis, size in enumerate(shape) if size is None]
             for order, axis in enumerate(dynamic):
                 size, dim_name = sizes[min(order, len(sizes) - 1)], self._dim_names.get(name, {}).get(axis)
                 shape[axis] = by_name.setdefault(dim_name, size) if dim_name else size
-            shapes[name] = tuple(shape)
+            shapes[name] = tuple(size or 0 for size in shape)
         return shapes
 
     def _analysed(self, shapes: _Shapes) -> Program:
@@ -102,6 +98,24 @@ class InputMaker:
         recompose(program)
         verify(program)
         return program
+
+
+def _sizes_in(program: Program) -> list[int]:
+    """Static sizes of the inputs, then of whatever is computed first."""
+    values = [*program.main.body.arguments]
+    values += [
+        value for node in program.main.body.nodes() if node.operands for value in (*node.operands, *node.results)
+    ]
+    shapes = [tensor.shape or () for value in values if (tensor := program.tensor_type(value))]
+    sizes = dict.fromkeys(size for shape in shapes for size in shape if size and 1 < size <= 4096)
+    return list(sizes)[:_MOST_SIZES_FROM_THE_MODEL]
+
+
+def _refined(guess: tuple[int, ...], role: Role) -> tuple[int, ...]:
+    implied = role.implied_shape
+    if implied is None:
+        return guess
+    return tuple(guess[min(axis, len(guess) - 1)] if size is None else size for axis, size in enumerate(implied))
 
 
 def _values(
@@ -123,13 +137,20 @@ def _values(
 def _indices(
     random: np.random.Generator, dtype: DType, shape: Sequence[int], role: Role, ignored_share: float
 ) -> Array:
-    largest = np.iinfo(dtype).max if dtype.kind in "iu" else 1 if dtype == types.BOOL else 256
-    indices = np.asarray(random.integers(0, max(min(role.limit(_LIMIT_WHEN_UNKNOWN), largest + 1), 1), shape))
+    low, high = (
+        (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if dtype.kind in "iu"
+        else (0, 1)
+        if dtype == types.BOOL
+        else (-256, 256)
+    )
+    start, stop = max(role.valid_indices().start, low), min(role.valid_indices().stop, high + 1)
+    indices = np.asarray(random.integers(start, max(stop, start + 1), shape))
     label = role.ignored_label()
     if label is not None and indices.size and np.array(label).astype(dtype) == label:
         ignored = np.asarray(random.random(shape) < ignored_share)
         if indices.size > 1:  # one of each, at the end, where shifting a language model's labels keeps them
             ignored.flat[-2:] = True, False
-            indices.flat[-1] += indices.flat[-1] == label and label + 1 < role.limit(_LIMIT_WHEN_UNKNOWN)
+            indices.flat[-1] += indices.flat[-1] == label and label + 1 < stop
         indices[ignored] = label
     return indices.astype(dtype)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from prism_passes.codegen import functions
-from prism_passes.codegen.scalars import F32, F64, Scalar
+from prism_passes.codegen.scalars import F32, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
@@ -31,7 +31,11 @@ def _apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *ope
         shape = views.broadcast_shape(f, *(x.shape for x in operands))
         if dims.product(shape) <= LARGEST_INLINE_CONSTANT:
             compute = np.frompyfunc(lambda *numbers: on_host(*map(dims.plain, numbers)), len(known), 1)
-            return f.known(np.asarray(compute(*known), object), dtype)
+            results = np.asarray(compute(*known), object)
+            for number in results.flat if dtype == INT32 else ():
+                if not dims.is_static(number):  # an expression cannot wrap around as the type would
+                    f.host.require(dims.less(number, 2**31) * dims.at_most(-(2**31), number), "a size overflows int32")
+            return f.known(results, dtype)
 
     def in_full_precision(*values: Scalar) -> Scalar:
         return body(*(x.to(F32) if x.element.is_float and x.element.bits < 32 else x for x in values))
@@ -39,10 +43,10 @@ def _apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *ope
     return views.elementwise(f, dtype, in_full_precision, *operands)
 
 
-def _math(name: str, *, has_float64: bool = True) -> _Body:
+def _math(name: str) -> _Body:
     def body(x: Scalar) -> Scalar:
-        if not x.element.is_float or (x.element == F64 and not has_float64):
-            raise Refusal(f"IREE has no {name} for this element type; cast the input to float32")
+        if not x.element.is_float:
+            raise Refusal(f"{name} needs a float type")
         return x.apply(f"math.{name}")
 
     return body
@@ -62,7 +66,7 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "BitwiseOr": (operator.or_, None),
     "BitwiseXor": (operator.xor, None),
     "Ceil": (_math("ceil"), None),
-    "Cos": (_math("cos", has_float64=False), None),
+    "Cos": (functions.cos, None),
     "Erf": (functions.erf, None),
     "Exp": (_math("exp"), None),
     "Floor": (_math("floor"), None),
@@ -77,7 +81,7 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Round": (_math("roundeven"), None),
     "Sigmoid": (functions.sigmoid, None),
     "Sign": (lambda x: (x > 0).select(1, (x < 0).select(-1, x)), None),
-    "Sin": (_math("sin", has_float64=False), None),
+    "Sin": (functions.sin, None),
     "Sqrt": (_math("sqrt"), None),
     "Sub": (operator.sub, operator.sub),
     "Tanh": (functions.tanh, None),

@@ -1,0 +1,18 @@
+"""Checking an array against the input that it is meant for."""
+
+from collections.abc import Sequence
+
+from prism_passes.dialect.types import Array, DType
+from prism_passes.errors import ModelError
+
+
+def check_feed(file: str, name: str, array: Array, dtype: DType, shape: Sequence[int | str | None] | None) -> None:
+    """Either byte order will do. Sizes that are not numbers match any."""
+    if dtype not in (array.dtype, array.dtype.newbyteorder()):
+        raise ModelError.about(file, f"input '{name}' is {array.dtype}; convert it to {dtype}")
+    if shape is None:
+        return
+    pairs = zip(shape, array.shape, strict=False)
+    if array.ndim != len(shape) or any(isinstance(size, int) and size != given for size, given in pairs):
+        expected = ", ".join("?" if size is None else str(size) for size in shape)
+        raise ModelError.about(file, f"input '{name}' has shape {[*array.shape]}, but must be [{expected}]")
