@@ -48,7 +48,7 @@ class Loss:
         rtol = RTOL[self.dtype.name] + np.finfo(precision).eps * float(abs(x).max(initial=0))
         for actual, wanted in zip(outputs, expected, strict=False):
             assert actual.dtype == self.dtype
-            with np.errstate(over="ignore"):
+            with np.errstate(over="ignore", invalid="ignore"):
                 assert_close(
                     actual, np.where(np.isinf(wanted.astype(self.dtype)), wanted * np.inf, wanted), rtol=rtol, atol=atol
                 )

@@ -162,7 +162,7 @@ def test_a_log_of_negative_inputs_is_tried_again_with_positive_ones(verify):
 def test_an_original_that_nothing_runs_needs_its_results(verify):
     before = parse("g (float[2] x) => (float[2] y) { y = local.Mystery(x) }")
     after, x = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), np.array([1, 2], "f4")
-    for status, said in verify(before, after), verify(before, after, x=x):
+    for status, said in verify(before, after), verify(before, after, x=x), verify(before, before, x=x, y=x):
         assert status == 1 and "inconclusive" in said
     assert verify(before, after, x=x, y=-x)[0] == 0
     status, said = verify(before, after, x=x, y=x)

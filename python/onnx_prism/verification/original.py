@@ -23,6 +23,7 @@ class Run:
     oracle: str
     untried: Sequence[Evaluator]
     """Evaluators that could give a second opinion."""
+    is_recorded: bool = False
 
 
 def inconclusive(file: str, reason: str) -> ModelError:
@@ -45,9 +46,8 @@ def given_run(source: Source, inputs_file: str) -> Run:
         return _first_that_runs(evaluators_for(model), lambda: [feeds])
     except EvaluationError as error:
         if all(info.name in arrays for info in graph.output):
-            return Run(
-                feeds, {info.name: arrays[info.name] for info in graph.output}, f"its results in {inputs_file}", []
-            )
+            recorded = {info.name: arrays[info.name] for info in graph.output}
+            return Run(feeds, recorded, f"its results in {inputs_file}", [], is_recorded=True)
         remedy = f"correct the inputs, or store the expected outputs by name in {inputs_file}"
         raise inconclusive(source.file, f"the original does not run ({error}); {remedy}") from None
 

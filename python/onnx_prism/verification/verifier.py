@@ -63,6 +63,8 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
             # To fail on inputs that the same runtime took for the original is a difference, and gets no second try.
             if evaluator.name == run.oracle and not isinstance(error, LoadError):
                 break
+    if run.is_recorded and all(isinstance(failure, LoadError) for failure in failures):
+        raise inconclusive(file, f"no runtime loads this model either ({failures[0]}); remove the operators it lacks")
     raise ModelError.about(file, f"results differ: the original has results, and this does not run: {failures[0]}")
 
 
