@@ -28,7 +28,6 @@ class Target(Protocol):
 
 @dataclass(frozen=True)
 class Plan:
-    rule: Decomposition
     trace: Trace
     steps: Sequence[Step]
     subplans: Mapping[Step, "Plan"]
@@ -103,7 +102,7 @@ class Planner:
                 except Refusal as refusal:
                     raise Refusal(f"it needs {step.call.operator}, which {objection}, and {refusal}") from None
             cost += subplans[step].cost if step in subplans else _cost(step)
-        return Plan(rule, trace, steps, subplans, cost)
+        return Plan(trace, steps, subplans, cost)
 
 
 def _cost(step: Step) -> float:

@@ -14,9 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Decomposition(Protocol):
-    @property
-    def name(self) -> str: ...
-
     def trace(self, call: Call) -> Trace:
         """What replaces the call. Raises `Refusal` if this does not apply to it."""
 
@@ -28,10 +25,6 @@ class Rule:
     widen: bool
     loss_form: str | None
 
-    @property
-    def name(self) -> str:
-        return self.binding.function.__name__
-
     def trace(self, call: Call) -> Trace:
         result_types = call.result_types()
         trace = Trace(call.operator.opset, call.operands)
@@ -41,7 +34,7 @@ class Rule:
         return trace
 
     def __str__(self) -> str:
-        return f"{self.kind}.{self.name}"
+        return f"{self.kind}.{self.binding.function.__name__}"
 
 
 _RULES: dict[str, list[Rule]] = {}

@@ -26,8 +26,6 @@ def _body_version(operator: Operator) -> int | None:
 class StandardBody:
     """Half precision is widened: the bodies round after every step."""
 
-    name = "standard_body"
-
     def trace(self, call: Call) -> Trace:
         result_types = call.result_types()
         trace = Trace(call.operator.opset, call.operands)
