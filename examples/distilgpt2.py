@@ -1,6 +1,6 @@
 """distilgpt2 with its loss inside: export it, decompose it, compile it, and compare the loss with PyTorch's.
 
-Needs the `torch` extra, downloads the model from huggingface.co, and writes about 2 GB. Run it with
+Needs the `torch` extra, downloads the model from huggingface.co, and writes about 2.5 GB. Run it with
 `python3 tools/dev.py example`.
 """
 
@@ -85,7 +85,7 @@ def main() -> None:
         prism(folder, "decompose", "original.onnx", "-o", f"{form}.onnx", "--loss-form", form, "--verify")
     for stem in "original", "onehot", "gather":
         prism(folder, "compile", f"{stem}.onnx", "-o", f"{stem}.vmfb")
-        if b"cross_entropy_0" not in (folder / f"{stem}.vmfb").read_bytes():
+        if b"cross_entropy_" not in (folder / f"{stem}.vmfb").read_bytes():
             sys.exit(f"{stem}.vmfb does not hold the loss kernel")
         for name, inputs in batches.items():
             prism(folder, "run", f"{stem}.vmfb", "--inputs", f"{name}.npz", "-o", "result.npz")

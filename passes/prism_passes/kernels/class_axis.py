@@ -17,6 +17,7 @@ Terms: TypeAlias = Callable[[Scalar], Sequence[Scalar]]
 
 _STEPS_PER_PARTIAL_SUM = 128
 """Sums have two levels, so that their rounding error hardly grows with the class count."""
+_PAGE_BITS = 4096 * 8
 _MOST_CLASSES_SCANNED = 64
 """Up to here, comparing the labels with every class is faster than the processor's gather."""
 
@@ -120,7 +121,12 @@ class Row(Task):
 
     def _sums_between(self, start: Scalar, stop: Scalar, terms: Terms) -> list[Scalar]:
         whole, _, tail = self._split(start, stop)
-        return self._add_up(start, whole, self.lanes, lambda at: terms(self._load(at)), terms(tail))
+        return self._add_up(start, whole, self.lanes, lambda at: terms(self._load_ahead(at)), terms(tail))
+
+    def _load_ahead(self, at: Scalar) -> Scalar:
+        """Also fetches from the next page, at whose start the processor's own prefetching stops."""
+        self.scores.prefetch(at + _PAGE_BITS // self.scores.stored.bits, self.lanes)
+        return self._load(at)
 
     def _load(self, at: Scalar) -> Scalar:
         return self.scores.load(at, self.lanes)

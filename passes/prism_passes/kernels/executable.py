@@ -115,7 +115,7 @@ class Buffer:
         """A hint, which may point anywhere."""
         for offset in range(0, lanes, _CACHE_LINE_BITS // self.stored.bits):
             self.code.lines.append(
-                f"memref.prefetch {self.name}[{(at + offset).name}], read, locality<2>, data : {self._type}"
+                f"memref.prefetch {self.name}[{(at + offset).name}], read, locality<3>, data : {self._type}"
             )
 
     def store(self, value: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
