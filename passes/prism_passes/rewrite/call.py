@@ -22,6 +22,7 @@ _LARGEST_VISIBLE_CONSTANT = 64
 class Operand:
     type: TensorType
     contents: bytes | None = None
+    is_constant: bool = False
 
     @classmethod
     def of(cls, tensor_type: TensorType, constant: Array | None) -> "Operand":

@@ -1,0 +1,1 @@
+"""Targets: what a compiler, runtime or chip takes, read from TOML files."""

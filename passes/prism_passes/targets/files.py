@@ -1,0 +1,177 @@
+"""Finding and reading target files. docs/target-files.md describes the format."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+
+from prism_passes.dialect import operators
+from prism_passes.errors import UsageError, printable, suggestion
+from prism_passes.reading import PathLike, decode, read_bytes
+from prism_passes.targets import document, entries
+from prism_passes.targets.document import Item
+from prism_passes.targets.target import Accept, TargetFile, Wrong
+
+FORMAT = 1
+_SHIPPED = resources.files(__package__) / "shipped"
+_KEYS = (
+    *("format", "name", "description", "source", "checked", "extends", "opsets", "static_shapes", "local_functions"),
+    *("without", "operators", "accept", "wrong"),
+)
+_ALL_OPSETS = range(1, operators.NEWEST_OPSET + 1)
+_NOTHING = TargetFile("", "", "", "read", _ALL_OPSETS, False, False, {}, {})
+_LONGEST_CHAIN = 32
+
+
+@functools.cache
+def shipped_names() -> Sequence[str]:
+    return tuple(sorted(file.name.removesuffix(".toml") for file in _SHIPPED.iterdir() if file.name.endswith(".toml")))
+
+
+def load_target(name_or_path: PathLike) -> TargetFile:
+    """A shipped target by its name, or a user's by its path."""
+    if not isinstance(name_or_path, str | os.PathLike):
+        raise UsageError(f"a target is a name or a path, not {type(name_or_path).__name__}")
+    if isinstance(name_or_path, str) and name_or_path in shipped_names():
+        return _shipped(name_or_path)
+    return _from_path(Path(name_or_path), os.fspath(name_or_path), ())
+
+
+@functools.cache
+def _shipped(name: str) -> TargetFile:
+    file = _SHIPPED / f"{name}.toml"
+    return _read(file.read_bytes(), (Path(str(file)),))
+
+
+def _from_path(path: Path, written: str, chain: tuple[Path, ...]) -> TargetFile:
+    if not os.path.exists(path) or path.is_dir():
+        neighbours = [str(Path(written).with_name(file.name)) for file in _target_files_beside(path) if path.name]
+        remedy = suggestion(written, [*neighbours, *shipped_names()]) or "."
+        problem = f"there is no target file '{path}'" if path.suffix else f"unknown target '{written}'"
+        raise UsageError(printable(f"{problem}{remedy} Give a TOML file, or one of {', '.join(shipped_names())}"))
+    return _read(read_bytes(path), (*chain, path))
+
+
+def _target_files_beside(path: Path) -> list[Path]:
+    try:
+        return sorted(path.parent.glob("*.[tT][oO][mM][lL]"))
+    except (OSError, ValueError):
+        return []
+
+
+def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
+    """`chain` ends with this file, after those that extend it."""
+    path = chain[-1]
+    root = document.parse(decode(data, path), str(path))
+    _check_format(root)
+    fields = root.fields(known=_KEYS)
+    base = _base(fields["extends"], chain) if "extends" in fields else _NOTHING
+    accepted, wrong = _entries(fields, base)
+    if not accepted:
+        raise root.error("""the target takes no operator; add operators = ["Add", ...] or extends = "core\"""")
+
+    def text(key: str, default: str) -> str:
+        return fields[key].expect(str) if key in fields else default
+
+    def flag(key: str, default: bool) -> bool:
+        return fields[key].expect(bool) if key in fields else default
+
+    if (checked := text("checked", "read")) not in ("run", "read"):
+        raise fields["checked"].error("""'checked' must be "run" or "read\"""")
+    return TargetFile(
+        name=printable(text("name", path.stem)),
+        description=text("description", ""),
+        source=text("source", ""),
+        checked=checked,
+        opsets=_opsets(fields["opsets"]) if "opsets" in fields else base.opsets,
+        static_shapes=flag("static_shapes", base.static_shapes),
+        local_functions=flag("local_functions", base.local_functions),
+        accepted=accepted,
+        wrong=wrong,
+    )
+
+
+def _check_format(root: Item) -> None:
+    """Before anything else, since a newer format has keys that would look like mistakes."""
+    if (item := root.fields().get("format")) and (version := item.expect(int, "1")) != FORMAT:
+        remedy = "upgrade onnx-prism" if version > FORMAT else f"write format = {FORMAT}"
+        raise item.error(f"this file has format {version}, but this onnx-prism reads format {FORMAT}; {remedy}")
+
+
+def _base(item: Item, chain: tuple[Path, ...]) -> TargetFile:
+    name = item.expect(str, '"tensorrt" or "base.toml"')
+    if name in shipped_names():
+        return _shipped(name)
+    path = chain[-1].parent / name
+    if os.path.exists(path) and any(path.samefile(earlier) for earlier in chain):
+        cycle = " -> ".join(file.name for file in (*chain, path))
+        raise item.error(f"these files extend each other: {cycle}; extend a shipped target or another file instead")
+    if len(chain) > _LONGEST_CHAIN:
+        raise item.error(f"more than {_LONGEST_CHAIN} files extend one another; merge some of them")
+    try:
+        return _from_path(path, name, chain)
+    except UsageError as error:
+        raise item.error(str(error)) from None
+
+
+def _opsets(item: Item) -> range:
+    span = entries.span(item)
+    if span is None and type(item.value) is not int:
+        raise item.error("""'opsets' must be one opset or a range, such as 17, "9..24" or "..19\"""")
+    low, high = (span.low, span.high) if span else (item.value, item.value)
+    if not (opsets := range(int(max(low, 1)), int(min(high, operators.NEWEST_OPSET)) + 1)):
+        raise item.error(f"'opsets' must include one from 1 to {operators.NEWEST_OPSET}")
+    return opsets
+
+
+def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, list[Accept]], dict[str, list[Wrong]]]:
+    removed = entries.operator_names(fields["without"]) if "without" in fields else {}
+    if removed and base is _NOTHING:
+        raise fields["without"].error("'without' needs a target to take from; add extends = \"NAME\"", at_key=True)
+    _check_listed(removed, base.accepted)
+    accepted = {name: list(found) for name, found in base.accepted.items() if name not in removed}
+    wrong = {name: list(found) for name, found in base.wrong.items() if name not in removed}
+    for name in entries.operator_names(fields["operators"]) if "operators" in fields else ():
+        accepted.setdefault(name, []).append(Accept())
+    for _, table, names in _tables(fields, "accept", "cost"):
+        accept = Accept(entries.read_conditions(table, list(names)), _cost(table["cost"]) if "cost" in table else 1.0)
+        for name in names:
+            accepted.setdefault(name, []).append(accept)
+    for item, table, names in _tables(fields, "wrong", "why"):
+        if "why" not in table:
+            raise item.error("""this [[wrong]] needs a reason, such as why = "it disregards ignore_index\"""")
+        _check_listed(names, accepted)
+        entry = Wrong(entries.read_conditions(table, list(names)), printable(table["why"].expect(str)))
+        for name in names:
+            wrong.setdefault(name, []).append(entry)
+    return accepted, wrong
+
+
+def _tables(fields: Mapping[str, Item], key: str, extra: str) -> list[tuple[Item, dict[str, Item], dict[str, Item]]]:
+    """Each table under the key, with its fields and its operators."""
+    if key in fields and not isinstance(fields[key].value, list):
+        raise fields[key].error(f"'{key}' is a list of tables; start each with [[{key}]], in double brackets")
+    tables = []
+    for item in fields[key].elements() if key in fields else ():
+        for name, field in item.fields(f'[[{key}]] with operators = ["Add"] under it').items():
+            if name in _KEYS and name not in ("operators", "opsets"):
+                raise field.error(f"'{name}' is inside a [[{key}]]; move it above the first table", at_key=True)
+        table = item.fields(known=("operators", extra, *entries.CONDITION_KEYS))
+        if "operators" not in table:
+            raise item.error(f"""this [[{key}]] names no operator; add operators = ["Add", ...]""")
+        tables.append((item, table, entries.operator_names(table["operators"])))
+    return tables
+
+
+def _check_listed(names: Mapping[str, Item], accepted: Mapping[str, object]) -> None:
+    """No schema vouches for these names, and a misspelt one would silently leave the operator in."""
+    for name, item in names.items():
+        if name not in accepted and not operators.history(*entries.split_name(name)):
+            raise item.error(f"the target does not list '{name}'{suggestion(name, accepted) or '; remove it'}")
+
+
+def _cost(item: Item) -> float:
+    if type(item.value) not in (int, float) or not 0 < item.value < 1e9:
+        raise item.error("'cost' must be a positive number, such as 0.5")
+    return float(item.value)

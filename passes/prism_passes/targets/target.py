@@ -1,0 +1,77 @@
+"""A target as its file describes it."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from prism_passes.dialect.operators import Operator
+from prism_passes.rewrite.call import Call
+from prism_passes.targets.conditions import Condition
+
+
+@dataclass(frozen=True)
+class Accept:
+    conditions: Sequence[Condition] = ()
+    cost: float = 1.0
+
+    def miss(self, call: Call) -> tuple[int, str] | None:
+        """How many conditions the call meets before one fails, and the objection of that one."""
+        for count, condition in enumerate(self.conditions):
+            for finding in condition.findings(call):
+                if not finding.fits:
+                    return count, finding.otherwise
+        return None
+
+
+@dataclass(frozen=True)
+class Wrong:
+    conditions: Sequence[Condition]
+    why: str
+
+    def may_apply(self, call: Call) -> bool:
+        return all(any(f.fits is not False for f in condition.findings(call)) for condition in self.conditions)
+
+
+@dataclass(frozen=True, eq=False)
+class TargetFile:
+    name: str
+    description: str
+    source: str
+    checked: str
+    """How the list was checked: "run" or "read"."""
+    opsets: range
+    static_shapes: bool
+    local_functions: bool
+    accepted: Mapping[str, Sequence[Accept]]
+    """By operator, spelled as `str(operator)`."""
+    wrong: Mapping[str, Sequence[Wrong]]
+
+    def lists(self, operator: Operator) -> bool:
+        """Whether the operator is taken under at least some conditions."""
+        name = str(operator)
+        return name in self.accepted and all(entry.conditions for entry in self.wrong.get(name, ()))
+
+    def may_object(self, operator: Operator) -> bool:
+        name = str(operator)
+        return name in self.wrong or all(entry.conditions for entry in self.accepted.get(name, ()))
+
+    def objection(self, call: Call) -> str | None:
+        """Why the call is not taken, as a phrase that reads after "it" or "which"; None if it is taken."""
+        return _objection(self, call) if self.may_object(call.operator) else None
+
+    def cost(self, call: Call) -> float:
+        """A factor on the cost of a call that is taken: that of the cheapest entry that fits."""
+        entries = self.accepted.get(str(call.operator), ())
+        if all(entry.cost == 1 for entry in entries):
+            return 1.0
+        return min((entry.cost for entry in entries if entry.miss(call) is None), default=1.0)
+
+
+@functools.lru_cache(maxsize=16384)
+def _objection(target: TargetFile, call: Call) -> str | None:
+    name = str(call.operator)
+    misses = [entry.miss(call) for entry in target.accepted.get(name, ())]
+    if None not in misses:
+        return max(filter(None, misses), key=lambda miss: miss[0], default=(0, "is not supported"))[1]
+    wrong = next((entry for entry in target.wrong.get(name, ()) if entry.may_apply(call)), None)
+    return f"is computed wrongly: {wrong.why}" if wrong else None
