@@ -1,25 +1,40 @@
 """The public functions that take a model."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import ModelProto
 
+from onnx_prism import report
+from onnx_prism.files import PathLike
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
 from prism_passes.errors import UsageError
 from prism_passes.transforms import decompose as decomposition
 
 
-def decompose(model: ModelLike, *, ops: Iterable[str] | None = None, loss_form: str | None = None) -> ModelProto:
-    """A copy of the model without its loss operators, or without the operators named in `ops`.
+def decompose(
+    model: ModelLike,
+    *,
+    target: PathLike | None = None,
+    ops: Iterable[str] | None = None,
+    opset: int | None = None,
+    loss_form: str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    approximate: bool = False,
+) -> ModelProto:
+    """A copy of the model without what does not fit `target` (a name or a file) or `opset`, and without `ops`.
 
-    `loss_form` is "onehot" (the default) or "gather". Given a path, the result holds the model's external data.
+    With none of those, it loses the two losses and onnxruntime's private operators. `loss_form` is "onehot" or
+    "gather". Given a path, the result holds the model's external data.
     """
+    request = decomposition.Request.of(
+        target=target, ops=ops, opset=opset, loss_form=loss_form, input_shapes=input_shapes, approximate=approximate
+    )
     source = Source.open(model)
     program = source.program()
-    decomposition.decompose(program, ops=ops, loss_form=loss_form)
-    for warning in program.warnings:
+    outcome = decomposition.decompose(program, request)
+    for warning in (*program.warnings, *report.notes(outcome)):
         warnings.warn(str(warning), stacklevel=2)
     result = source.export(program)
     if result.folder is not None:

@@ -1,15 +1,16 @@
 """From the `onnx` dialect to ONNX. What no pass touched is copied from the model that was read."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from prism_passes.dialect import operators, protos
+from prism_passes.dialect import operators, protos, types
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.errors import ModelError
 
-_IR_VERSION_OF_OVERLOADS = 10
+_IR_VERSION_OF_PLAIN_INITIALIZERS, _IR_VERSION_OF_FUNCTIONS, _IR_VERSION_OF_OVERLOADS = 4, 8, 10
 
 
 def export_program(program: Program, source: ModelProto | None) -> ModelProto:
@@ -17,29 +18,83 @@ def export_program(program: Program, source: ModelProto | None) -> ModelProto:
     if source is None:
         model.producer_name = "onnx-prism"
         model.opset_import.extend(protos.opset_imports(program))
-        model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
-        if any(function.defines is not None for function in program.functions):
-            model.ir_version = max(model.ir_version, _IR_VERSION_OF_OVERLOADS)
         model.graph.CopyFrom(writer.new_graph(main.body, main.symbol, main.result_names))
-        _name_dimensions(model.graph, main)
+        _name_dimensions([*model.graph.input, *model.graph.output], main)
     else:
         model.CopyFrom(source)
+        _update_ports(model.graph, main, writer)
         writer.update_graph(model.graph, main.body)
     del model.functions[:]
     for function in program.functions:
         if function.defines is not None:
             model.functions.append(writer.function(function, writer.nodes(function.body)))
-            if any(node.source is None for node in function.body.walk()):  # new nodes are of the model's opset
+            # New nodes are of the model's opset.
+            if program.is_retargeted or any(node.source is None for node in function.body.walk()):
                 for entry in model.functions[-1].opset_import:
                     entry.version = program.opsets.get(operators.canonical_domain(entry.domain), entry.version)
+    _update_versions(model, program, is_new=source is None)
     return model
 
 
-def _name_dimensions(graph: GraphProto, main: Function) -> None:
-    for info in (*graph.input, *graph.output):
+def _update_versions(model: ModelProto, program: Program, *, is_new: bool) -> None:
+    imported = {operators.canonical_domain(entry.domain): entry.version for entry in model.opset_import}
+    if program.is_retargeted:  # an old runtime refuses even an unused import that is too new for it
+        used = {"", *(node.operator.domain for node in program.walk())}
+        del model.opset_import[:]
+        model.opset_import.extend(entry for entry in protos.opset_imports(program) if entry.domain in used)
+    elif not is_new:
+        added = program.opsets.keys() - imported.keys() - {e.domain for f in model.functions for e in f.opset_import}
+        model.opset_import.extend(helper.make_opsetid(domain, program.opsets[domain]) for domain in sorted(added))
+    if is_new or program.is_retargeted:
+        model.ir_version = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+        if model.functions:
+            has_overloads = is_new or any(function.overload for function in model.functions)
+            needed = _IR_VERSION_OF_OVERLOADS if has_overloads else _IR_VERSION_OF_FUNCTIONS
+            model.ir_version = max(model.ir_version, needed)
+    if not {tensor.name for tensor in model.graph.initializer} <= {info.name for info in model.graph.input}:
+        model.ir_version = max(model.ir_version, _IR_VERSION_OF_PLAIN_INITIALIZERS)
+
+
+def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
+    """Add the inputs and outputs that passes added, and the sizes that they fixed."""
+    program = main.program
+    arguments = {program.names[argument]: argument for argument in main.body.arguments}
+    declared = {info.name: types.spell(info.type) for info in graph.input}
+    if any(
+        declared.get(name, spelling) != spelling for name, x in arguments.items() for spelling in [program.spelling(x)]
+    ):
+        values = {name: value for value, name in program.names.items()} | arguments
+        values |= zip(main.result_names, main.body.results, strict=True)
+        for info in (*graph.input, *graph.output, *graph.value_info):
+            if info.name in values and (tensor := program.tensor_type(values[info.name])):
+                _fix_sizes(info, tensor)
+    inputs = [writer.value_info(argument) for name, argument in arguments.items() if name not in declared]
+    outputs = list(map(writer.value_info, main.body.results, main.result_names))[len(graph.output) :]
+    _name_dimensions([*inputs, *outputs], main)
+    graph.input.extend(inputs)
+    graph.output.extend(outputs)
+    _drop(graph.initializer, {info.name for info in inputs})
+
+
+def _fix_sizes(info: ValueInfoProto, tensor: types.TensorType) -> None:
+    if not info.type.tensor_type.HasField("shape"):
+        info.type.CopyFrom(tensor.to_proto())
+    for dim, size in zip(info.type.tensor_type.shape.dim, tensor.shape or (), strict=False):
+        if size is not None:
+            dim.dim_value = size
+
+
+def _name_dimensions(infos: Iterable[ValueInfoProto], main: Function) -> None:
+    for info in infos:
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
             if not dim.HasField("dim_value") and (name := main.dim_names.get(info.name, {}).get(axis)):
                 dim.dim_param = name
+
+
+def _drop(entries: Any, names: Collection[str]) -> None:
+    for index in reversed(range(len(entries)) if names else ()):
+        if entries[index].name in names:
+            del entries[index]
 
 
 class _Names:
@@ -79,6 +134,9 @@ class _Writer(protos.ProtoWriter):
         return self._new_node(node) if node.source is None else self._copied_node(node, node.source)
 
     def _new_node(self, node: Node) -> NodeProto:
+        if node.weight:
+            value = numpy_helper.from_array(node.weight.load())
+            return helper.make_node("Constant", [], self.names(node.outputs), value=value)
         model_operator = self.program.operator(node.operator.kind, node.operator.domain)
         if model_operator.schema is not node.operator.schema:
             problem = (
@@ -126,7 +184,22 @@ class _Writer(protos.ProtoWriter):
         declared = [
             self.value_info(v) for node in custom for v in node.outputs if v is not None and v not in graph.results
         ]
-        return helper.make_graph(nodes, name, inputs, outputs, value_info=declared)
+        return helper.make_graph(nodes, name, inputs, outputs, self._initializers(graph, ()), value_info=declared)
+
+    def _initializers(self, graph: Graph, present: Collection[str]) -> list[TensorProto]:
+        tensors = []
+        for node in graph.nodes():
+            if node.is_initializer and (name := self.name(node.results[0])) not in present:
+                tensor = TensorProto()
+                if node.source is not None and node.source.attribute[0].HasField("t"):
+                    tensor.CopyFrom(node.source.attribute[0].t)
+                else:
+                    array = node.weight.load() if node.weight else node.constant
+                    assert array is not None
+                    tensor = numpy_helper.from_array(array)
+                tensor.name = name
+                tensors.append(tensor)
+        return tensors
 
     def update_graph(self, proto: GraphProto, graph: Graph) -> None:
         """Replace the nodes in a copy of the graph's source."""
@@ -134,6 +207,9 @@ class _Writer(protos.ProtoWriter):
         gone = {name for node in proto.node for name in node.output} - {name for node in nodes for name in node.output}
         del proto.node[:]
         proto.node.extend(nodes)
-        for index in reversed(range(len(proto.value_info)) if gone else ()):
-            if proto.value_info[index].name in gone:
-                del proto.value_info[index]
+        present = {tensor.name for tensor in proto.initializer}
+        alive = {self.name(node.results[0]) for node in graph.nodes() if node.is_initializer}
+        unused = present - alive - {info.name for info in proto.input}
+        _drop(proto.initializer, unused)
+        proto.initializer.extend(self._initializers(graph, present | {x.values.name for x in proto.sparse_initializer}))
+        _drop(proto.value_info, gone | unused)

@@ -1,4 +1,4 @@
-"""Every rule, run against an independent reference; and the engine that they run on."""
+"""What single rules must get right beyond test_every_rule.py, and the engine that they run on."""
 
 import math
 
@@ -9,19 +9,16 @@ from onnx import helper
 import onnx_prism
 import prism_passes.rules  # noqa: F401
 from prism_passes.rewrite import rule as registry
-from prism_passes.rewrite.rule import all_rules, decomposition
-from prism_passes.rewrite.trace import op
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import op
 from support import (
     assert_close,
     assert_same_outputs,
-    data_of,
     declare,
     model_of,
-    onnx_cases,
     operators_in,
     parse,
     run_onnxruntime,
-    run_reference,
 )
 
 
@@ -29,34 +26,6 @@ def single_node(kind, feeds, opset=18, **attributes):
     inputs = [declare(name, x.dtype, [None] * x.ndim) for name, x in feeds.items()]
     output = declare("y", next(iter(feeds.values())).dtype, None)
     return model_of([helper.make_node(kind, list(feeds), ["y"], **attributes)], inputs, [output], opset)
-
-
-def samples(rule):
-    """ONNX's node tests, and for the opsets that those no longer cover, onnxruntime's results."""
-    for case in onnx_cases().values():
-        node, *others = case.model.graph.node
-        if node.op_type == rule.kind and not others and case.model.opset_import[0].version in rule.binding.opsets:
-            is_training = any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
-            if not is_training and "small_loss" not in case.name:  # refused; and tested with the loss
-                yield case.model, *data_of(case), case.rtol, case.atol
-    if rule.kind in ("Softmax", "LogSoftmax"):
-        feeds = {"x": np.random.default_rng(0).normal(0, 50, (2, 3, 4)).astype("f4")}
-        for axis in 0, 1, -1:
-            model = single_node(rule.kind, feeds, rule.binding.opsets[-1] - 1, axis=axis)
-            yield model, feeds, run_onnxruntime(model, feeds), 1e-5, 1e-6
-
-
-@pytest.mark.parametrize("rule", all_rules(), ids=str)
-def test_rule(rule):
-    cases = list(samples(rule))
-    assert cases, "no sample reaches this rule"
-    for model, feeds, expected, rtol, atol in cases:
-        decomposed = onnx_prism.decompose(model, ops=[rule.kind], loss_form=rule.loss_form)
-        assert rule.kind not in operators_in(decomposed)
-        outputs = [np.asarray(output) for output in run_reference(decomposed, feeds)]
-        assert [(x.dtype, x.shape) for x in outputs] == [(x.dtype, x.shape) for x in expected]
-        for actual, wanted in zip(outputs, expected, strict=True):
-            assert_close(actual, wanted, rtol=2**-6 if wanted.dtype.name == "bfloat16" else rtol, atol=atol)
 
 
 @pytest.mark.parametrize(

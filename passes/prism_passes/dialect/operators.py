@@ -100,6 +100,13 @@ class Operator:
             return False
         return bool(history(self.kind, self.domain))
 
+    @property
+    def standardized(self) -> "Operator":
+        """Itself, or the standard's operator that onnxruntime had ahead of its time."""
+        if self.schema is None and self.kind in _EARLY_IN_ONNXRUNTIME and not self.domain:
+            return operator(self.kind, "", history(self.kind)[0].since_version)
+        return self
+
     def is_later_default(self, attribute: AttributeProto) -> bool:
         """Whether the attribute only joined the operator in a later opset, and has its default value."""
         if self.schema is None or attribute.name in self.attribute_schemas:

@@ -82,6 +82,8 @@ class Program:
         self.weights: list[Weight] = []
         self.names: dict[Value, str] = {}
         self.frozen_inputs: list[str] = []
+        self.is_retargeted = False
+        """Whether the opset was chosen, so that the IR version and the imports should follow it."""
         self.warnings: list[Diagnostic] = []
         self._nodes: dict[int, Node] = {}
         self._types: dict[str, ir.Type] = {}
@@ -224,6 +226,20 @@ class Function:
         self.result_names: list[str] = []
         self.dim_names: dict[str, dict[int, str]] = {}
         """Symbolic dimensions, by the name of an input or output and by axis."""
+
+    def add_argument(self, spelling: str, name: str) -> Value:
+        argument = self.body.block.add_argument(self.program.mlir_type(spelling), self.operation.location)
+        self.program.names[argument] = name
+        return argument
+
+    def add_result(self, value: Value, name: str) -> None:
+        old = self.body.terminator
+        assert old is not None
+        point = ir.InsertionPoint(old.operation)
+        ir.Operation.create(old.dialect_name, operands=[*old.operands, value], loc=old.operation.location, ip=point)
+        old.erase()
+        self.result_names = [*self.result_names, name]
+        self.program.names.setdefault(value, name)
 
     @property
     def symbol(self) -> str:

@@ -121,9 +121,9 @@ def _write_signature(function: Function) -> None:
     program, named = function.program, function.operation.attributes
     arguments, results = function.body.arguments, function.body.results
     signature = ir.FunctionType.get([value.type for value in arguments], [value.type for value in results])
-    is_from_text = "function_type" in named
+    old = named["function_type"].value if "function_type" in named else None
     named["function_type"] = ir.TypeAttr.get(signature)
-    if is_from_text:
+    if old is not None and (len(old.inputs), len(old.results)) == (len(arguments), len(results)):
         return
 
     def describe(name: str, spelling: str) -> ir.Attribute:

@@ -96,6 +96,10 @@ class TensorType:
     def rank(self) -> int | None:
         return None if self.shape is None else len(self.shape)
 
+    @property
+    def is_static(self) -> bool:
+        return self.shape is not None and None not in self.shape
+
     def size(self, axis: int) -> int | None:
         return self.shape[axis] if self.shape is not None and -len(self.shape) <= axis < len(self.shape) else None
 

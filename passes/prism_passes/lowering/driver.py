@@ -8,6 +8,7 @@ from iree.compiler.version import VERSION as IREE_VERSION
 import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
 from prism_passes.codegen.scalars import quoted
 from prism_passes.dialect import types
+from prism_passes.dialect.operators import NEWEST_OPSET
 from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
 from prism_passes.dialect.types import Array
 from prism_passes.dialect.verifier import verify
@@ -59,7 +60,7 @@ class _Lowering:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._f = Function()
-        self._planner = Planner(Lowerable())
+        self._planner = Planner(Lowerable(), NEWEST_OPSET)
         self._named_sizes: dict[str, Dim] = {}
 
     def run(self) -> Lowered:

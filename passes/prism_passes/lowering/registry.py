@@ -36,6 +36,12 @@ def lowered_kinds() -> list[str]:
 
 
 class Lowerable:
+    def lists(self, operator: Operator) -> bool:
+        return lowering_for(operator) is not None
+
+    def cost(self, call: Call) -> float:
+        return 1
+
     def may_object(self, operator: Operator) -> bool:
         return lowering_for(operator) is None
 

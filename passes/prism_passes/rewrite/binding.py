@@ -13,34 +13,41 @@ from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators
 from prism_passes.dialect.types import Array
+from prism_passes.errors import Refusal, suggestion
 from prism_passes.rewrite.call import Call
 
 T = TypeVar("T")
 
 OLDEST_OPSET = 7
 """Before it, broadcasting was an attribute."""
-_WANTED = "wanted"
+_ABOUT_THE_CALL: dict[str, Callable[[Call], Any]] = {
+    "wanted": lambda call: call.wanted,
+    "opset": lambda call: call.operator.opset,
+}
 
 
 class Binding:
     """Checks a function against its operator's schemas, and turns a call into its arguments.
 
-    A keyword `wanted` receives, for each output, whether it exists.
+    A keyword `wanted` receives, for each output, whether it exists; and `opset` the opset of the call.
     """
 
     def __init__(self, function: Callable[..., Any], kind: str, since: int, until: int) -> None:
         self.function = function
         self.opsets = range(since, until + 1)
-        covered = [schema for opset in self.opsets if (schema := operators.operator(kind, "", opset).schema)]
+        domain = operators.standard_domains().get(kind, "")
+        in_range = [schema for opset in self.opsets if (schema := operators.operator(kind, "", opset).schema)]
+        covered = operators.history(kind, domain) if domain else in_range
         if not covered:
-            raise TypeError(f"{function.__name__}: no operator {kind} in opsets {since} to {until}")
+            hint = suggestion(kind, operators.standard_domains()) or "; give the domain of an operator of your own"
+            raise TypeError(f"{function.__name__}: no operator {kind} in opsets {since} to {until}{hint}")
         self._inputs = covered[-1].inputs
         self._defaults = {name: a.default_value for schema in covered for name, a in schema.attributes.items()}
         parameters = inspect.signature(function).parameters.values()
         self._keywords = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
         if omitted := self._defaults.keys() - self._keywords - {parameter.name for parameter in self._inputs}:
             raise TypeError(f"{function.__name__} omits {kind}'s attributes {sorted(omitted)}")
-        if unknown := set(self._keywords) - self._defaults.keys() - {_WANTED}:
+        if unknown := set(self._keywords) - self._defaults.keys() - _ABOUT_THE_CALL.keys():
             raise TypeError(f"{function.__name__} takes {sorted(unknown)}, which {kind} does not have")
 
     def inputs(self, call: Call, given: Sequence[T | None], constant: Callable[[Array], T]) -> list[T | None]:
@@ -56,9 +63,43 @@ class Binding:
         return values
 
     def keywords(self, call: Call) -> dict[str, Any]:
-        return {name: call.wanted if name == _WANTED else self._attribute(call, name) for name in self._keywords}
+        return {
+            name: _ABOUT_THE_CALL[name](call) if name in _ABOUT_THE_CALL else self._attribute(call, name)
+            for name in self._keywords
+        }
 
     def _attribute(self, call: Call, name: str) -> Any:
         schema = call.operator.attribute_schemas.get(name)
         proto = call.attributes.get(name, schema.default_value if schema else self._defaults[name])
         return None if proto.type == AttributeProto.UNDEFINED else attributes.python_value(proto)
+
+
+class PrivateBinding:
+    """For an operator without a schema, the function's signature is one: what has no default is required."""
+
+    opsets = range(1, operators.NEWEST_OPSET + 1)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        parameters = inspect.signature(function).parameters.values()
+        self._inputs = [parameter for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+        self._is_variadic = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
+        self.defaults = {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}
+
+    def inputs(self, call: Call, given: Sequence[T | None], constant: Callable[[Array], T]) -> list[T | None]:
+        if len(given) > len(self._inputs) and not self._is_variadic:
+            raise Refusal(f"it has {len(given)} inputs, and its rule knows {len(self._inputs)}")
+        values = [*given, *[None] * (len(self._inputs) - len(given))]
+        for parameter, value in zip(self._inputs, values, strict=False):
+            if value is None and parameter.default is parameter.empty:
+                raise Refusal(f"it lacks its input '{parameter.name}'")
+        return values
+
+    def keywords(self, call: Call) -> dict[str, Any]:
+        if unknown := sorted(call.attributes.keys() - self.defaults.keys()):
+            raise Refusal(f"its rule does not know the attribute '{unknown[0]}'")
+        values = self.defaults | {name: attributes.python_value(proto) for name, proto in call.attributes.items()}
+        values |= {name: about(call) for name, about in _ABOUT_THE_CALL.items() if name in values}
+        if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
+            raise Refusal(f"it needs the attribute '{missing[0]}'")
+        return values

@@ -1,8 +1,8 @@
 """A call: one use of an operator, reduced to what a rule may depend on, so that equal calls are planned once."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import onnx
@@ -23,12 +23,13 @@ class Operand:
     type: TensorType
     contents: bytes | None = None
     is_constant: bool = False
+    """Also true of a constant that is too large for its contents to be part of the call."""
 
     @classmethod
-    def of(cls, tensor_type: TensorType, constant: Array | None) -> "Operand":
+    def of(cls, tensor_type: TensorType, constant: Array | None, *, is_constant: bool = False) -> "Operand":
         if constant is None or constant.size > _LARGEST_VISIBLE_CONSTANT or constant.dtype == object:
-            return cls(tensor_type)
-        return cls(TensorType.of_array(constant), constant.tobytes())
+            return cls(tensor_type, None, is_constant or constant is not None)
+        return cls(TensorType.of_array(constant), constant.tobytes(), True)
 
     @property
     def constant(self) -> Array | None:
@@ -54,14 +55,20 @@ class Call:
         wanted: Iterable[bool],
     ) -> "Call":
         serialized = tuple(sorted(proto.SerializeToString() for proto in attributes))
-        return cls(operator, serialized, tuple(operands), tuple(wanted))
+        return cls(operator.standardized, serialized, tuple(operands), tuple(wanted))
 
     @classmethod
-    def of_node(cls, node: Node) -> "Call":
+    def of_node(cls, node: Node, known: Mapping[Value, Array] | None = None) -> "Call":
+        """Values in `known` count as constants."""
         if node.regions:
             raise Refusal("it has subgraphs")
-        operands = [None if value is None else _operand(node, index, value) for index, value in enumerate(node.inputs)]
+        operands = [None if x is None else _operand(node, index, x, known or {}) for index, x in enumerate(node.inputs)]
         return cls.of(node.operator, node.attributes.values(), operands, (out is not None for out in node.outputs))
+
+    @classmethod
+    def of_constant(cls, array: Array, opset: int) -> "Call":
+        value = helper.make_attribute("value", numpy_helper.from_array(array))
+        return cls.of(operators.operator("Constant", "", opset), [value], [], [True])
 
     @cached_property
     def attributes(self) -> dict[str, AttributeProto]:
@@ -76,6 +83,12 @@ class Call:
 
     def result_types(self) -> list[TensorType | None]:
         """The type of each output that exists. Refuses a call that is not valid ONNX."""
+        inferred = _inference(self)
+        if isinstance(inferred, str):
+            raise Refusal(inferred)
+        return list(inferred)
+
+    def _infer(self) -> list[TensorType | None]:
         operator = self.operator
         if operator.schema is None:
             raise Refusal(f"opset {operator.opset} has no {operator}")
@@ -97,10 +110,22 @@ class Call:
             )
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise Refusal(f"{operator}: {first_line(error)}") from None
-        return [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
+        results = [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
+        outputs = [str(result) if result else spelling for result, spelling in zip(results, outputs, strict=True)]
+        if problem := next(type_problems(operator.schema, inputs, outputs), None):
+            raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
+        return results
 
 
-def _operand(node: Node, index: int, value: Value) -> Operand:
+@lru_cache(maxsize=16384)
+def _inference(call: Call) -> list[TensorType | None] | str:
+    try:
+        return call._infer()
+    except Refusal as refusal:
+        return str(refusal)
+
+
+def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array]) -> Operand:
     program = node.program
     tensor_type = program.tensor_type(value)
     if tensor_type is None and program.spelling(value) == types.UNKNOWN:
@@ -108,7 +133,10 @@ def _operand(node: Node, index: int, value: Value) -> Operand:
     if tensor_type is None:
         name = f"'{program.names[value]}'" if value in program.names else str(index)
         raise Refusal(f"input {name} is not known to be a tensor of some type; declare it in the graph's value_info")
-    return Operand.of(tensor_type, program.constant(value))
+    producer = program.producer(value)
+    if producer is not None and producer.is_a("Constant"):
+        return Operand.of(tensor_type, producer.constant, is_constant=True)
+    return Operand.of(tensor_type, known.get(value))
 
 
 def _type_from_siblings(node: Node, index: int) -> TensorType | None:

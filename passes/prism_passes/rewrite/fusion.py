@@ -18,7 +18,8 @@ from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.rule import rules_for
-from prism_passes.rewrite.trace import Step, Tensor, Trace
+from prism_passes.rewrite.tensor import Tensor
+from prism_passes.rewrite.trace import Step, Trace
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Fusion:
         for probes in itertools.product(*(dict.fromkeys([probe.past("Cast"), probe]) for probe in guess.inputs)):
             inputs = without_trailing_none(probe.value for probe in probes)
             for call in self._calls(program, inputs, guess.attributes):
-                for trace in _traces(call):
+                for trace in _traces(call, program.opsets.get("", 1)):
                     if outputs := _Matcher(program, trace, inputs).outputs(node.results[0]):
                         return Match(call, inputs, outputs)
         return None
@@ -121,10 +122,10 @@ def fusion(
     return register
 
 
-def _traces(call: Call) -> Iterator[Trace]:
+def _traces(call: Call, opset: int) -> Iterator[Trace]:
     for rule in rules_for(call.operator):
         try:
-            yield rule.trace(call)
+            yield rule.trace(call, opset)
         except Refusal:
             continue
 

@@ -1,38 +1,52 @@
 """The planner: the cheapest route from a call to operators that a target takes."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol, TypeVar
 
+from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.rule import Decomposition, rules_for
+from prism_passes.rewrite.restatement import Restatement, retypings
+from prism_passes.rewrite.rule import Decomposition, Rule, rules_for
 from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
-from prism_passes.rewrite.trace import Step, Tensor, Trace
+from prism_passes.rewrite.tensor import Tensor
+from prism_passes.rewrite.trace import Step, Trace
 
 T = TypeVar("T")
 
 _ASSUMED_DYNAMIC_SIZE = 64
 _ELEMENTS_WORTH_ONE_OPERATOR = 4096
+_MOST_CALLS_OF_ONE_OPERATOR_IN_A_CHAIN = 5
+_MOST_REASONS_SHOWN = 2
 
 
 class Target(Protocol):
+    def lists(self, operator: Operator) -> bool:
+        """Whether it takes at least some calls of the operator."""
+
     def may_object(self, operator: Operator) -> bool:
         """False if every call of the operator is taken, which spares its nodes the need for known types."""
 
     def objection(self, call: Call) -> str | None:
         """Why the call is not taken, or None if it is."""
 
+    def cost(self, call: Call) -> float:
+        """A factor on the usual cost of a call that is taken."""
+
 
 @dataclass(frozen=True)
 class Plan:
+    rule: Decomposition
     trace: Trace
     steps: Sequence[Step]
     subplans: Mapping[Step, "Plan"]
     """For each step that the target does not take."""
     cost: float
+    caveats: tuple[str, ...]
+    """What the route assumes, and where it approximates."""
 
     def run(
         self, inputs: Sequence[T | None], emit: Callable[[Step, list[T | None]], Sequence[T | None]]
@@ -45,70 +59,155 @@ class Plan:
             values.update(zip(step.outputs, results, strict=False))
         return [None if tensor is None else values[tensor] for tensor in self.trace.outputs]
 
+    def final_steps(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield from self.subplans[step].final_steps() if step in self.subplans else [step]
+
+    def route(self) -> list[str]:
+        """The rules that it applies, in order of first use."""
+        inner = [name for plan in self.subplans.values() for name in plan.route()]
+        return list(dict.fromkeys(inner if isinstance(self.rule, Restatement) else [str(self.rule), *inner]))
+
 
 def can_decompose(operator: Operator) -> bool:
-    return bool(rules_for(operator)) or has_standard_body(operator)
+    newest = operators.operator(operator.kind, operator.domain, operators.NEWEST_OPSET)
+    return any(rules_for(version) or has_standard_body(version) for version in (operator, newest))
+
+
+class _Circular(Refusal):
+    """A route that fails only because it leads back to a call that is still being planned."""
 
 
 class Planner:
-    def __init__(self, target: Target, loss_form: str | None = None) -> None:
+    def __init__(self, target: Target, opset: int, loss_form: str | None = None, *, approximate: bool = False) -> None:
         self._target = target
+        self._opset = opset
         self._loss_form = loss_form
-        self._solved: dict[Call, Plan | Refusal] = {}
-        self._unfinished: set[Call] = set()
-        self._cycles_cut = 0
+        self._approximate = approximate
+        self._solved: dict[Call, Plan] = {}
+        self._failed: dict[Call, Refusal] = {}
+        self._unfinished: list[Call] = []
+
+    def objection(self, call: Call) -> str | None:
+        """Why the call cannot stay: the opset lacks it, or the target does not take it."""
+        operator = call.operator
+        if operator.domain or operator.schema is None or operator.opset == self._opset:
+            return self._target.objection(call)
+        wanted = operators.operator(operator.kind, "", self._opset)
+        if wanted.schema is operator.schema:
+            return self._target.objection(replace(call, operator=wanted))
+        return f"is {'different' if wanted.schema else 'not'} in opset {self._opset}"
 
     def plan(self, call: Call) -> Plan:
-        """Raises `Refusal` with what blocks each rule."""
-        if call in self._unfinished:
-            self._cycles_cut += 1
-            raise Refusal("its rules lead back to it")
-        outcome = self._solved.get(call)
-        if outcome is None:
-            cycles_before = self._cycles_cut
-            self._unfinished.add(call)
+        """Raises `Refusal` with what blocks the rules."""
+        if call in self._solved:
+            return self._solved[call]
+        if call in self._failed:
+            raise type(self._failed[call])(*self._failed[call].args)
+        same_operator = [other for other in self._unfinished if other.operator.kind == call.operator.kind]
+        if call in same_operator or len(same_operator) >= _MOST_CALLS_OF_ONE_OPERATOR_IN_A_CHAIN:
+            raise _Circular("its rules lead back to it")
+        failed_before = len(self._failed)
+        self._unfinished.append(call)
+        try:
             outcome = self._search(call)
-            self._unfinished.remove(call)
-            # An answer that a cycle cut short holds only under the calls that were unfinished then.
-            if self._cycles_cut == cycles_before or not self._unfinished:
-                self._solved[call] = outcome
-        if isinstance(outcome, Refusal):
-            raise Refusal(*outcome.args)
-        return outcome
+        finally:
+            self._unfinished.pop()
+        if isinstance(outcome, Plan) or not self._unfinished:
+            # What failed while this call was unfinished may have failed only for that.
+            while len(self._failed) > failed_before:
+                self._failed.popitem()
+        if isinstance(outcome, Plan):
+            self._solved[call] = outcome
+            return outcome
+        self._failed[call] = outcome
+        raise type(outcome)(*outcome.args)
 
-    def _search(self, call: Call) -> Plan | Refusal:
-        own = rules_for(call.operator)
-        rules: list[Decomposition] = [r for r in own if not self._loss_form or r.loss_form in (None, self._loss_form)]
-        # An operator has rules of its own when the standard's body is unstable, so that is never a second choice.
-        if not own and has_standard_body(call.operator):
-            rules.append(StandardBody())
-        plans, reasons = [], []
-        for rule in rules:
-            try:
-                plans.append(self._follow(rule, call))
-            except Refusal as refusal:
-                reasons.append(str(refusal))
-        if plans:
-            return min(plans, key=lambda plan: plan.cost)
-        return Refusal("; or ".join(dict.fromkeys(reasons)) or "there is no rule for it")
-
-    def _follow(self, rule: Decomposition, call: Call) -> Plan:
-        trace = rule.trace(call)
+    def follow(self, rule: Decomposition, trace: Trace, bound: float = math.inf) -> Plan:
+        """Route each step of a trace that cannot stay. Gives up once the cost passes `bound`."""
         steps, subplans, cost = trace.live_steps(), {}, 0.0
+        caveats = [f"assumes that {condition}" for condition in trace.assumptions]
+        if isinstance(rule, Rule) and rule.error:
+            caveats.append(f"approximates {rule.kind}, with an error of {rule.error}")
         for step in steps:
-            if objection := self._target.objection(step.call):
+            if step.inputs and (objection := self.objection(step.call)):
                 try:
                     subplans[step] = self.plan(step.call)
                 except Refusal as refusal:
-                    raise Refusal(f"it needs {step.call.operator}, which {objection}, and {refusal}") from None
-            cost += subplans[step].cost if step in subplans else _cost(step)
-        return Plan(trace, steps, subplans, cost)
+                    needs = f"it needs {step.call.operator}, which {objection}"
+                    raise type(refusal)(
+                        refusal if isinstance(rule, Restatement) else f"{needs}, and {refusal}"
+                    ) from None
+                caveats += subplans[step].caveats
+            cost += subplans[step].cost if step in subplans else self._cost(step)
+            if cost > bound:
+                raise Refusal("it costs too much")
+        return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)))
+
+    def _search(self, call: Call) -> Plan | Refusal:
+        traces, refusals, best = [], [], None
+        for rule in self._candidates(call):
+            try:
+                traces.append((rule, self._trace(rule, call)))
+            except Refusal as refusal:
+                refusals += [] if isinstance(rule, Restatement) and rule.retyping else [refusal]
+        # The route that looks cheapest goes first, so that it bounds the others.
+        for rule, trace in sorted(traces, key=lambda pair: sum(map(_usual_cost, pair[1].live_steps()))):
+            try:
+                plan = self.follow(rule, trace, math.inf if best is None or best.caveats else best.cost)
+            except Refusal as refusal:
+                refusals.insert(0, refusal)
+                continue
+            if best is None or (len(plan.caveats), plan.cost) < (len(best.caveats), best.cost):
+                best = plan
+        return best or _most_telling(refusals)
+
+    def _candidates(self, call: Call) -> Iterator[Decomposition]:
+        operator, own = call.operator, rules_for(call.operator)
+        yield from (rule for rule in own if not self._loss_form or rule.loss_form in (None, self._loss_form))
+        if operator.schema is None or operator.domain:
+            return
+        newest = operators.operator(operator.kind, "", operators.NEWEST_OPSET)
+        wanted = operators.operator(operator.kind, "", self._opset)
+        if wanted.schema not in (None, operator.schema):
+            yield Restatement(self._opset)
+        # An operator has rules of its own when the standard's body is unstable, so that is never a second choice.
+        if set(rules_for(newest)) - set(own):
+            yield Restatement(operators.NEWEST_OPSET)
+        elif not own and has_standard_body(operator):
+            yield StandardBody()
+        elif not own and has_standard_body(newest):
+            yield Restatement(operators.NEWEST_OPSET)
+        yield from (Restatement(self._opset, retyping) for retyping in retypings(call))
+
+    def _trace(self, rule: Decomposition, call: Call) -> Trace:
+        trace = rule.trace(call, self._opset)
+        if isinstance(rule, Rule) and rule.error and not self._approximate:
+            raise Refusal(f"it has only an approximation, with an error of {rule.error}; allow that with --approximate")
+        if isinstance(rule, Restatement) and rule.retyping:
+            (retyped,) = (step.call for step in trace.live_steps() if step.call.operator.kind == call.operator.kind)
+            if self.objection(retyped):
+                raise Refusal("a wider type does not help")
+        return trace
+
+    def _cost(self, step: Step) -> float:
+        return _usual_cost(step) * self._target.cost(step.call) if step.inputs else 0
 
 
-def _cost(step: Step) -> float:
+def _usual_cost(step: Step) -> float:
     """One for the operator, and more for each element it writes."""
     if not step.inputs:
         return 0
     shapes = [(None, None) if out.type.shape is None else out.type.shape for out in step.outputs if out is not None]
     elements = sum(math.prod(_ASSUMED_DYNAMIC_SIZE if size is None else size for size in shape) for shape in shapes)
     return 1 + elements / _ELEMENTS_WORTH_ONE_OPERATOR
+
+
+def _most_telling(refusals: Sequence[Refusal]) -> Refusal:
+    """A remedy says more than a dead end, and a dead end more than a circle."""
+    if not refusals:
+        return Refusal("there is no rule for it")
+    dead_ends = [refusal for refusal in refusals if not isinstance(refusal, _Circular)]
+    reasons = sorted(dict.fromkeys(map(str, dead_ends or refusals)), key=lambda text: ("--" not in text, len(text)))
+    shown = [reason for reason in reasons[:_MOST_REASONS_SHOWN] if reason is reasons[0] or "it needs" not in reason]
+    return (Refusal if dead_ends else _Circular)("; or ".join(shown))

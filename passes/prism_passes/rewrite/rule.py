@@ -4,34 +4,58 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from prism_passes.dialect import operators
+from prism_passes.dialect import operators, types
 from prism_passes.dialect.operators import Operator
-from prism_passes.rewrite.binding import OLDEST_OPSET, Binding
+from prism_passes.dialect.types import TensorType
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.binding import OLDEST_OPSET, Binding, PrivateBinding
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.trace import Tensor, Trace, widened
+from prism_passes.rewrite.tensor import Tensor, widened
+from prism_passes.rewrite.trace import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+MICROSOFT = "com.microsoft"
+
 
 class Decomposition(Protocol):
-    def trace(self, call: Call) -> Trace:
-        """What replaces the call. Raises `Refusal` if this does not apply to it."""
+    def trace(self, call: Call, opset: int) -> Trace:
+        """What replaces the call, in this opset. Raises `Refusal` if this does not apply to it."""
 
 
 @dataclass(frozen=True)
 class Rule:
     kind: str
-    binding: Binding
+    domains: tuple[str, ...] | None
+    """None for an operator of the standard."""
+    binding: Binding | PrivateBinding
     widen: bool
     loss_form: str | None
+    error: str | None
 
-    def trace(self, call: Call) -> Trace:
-        result_types = call.result_types()
-        trace = Trace(call.operator.opset, call.operands)
-        inputs = self.binding.inputs(call, trace.inputs, trace.constant)
-        returned = self.binding.function(*(widened(inputs) if self.widen else inputs), **self.binding.keywords(call))
-        trace.finish([returned] if isinstance(returned, Tensor) else returned, result_types, call.wanted)
+    def covers(self, operator: Operator) -> bool:
+        if self.domains is not None:
+            return operator.domain in self.domains and not operator.is_standard
+        return operator.schema is not None and (operator.domain != "" or operator.opset in self.binding.opsets)
+
+    def trace(self, call: Call, opset: int) -> Trace:
+        result_types = None if self.domains else call.result_types()
+        with Trace(opset, call.operands).active() as trace:
+            inputs = self.binding.inputs(call, trace.inputs, trace.constant)
+            arguments = widened(inputs) if self.widen else inputs
+            returned = self.binding.function(*arguments, **self.binding.keywords(call))
+            results = [returned] if isinstance(returned, Tensor) else list(returned)
+            trace.finish(results, result_types or self._private_types(inputs, results, call), call.wanted)
         return trace
+
+    def _private_types(
+        self, inputs: Sequence[Tensor | None], results: Sequence[Tensor | None], call: Call
+    ) -> list[TensorType | None]:
+        """Without a schema, widening is undone by giving float32 results the type of the first float input."""
+        first = next((x.dtype for x in inputs if x is not None and x.dtype in types.FLOATS), None)
+        narrow = TensorType(first) if self.widen and first is not None and first in types.HALVES else None
+        padded = [*results, *[None] * len(call.wanted)]
+        return [narrow if result is not None and result.dtype == types.FLOAT32 else None for result in padded]
 
     def __str__(self) -> str:
         return f"{self.kind}.{self.binding.function.__name__}"
@@ -43,27 +67,42 @@ _RULES: dict[str, list[Rule]] = {}
 def decomposition(
     kind: str,
     *,
+    domain: str | Sequence[str] | None = None,
     since: int = OLDEST_OPSET,
     until: int = operators.NEWEST_OPSET,
     widen: bool = False,
+    error: str | None = None,
     loss_form: str | None = None,
 ) -> Callable[[F], F]:
     """Register a function as one way to compute an operator from others.
 
+    `domain` is for an operator outside the standard, whose inputs and attributes are then the function's parameters.
     With `widen`, half-precision inputs arrive as float32. Results are cast to the types that the operator returns.
+    `error` states the error of an approximation, which is used only on request.
     """
+    domains = None if domain is None else (domain,) if isinstance(domain, str) else tuple(domain)
 
     def register(function: F) -> F:
-        _RULES.setdefault(kind, []).append(Rule(kind, Binding(function, kind, since, until), widen, loss_form))
+        binding = PrivateBinding(function) if domains else Binding(function, kind, since, until)
+        _RULES.setdefault(kind, []).append(Rule(kind, domains, binding, widen, loss_form, error))
         return function
 
     return register
 
 
 def rules_for(operator: Operator) -> Sequence[Rule]:
-    rules = _RULES.get(operator.kind, []) if operator.domain == "" and operator.schema else []
-    return [rule for rule in rules if operator.opset in rule.binding.opsets]
+    return [rule for rule in _RULES.get(operator.kind, []) if rule.covers(operator)]
 
 
 def all_rules() -> list[Rule]:
     return [rule for rules in _RULES.values() for rule in rules]
+
+
+def traced_result_types(call: Call) -> list[TensorType | None]:
+    """The types that the operator's rules give its outputs, for when there is no schema to infer them."""
+    for rule in rules_for(call.operator):
+        try:
+            return [None if x is None else x.type for x in rule.trace(call, operators.NEWEST_OPSET).outputs]
+        except Refusal:
+            continue
+    return [None] * len(call.wanted)

@@ -8,7 +8,8 @@ from prism_passes.dialect import attributes
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Refusal, first_line
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.trace import Tensor, Trace, widened
+from prism_passes.rewrite.tensor import Tensor, widened
+from prism_passes.rewrite.trace import Trace
 
 
 def has_standard_body(operator: Operator) -> bool:
@@ -26,9 +27,16 @@ def _body_version(operator: Operator) -> int | None:
 class StandardBody:
     """Half precision is widened: the bodies round after every step."""
 
-    def trace(self, call: Call) -> Trace:
+    def trace(self, call: Call, opset: int) -> Trace:
+        with Trace(opset, call.operands).active() as trace:
+            self._expand(call, trace)
+        return trace
+
+    def __str__(self) -> str:
+        return "the standard's body"
+
+    def _expand(self, call: Call, trace: Trace) -> None:
         result_types = call.result_types()
-        trace = Trace(call.operator.opset, call.operands)
         wide = widened(trace.inputs)
         body = _body(dataclasses.replace(call, operands=tuple(None if x is None else Operand(x.type) for x in wide)))
         values: dict[str, Tensor | None] = dict(zip(body.input, wide, strict=False))
@@ -43,7 +51,6 @@ class StandardBody:
             outputs = trace.emit(node.op_type, inputs, protos, [bool(name) for name in node.output])
             values.update(zip(node.output, outputs, strict=True))
         trace.finish([values.get(name) for name in body.output], result_types, call.wanted)
-        return trace
 
 
 def _body(call: Call) -> FunctionProto:

@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from prism_passes.dialect import attributes, operators, types
-from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import without_trailing_none
-from prism_passes.dialect.types import Array, DType, TensorType
+from prism_passes.dialect import operators, types
+from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
+from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.tensor import ACTIVE_TRACE, Tensor
+from prism_passes.rewrite.versions import Invocation
 
-Axes: TypeAlias = "int | Sequence[int] | None"
-Like: TypeAlias = "Tensor | float"
+_LARGEST_FOLDED_CONSTANT = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,11 +29,22 @@ class Step:
 
 
 class Trace:
+    """Operators are recorded in the trace's opset, or else in the newest, from which the planner has to route them."""
+
     def __init__(self, opset: int, operands: Sequence[Operand | None]) -> None:
         self.opset = opset
-        self.inputs = [Tensor(self, operand.type, operand.constant) if operand else None for operand in operands]
+        self.inputs = [Tensor(x.type, x.constant, is_constant=x.is_constant) if x else None for x in operands]
         self.outputs: list[Tensor | None] = []
+        self.assumptions: list[str] = []
         self._steps: dict[tuple[Call, tuple[Tensor | None, ...]], Step] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Trace]:
+        token = ACTIVE_TRACE.set(self)
+        try:
+            yield self
+        finally:
+            ACTIVE_TRACE.reset(token)
 
     def finish(
         self, results: Sequence[Tensor | None], result_types: Sequence[TensorType | None], wanted: Sequence[bool]
@@ -55,165 +66,73 @@ class Trace:
         return steps[::-1]
 
     def constant(self, array: Array) -> Tensor:
-        (tensor,) = self.emit("Constant", [], {"value": array})
+        call = Call.of_constant(array, self.opset)
+        if (call, ()) not in self._steps:
+            self._record(call, (), [Tensor(TensorType.of_array(array), array)])
+        (tensor,) = self._steps[call, ()].outputs
         assert tensor is not None
-        tensor.constant = array
         return tensor
 
     def emit(
         self, kind: str, arguments: Sequence[Any], keywords: Mapping[str, Any], wanted: Sequence[bool] = (True,)
     ) -> Sequence[Tensor | None]:
-        """Record an operator, written as in the newest opset. Python values become constants or attributes."""
-        operator = operators.operator(kind, "", self.opset)
-        if operator.schema is None:
-            raise Refusal(f"opset {self.opset} has no {kind}")
-        given, protos = _sort_arguments(operator, arguments, keywords)
-        inputs = tuple(self._tensor(operator.schema, given, index) for index in range(len(given)))
-        operands = (None if tensor is None else Operand.of(tensor.type, tensor.constant) for tensor in inputs)
-        call = Call.of(operator, protos, operands, wanted)
+        """Record an operator, written as in the newest opset, or its value if that is known and small."""
+        invocation = Invocation.of(kind, arguments, keywords, wanted)
+        try:
+            call, inputs = self.spell(invocation, self.opset)
+        except Refusal:
+            call, inputs = self.spell(invocation, operators.NEWEST_OPSET)
+        if (folded := self._folded(call, inputs)) is not None:
+            return [self.constant(folded)]
+        return self.record(call, inputs)
+
+    def record(self, call: Call, inputs: tuple[Tensor | None, ...]) -> Sequence[Tensor | None]:
         if (call, inputs) not in self._steps:
             results = call.result_types()
-            if [result is not None for result in results] != list(wanted):
-                raise Refusal(f"the result of {kind} is not a tensor of a known type")
-            outputs = [Tensor(self, result) if result else None for result in results]
-            step = self._steps[call, inputs] = Step(call, inputs, outputs)
-            for output in outputs:
-                if output is not None:
-                    output.step = step
+            if [result is not None for result in results] != list(call.wanted):
+                raise Refusal(f"the result of {call.operator} is not a tensor of a known type")
+            self._record(call, inputs, [Tensor(result) if result else None for result in results])
         return self._steps[call, inputs].outputs
 
+    def _record(self, call: Call, inputs: tuple[Tensor | None, ...], outputs: Sequence[Tensor | None]) -> None:
+        step = self._steps[call, inputs] = Step(call, inputs, outputs)
+        for output in outputs:
+            if output is not None:
+                output.step = step
+
+    def spell(self, invocation: Invocation, opset: int) -> tuple[Call, tuple[Tensor | None, ...]]:
+        """Python values become constants or attributes. Refuses what the opset cannot say."""
+        operator = operators.operator(invocation.kind, "", opset)
+        given, protos = invocation.in_opset(operator)
+        assert operator.schema is not None
+        inputs = tuple(self._tensor(operator.schema, given, index) for index in range(len(given)))
+        operands = (None if x is None else Operand.of(x.type, x.constant, is_constant=x.is_constant) for x in inputs)
+        call = Call.of(operator, protos, operands, invocation.wanted)
+        call.result_types()
+        return call, inputs
+
+    def _folded(self, call: Call, inputs: Sequence[Tensor | None]) -> Array | None:
+        # A fusion finds the constant that a rule was given only behind the Cast that widens it.
+        if call.operator.kind == "Cast" and (x := inputs[0]) is not None and x.step is None and x.dtype in types.HALVES:
+            return None
+        return evaluation.evaluate(call, [None if x is None else x.constant for x in inputs], _LARGEST_FOLDED_CONSTANT)
+
     def _tensor(self, schema: OpSchema, given: Sequence[Any], index: int) -> Tensor | None:
+        """A Python value takes the type of the inputs that it must agree with."""
         value = given[index]
         if value is None or isinstance(value, Tensor):
             return value
         parameters = [operators.parameter_at(schema.inputs, position) for position in range(len(given))]
         groups = [parameter.type_str if parameter else None for parameter in parameters]
         siblings = [x for x, group in zip(given, groups, strict=True) if group == groups[index] and hasattr(x, "dtype")]
-        return self.constant(np.array(value, siblings[0].dtype if siblings else None))
+        siblings.sort(key=lambda sibling: not isinstance(sibling, Tensor))
+        written = np.array(value)
+        dtype = siblings[0].dtype if siblings else _ONLY_TYPES.get(groups[index], written.dtype)
+        with np.errstate(all="ignore"):
+            array = written.astype(dtype)
+        if dtype.kind in "biu" and not np.array_equal(array, written):
+            raise Refusal(f"{value} is not a value of {dtype}")
+        return self.constant(array)
 
 
-def _sort_arguments(
-    operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[list[Any], list[AttributeProto]]:
-    """Place each argument where this opset wants it: among the inputs, or among the attributes."""
-    assert operator.schema is not None
-    newest = operators.history(operator.kind)[-1]
-    names = [parameter.name for parameter in operator.schema.inputs]
-    count = len(arguments) if operators.is_variadic(operator.schema.inputs) else len(names)
-    inputs = [*arguments[:count], *[None] * (count - len(arguments))]
-    named = {newest.inputs[index].name: arguments[index] for index in range(count, len(arguments))} | dict(keywords)
-    protos = []
-    for name, value in named.items():
-        if value is None:
-            continue
-        if name in names:
-            inputs[names.index(name)] = attributes.python_value(value) if isinstance(value, AttributeProto) else value
-            continue
-        schema = operator.attribute_schemas.get(name) or newest.attributes.get(name)
-        if schema is None:
-            raise Refusal(f"{operator} has no '{name}' in opset {operator.opset}")
-        if isinstance(value, Tensor):
-            value = value.known(f"{operator}'s {name} in opset {operator.opset}")
-        proto = (
-            value
-            if isinstance(value, AttributeProto)
-            else attributes.from_python(name, value, operators.kind_of(schema))
-        )
-        if name in operator.attribute_schemas:
-            protos.append(proto)
-        elif not operator.is_later_default(proto):
-            raise Refusal(f"{operator} has no '{name}' in opset {operator.opset}")
-    return without_trailing_none(inputs), protos
-
-
-def widened(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.cast(types.widened(tensor.dtype)) for tensor in tensors]
-
-
-class _Operators:
-    """`op.Gather(data, indices, axis=0)` records an operator with one output."""
-
-    def __getattr__(self, kind: str) -> Callable[..., Tensor]:
-        def emit(*arguments: Any, **keywords: Any) -> Tensor:
-            trace = next(argument.trace for argument in arguments if isinstance(argument, Tensor))
-            (output,) = trace.emit(kind, arguments, keywords)
-            assert output is not None
-            return output
-
-        return emit
-
-
-op = _Operators()
-
-
-def _binary(kind: str, *, swapped: bool = False) -> Callable[[Tensor, Like], Tensor]:
-    return lambda this, other: getattr(op, kind)(*((other, this) if swapped else (this, other)))
-
-
-class Tensor:
-    """A value inside a rule. A rule may branch on its type, but not on what is known only at run time."""
-
-    def __init__(self, trace: Trace, tensor_type: TensorType, constant: Array | None = None) -> None:
-        self.trace = trace
-        self.type = tensor_type
-        self.constant = constant
-        self.step: Step | None = None
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def rank(self) -> int:
-        if self.type.rank is None:
-            raise Refusal("the rank of its input is unknown; declare a shape in the graph's inputs or value_info")
-        return self.type.rank
-
-    def known(self, what: str) -> Any:
-        if self.constant is None:
-            raise Refusal(f"{what} must be a constant")
-        return self.constant.tolist()
-
-    def size(self, axis: int) -> Tensor:
-        """The length of an axis, as an int64 scalar: a constant if it is static."""
-        static = self.type.size(axis)
-        return op.Gather(op.Shape(self), axis) if static is None else self.trace.constant(np.array(static, np.int64))
-
-    def cast(self, dtype: DType) -> Tensor:
-        return self if dtype == self.dtype else op.Cast(self, to=types.code_of(dtype))
-
-    def sum(self, axes: Axes = None, *, keepdims: bool = True) -> Tensor:
-        return self._reduce("ReduceSum", axes, keepdims)
-
-    def mean(self, axes: Axes = None, *, keepdims: bool = True) -> Tensor:
-        return self._reduce("ReduceMean", axes, keepdims)
-
-    def max(self, axes: Axes = None, *, keepdims: bool = True) -> Tensor:
-        return self._reduce("ReduceMax", axes, keepdims)
-
-    def _reduce(self, kind: str, axes: Axes, keepdims: bool) -> Tensor:
-        result: Tensor = getattr(op, kind)(self, axes=[axes] if isinstance(axes, int) else axes, keepdims=int(keepdims))
-        return result
-
-    def log_softmax(self, axis: int) -> Tensor:
-        if self.trace.opset >= 13 or axis in (-1, self.rank - 1):
-            return op.LogSoftmax(self, axis=axis)
-        # Before opset 13, LogSoftmax also spans every later axis.
-        swap = list(range(self.rank))
-        swap[axis], swap[-1] = swap[-1], swap[axis]
-        return op.Transpose(op.LogSoftmax(op.Transpose(self, perm=swap), axis=self.rank - 1), perm=swap)
-
-    def __neg__(self) -> Tensor:
-        return op.Neg(self)
-
-    def __invert__(self) -> Tensor:
-        return op.Not(self)
-
-    def __bool__(self) -> bool:
-        raise Refusal("the rule branches on a value that is known only at run time")
-
-    __add__, __radd__ = _binary("Add"), _binary("Add", swapped=True)
-    __sub__, __rsub__ = _binary("Sub"), _binary("Sub", swapped=True)
-    __mul__, __rmul__ = _binary("Mul"), _binary("Mul", swapped=True)
-    __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", swapped=True)
-    __lt__, __gt__, __and__, __or__ = _binary("Less"), _binary("Greater"), _binary("And"), _binary("Or")
+_ONLY_TYPES: dict[str | None, types.DType] = {"tensor(float)": types.FLOAT32, "tensor(int64)": types.INT64}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.trace import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, op
 
 
 @decomposition("Softmax", since=13, widen=True)

@@ -6,23 +6,23 @@ import operator
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.trace import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, op
 
 
 @decomposition("Gemm", widen=True)
 def scaled_product_plus_bias(
-    a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int
+    a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int, opset: int
 ) -> Tensor:
     if a.dtype not in types.FLOATS and (alpha % 1 or beta % 1):
         raise Refusal("the standard does not say how a fractional alpha or beta rounds for integers")
-    product = op.MatMul(_transposed(a) if transA else a, _transposed(b) if transB else b)
+    product = op.MatMul(_transposed(a, opset) if transA else a, _transposed(b, opset) if transB else b)
     scaled = product if alpha == 1 else product * alpha
     return scaled if c is None or beta == 0 else scaled + (c if beta == 1 else c * beta)
 
 
-def _transposed(x: Tensor) -> Tensor:
-    rank = 2 if x.trace.opset < 29 else x.rank  # Gemm took only matrices until then
-    return x if rank < 2 else op.Transpose(x, perm=[*range(rank - 2), rank - 1, rank - 2])
+def _transposed(x: Tensor, opset: int) -> Tensor:
+    rank = 2 if opset < 29 else x.rank  # Gemm took only matrices until then
+    return x if rank < 2 else x.transpose([*range(rank - 2), -1, -2])
 
 
 @decomposition("Sum", widen=True)

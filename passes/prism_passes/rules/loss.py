@@ -11,7 +11,7 @@ import numpy as np
 from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.rewrite.fusion import Guess, Probe, fusion
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.trace import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, op
 
 CROSS_ENTROPY, LIKELIHOOD = LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 LOSS_FORMS = ("onehot", "gather")

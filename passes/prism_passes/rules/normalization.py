@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.trace import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, op
 
 
 def _standardize(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,13 +52,13 @@ def standardized_channels(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: fl
 
 @decomposition("GroupNormalization", since=18, widen=True)
 def standardized_groups(
-    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int, stash_type: int
+    x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int, stash_type: int, opset: int
 ) -> Tensor:
     shape = op.Shape(x)
     per_group = op.ReduceProd(op.Slice(shape, [1], [x.rank])) / num_groups
     groups = op.Reshape(x, op.Concat(op.Slice(shape, [0], [1]), [num_groups], per_group, axis=0), allowzero=1)
     standardized = _standardize(_at_least(groups, stash_type), [2], epsilon)[0].cast(x.dtype)
-    if x.trace.opset < 21:  # scale and bias were per group
+    if opset < 21:  # scale and bias were per group
         return op.Reshape(standardized * _per_channel(scale, groups) + _per_channel(bias, groups), shape, allowzero=1)
     return op.Reshape(standardized, shape, allowzero=1) * _per_channel(scale, x) + _per_channel(bias, x)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.trace import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, op
 
 
 def _reducer(kind: str, axes: Tensor | None, noop_with_empty_axes: int) -> Callable[[Tensor, int], Tensor]:

@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Hashable
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Graph, Node, Program
+from prism_passes.dialect.program import Graph, Node, Program, Value
 
 _RANDOM = (
     *("Bernoulli", "Dropout", "Multinomial"),
@@ -56,13 +56,16 @@ def remove_dead_code(program: Program) -> None:
                 node.erase()
 
 
-def erase_with_dead_producers(node: Node) -> None:
-    pending = [node]
+def erase_with_dead_producers(node: Node) -> list[Value]:
+    """Returns the values that are gone, which are good only for comparing."""
+    pending, gone = [node], []
     while pending:
         node = pending.pop()
         if _is_dead(node):
             pending += filter(None, map(node.program.producer, node.operands))
+            gone += node.results
             node.erase()
+    return gone
 
 
 def _is_dead(node: Node) -> bool:

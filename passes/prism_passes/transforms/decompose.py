@@ -1,113 +1,220 @@
-"""The decomposition pass: replace each node that a target does not take, by the planner's route."""
+"""The decomposition pass: what the options ask for, in which opset, and what came of it."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from os import PathLike
 
-from prism_passes.dialect import operators, types
-from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Node, Program, Value
+import prism_passes.rules  # noqa: F401  (registers the rules)
+from prism_passes.dialect import operators
+from prism_passes.dialect.operators import NEWEST_OPSET, Operator
+from prism_passes.dialect.program import Node, Program
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import ModelError, Refusal, UsageError, suggestion
+from prism_passes.errors import Diagnostic, ModelError, UsageError, suggestion
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.planner import Plan, Planner, Target
-from prism_passes.rewrite.trace import Step
+from prism_passes.rewrite.planner import Planner, Target, can_decompose
+from prism_passes.rewrite.rule import all_rules
 from prism_passes.rules.loss import LOSS_FORMS, LOSSES
-from prism_passes.transforms.local_functions import called_functions, specialize_functions
+from prism_passes.targets.files import load_target
+from prism_passes.targets.target import TargetFile
+from prism_passes.transforms import input_shapes
+from prism_passes.transforms.accumulators import expose_accumulators
+from prism_passes.transforms.legalize import Finding, Legalizer
+from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
+from prism_passes.transforms.propagation import Knowledge, propagate
 from prism_passes.transforms.shape_inference import infer_shapes
 
+OLDEST_TARGET_OPSET = 10
+_FIRST_OPSET_WITH_FUNCTIONS = 15
+_ROOMY_OPSET = 18
 
-class EverythingExcept:
-    """The target that takes all operators but some."""
 
-    def __init__(self, kinds: Collection[str]) -> None:
-        self._kinds = kinds
+class Without:
+    """The target that takes what another takes, or else everything, except for some operators."""
+
+    def __init__(self, names: Collection[str], base: Target | None = None) -> None:
+        self._names = names
+        self._base = base
+
+    def _removes(self, operator: Operator) -> bool:
+        return str(operator) in self._names or (operator.is_standard and operator.kind in self._names)
+
+    def lists(self, operator: Operator) -> bool:
+        return not self._removes(operator) and (self._base is None or self._base.lists(operator))
 
     def may_object(self, operator: Operator) -> bool:
-        return operator.kind in self._kinds and operator.is_standard
+        return self._removes(operator) or (self._base is not None and self._base.may_object(operator))
 
     def objection(self, call: Call) -> str | None:
-        return "is to be removed too" if self.may_object(call.operator) else None
+        if self._removes(call.operator):
+            return "is to be removed"
+        return self._base.objection(call) if self._base else None
+
+    def cost(self, call: Call) -> float:
+        return self._base.cost(call) if self._base else 1
 
 
-def decompose(program: Program, *, ops: Iterable[str] | None = None, loss_form: str | None = None) -> Counter[str]:
-    """Remove the operators named in `ops`, by default the two losses. Returns how many nodes of each were replaced."""
-    if loss_form not in (None, *LOSS_FORMS):
-        raise UsageError(f"the loss form is '{loss_form}', but must be {' or '.join(map(repr, LOSS_FORMS))}")
-    if ops is None:
-        _warn_about_private_operators(program)
-    kinds = set(LOSSES) if ops is None else _checked_kinds(ops)
-    return legalize(program, EverythingExcept(kinds), loss_form or "onehot")
+@dataclass(frozen=True)
+class Request:
+    """The options of `decompose`, checked."""
+
+    target: TargetFile | None = None
+    ops: frozenset[str] | None = None
+    opset: int | None = None
+    loss_form: str | None = None
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    approximate: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        *,
+        target: str | PathLike[str] | None = None,
+        ops: Iterable[str] | None = None,
+        opset: int | str | None = None,
+        loss_form: str | None = None,
+        input_shapes: Mapping[str, Sequence[int]] | None = None,
+        approximate: bool = False,
+    ) -> "Request":
+        if loss_form not in (None, *LOSS_FORMS):
+            raise UsageError(f"the loss form is '{loss_form}', but must be {' or '.join(map(repr, LOSS_FORMS))}")
+        file = None if target is None else load_target(target)
+        names = None if ops is None else _checked_names(ops)
+        return cls(file, names, _checked_opset(opset, file), loss_form, input_shapes or {}, approximate)
 
 
-def _checked_kinds(ops: Iterable[str]) -> set[str]:
-    kinds = {kind.strip() for kind in (ops.split(",") if isinstance(ops, str) else ops)}
-    if unknown := sorted(kinds - operators.standard_domains().keys()):
-        raise UsageError(
-            f"'{unknown[0]}' is not an ONNX operator{suggestion(unknown[0], operators.standard_domains())}"
-        )
-    # Whoever lacks the cross-entropy is not helped by the likelihood loss that it steps down to.
-    return kinds | set(LOSSES[1:]) if LOSSES[0] in kinds else kinds
+@dataclass
+class Outcome:
+    first_opset: int
+    opset: int
+    findings: list[Finding] = field(default_factory=list)
+    obstacles: list[Diagnostic] = field(default_factory=list)
+    """What blocks the model as a whole, rather than one node."""
+    inlined_functions: int = 0
+
+    @property
+    def blocked(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.blocker]
+
+    def raise_if_blocked(self, verb: str = "decomposed") -> None:
+        """Nodes from text are named one by one, at their lines. Others are counted, for each reason."""
+        groups: dict[object, list[Finding]] = {}
+        for finding in self.blocked:
+            groups.setdefault((finding.operator, finding.blocker, finding.node.place), []).append(finding)
+        diagnostics = list(self.obstacles)
+        for first, *others in groups.values():
+            why = "" if first.objection == "is to be removed" else f"it {first.objection}, and "
+            more = f" (and {len(others)} more like it)" if others else ""
+            diagnostics.append(first.node.diagnostic(f"cannot be {verb}: {why}{first.blocker}{more}"))
+        if diagnostics:
+            raise ModelError(*diagnostics)
+
+    def caveats(self) -> Counter[str]:
+        return Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
 
 
-def _warn_about_private_operators(program: Program) -> None:
+def decompose(program: Program, request: Request) -> Outcome:
+    outcome, legalizer = survey(program, request)
+    outcome.raise_if_blocked()
+    if legalizer is not None:
+        legalizer.apply(outcome.findings)
+    if request.opset or outcome.opset != outcome.first_opset:
+        program.is_retargeted = True
+        verify(program)
+    if request.target and not request.target.lists(program.operator("Constant")):
+        for node in program.walk():
+            node.is_initializer |= node.is_a("Constant") and "sparse_value" not in node.attributes
+    return outcome
+
+
+def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | None]:
+    """Prepare the program, and find a route for each node that needs one."""
+    file, first_opset = request.target, program.opsets.get("", 1)
+    opset = request.opset or (min(max(first_opset, file.opsets[0]), file.opsets[-1]) if file else first_opset)
+    outcome = Outcome(first_opset, opset)
+    loses_functions = bool(request.opset) and opset < _FIRST_OPSET_WITH_FUNCTIONS
+    if loses_functions or request.input_shapes or (file and not file.local_functions):
+        outcome.inlined_functions = sum(function.defines is not None for function in program.functions)
+        inline_functions(program)
+    target = Without(_names_to_remove(program, request), file)
+    expose_accumulators(program, target)
     callee = called_functions(program)
-    first_of_kind: dict[str, Node] = {}
-    for node in program.walk():
-        operator = node.operator
-        is_private = not operator.is_standard and (operator.domain == "" or operator.domain.startswith("com.microsoft"))
-        if is_private and not callee(node):
-            first_of_kind.setdefault(str(operator), node)
-    program.warnings += [
-        node.diagnostic("this operator is not in the standard and has no rule, so it stays", "warning")
-        for node in first_of_kind.values()
-    ]
 
-
-def legalize(program: Program, target: Target, loss_form: str | None) -> Counter[str]:
     def is_suspect(node: Node) -> bool:
-        return target.may_object(node.operator)
+        return not callee(node) and (opset != first_opset or target.may_object(node.operator))
 
-    if not any(map(is_suspect, program.walk())):
-        return Counter()
+    suspects = list(filter(is_suspect, program.walk()))
+    if not suspects and opset == first_opset and not request.input_shapes and not file:
+        return outcome, None
+    input_shapes.fix(program, request.input_shapes)
     infer_shapes(program)
     specialize_functions(program, is_suspect)
+    needs_only_types = not (file or request.opset) and all(n.operator.kind in LOSSES for n in suspects)
+    is_quick = needs_only_types and not request.input_shapes and all(n.operator.is_standard for n in program.walk())
+    knowledge = Knowledge(program) if is_quick else propagate(program)
     verify(program)  # again, now that the types are known
+    if request.input_shapes:
+        input_shapes.fold(program, knowledge)
 
-    planner = Planner(target, loss_form)
-    plans, failures = [], []
-    for node in filter(is_suspect, program.walk()):
-        try:
-            call = Call.of_node(node)
-            if target.objection(call):
-                plans.append((node, planner.plan(call)))
-        except Refusal as refusal:
-            failures.append(node.diagnostic(f"cannot be decomposed: {refusal}"))
-    if failures:
-        raise ModelError(*failures)
-    replaced = Counter(str(node.operator) for node, _ in plans)
-    for node, plan in plans:
-        _replace(node, plan)
-    return replaced
+    def attempt(opset: int) -> tuple[list[Finding], Legalizer]:
+        loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
+        planner = Planner(target, opset, loss_form, approximate=request.approximate)
+        legalizer = Legalizer(program, target, planner, opset, knowledge)
+        return legalizer.survey(), legalizer
+
+    outcome.findings, legalizer = attempt(opset)
+    # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
+    if outcome.blocked and file and not request.opset and opset < (newer := min(_ROOMY_OPSET, file.opsets[-1])):
+        findings, second = attempt(newer)
+        if not any(finding.blocker for finding in findings):
+            outcome.opset, outcome.findings, legalizer = newer, findings, second
+    if file and file.static_shapes:
+        outcome.obstacles = input_shapes.dynamic_sizes(program, file.name)
+    return outcome, legalizer
 
 
-def _replace(node: Node, plan: Plan) -> None:
-    program, builder = node.program, Builder(node)
-    prefix = node.name or program.names.get(node.results[0], "") if node.origin or node.name else ""
-    constants: dict[Call, Sequence[Value]] = {}
+def _names_to_remove(program: Program, request: Request) -> set[str]:
+    names = set(request.ops or ())
+    is_plain = request.ops is None and request.target is None
+    if request.ops is None and (request.loss_form or (is_plain and request.opset is None)):
+        names |= set(LOSSES)
+    if not is_plain:
+        return names
+    callee, without_rule = called_functions(program), dict[str, Node]()
+    for node in program.walk():
+        operator = node.operator
+        is_private = operator.domain in ("", "org.pytorch.aten") or operator.domain.startswith("com.microsoft")
+        if is_private and not operator.is_standard and not callee(node):
+            if can_decompose(operator.standardized):
+                names.add(str(operator))
+            else:
+                without_rule.setdefault(str(operator), node)
+    stays = "this operator is not in the standard and has no rule, so it stays"
+    program.warnings += [node.diagnostic(stays, "warning") for node in without_rule.values()]
+    return names
 
-    def emit(step: Step, inputs: list[Value | None]) -> Sequence[Value]:
-        call = step.call
-        if call in constants:
-            return constants[call]
-        result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
-        name = f"{prefix}/{call.operator.kind}" if prefix and step.inputs else ""
-        results = builder.add(call.operator, inputs, result_types, call.attributes.values(), name=name).results
-        if call.operator.kind == "Constant":
-            constants[call] = results
-        return results
 
-    for old, new in zip(node.outputs, plan.run(node.inputs, emit), strict=True):
-        if old is not None:
-            program.replace(old, new)
-    node.erase()
+def _checked_names(ops: Iterable[str]) -> frozenset[str]:
+    """A private operator may be named with its domain or without."""
+    spellings = {kind: {kind} for kind in operators.standard_domains()}
+    for rule in all_rules():
+        for domain in rule.domains or ():
+            name = str(operators.operator(rule.kind, domain, 1))
+            spellings.setdefault(name, set()).add(name)
+            spellings.setdefault(rule.kind, set()).add(name)
+    given = [name.strip() for name in (ops.split(",") if isinstance(ops, str) else ops)]
+    if unknown := [name for name in given if name not in spellings]:
+        raise UsageError(f"'{unknown[0]}' is not an ONNX operator{suggestion(unknown[0], spellings)}")
+    names = frozenset().union(*(spellings[name] for name in given))
+    # Whoever lacks the cross-entropy is not helped by the likelihood loss that it steps down to.
+    return names | set(LOSSES[1:]) if LOSSES[0] in names else names
+
+
+def _checked_opset(opset: int | str | None, file: TargetFile | None) -> int | None:
+    if opset is None:
+        return None
+    if not str(opset).isdecimal() or not OLDEST_TARGET_OPSET <= int(opset) <= NEWEST_OPSET:
+        raise UsageError(f"the opset is {opset!r}, but must be from {OLDEST_TARGET_OPSET} to {NEWEST_OPSET}")
+    if file and int(opset) not in file.opsets:
+        raise UsageError(f"the opset is {opset}, but {file.name} takes {file.opsets[0]} to {file.opsets[-1]}")
+    return int(opset)

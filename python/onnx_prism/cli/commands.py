@@ -1,11 +1,12 @@
 """What the subcommands of `onnx-prism` do. Results go to stdout, and messages to stderr."""
 
+import json
 import sys
 from argparse import Namespace
 from pathlib import Path
 
-from onnx_prism import api, model_files, npz, runtime
-from onnx_prism.cli.status import DONE
+from onnx_prism import api, model_files, npz, report, runtime
+from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
 from onnx_prism.runtime import Compiled
@@ -13,27 +14,57 @@ from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
 from prism_passes.errors import UsageError, printable
 from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms import input_shapes
 
 
 def decompose(options: Namespace) -> int:
     _check_options(options, writes_module=False)
-    source = Source.open(options.model)
+    request, source = _request(options), Source.open(options.model)
     program = source.program()
-    replaced = decomposition.decompose(program, ops=options.ops, loss_form=options.loss_form)
+    outcome = decomposition.decompose(program, request)
     for warning in program.warnings:
         print(warning, file=sys.stderr)
     result = source.export(program)
     if options.verify:
-        _verify(options, source, result, options.model)
+        _verify(options, _with_input_shapes(source, options), result, options.model)
     for warning in model_files.save(result, options.output):
         print(warning, file=sys.stderr)
-    summary = ", ".join(f"{count} {kind}" for kind, count in replaced.items()) or "nothing"
-    _say(f"decomposed {summary}; wrote {options.output}")
+    changes, *notes = report.summary(outcome)
+    _say(f"{changes}; wrote {options.output}")
+    for note in notes:
+        _say(f"note: {note}")
     return DONE
 
 
+def check(options: Namespace) -> int:
+    if options.target is None and options.opset is None:
+        raise UsageError("check needs --target or --opset")
+    request = _request(options)
+    program = Source.open(options.model).program()
+    outcome, _ = decomposition.survey(program, request)
+    name = request.target.name if request.target else None
+    if options.json:
+        print(json.dumps(report.as_json(options.model, name, outcome), indent=2))
+    else:
+        print(report.as_table(options.model, name or f"opset {request.opset}", outcome))
+    return MODEL_AT_FAULT if outcome.blocked or outcome.obstacles else DONE
+
+
+def _request(options: Namespace) -> decomposition.Request:
+    names = "target", "ops", "opset", "loss_form", "approximate"
+    return decomposition.Request.of(input_shapes=dict(options.input_shape), **{n: getattr(options, n) for n in names})
+
+
+def _with_input_shapes(source: Source, options: Namespace) -> Source:
+    if not options.input_shape:
+        return source
+    program = source.program()
+    input_shapes.fix(program, dict(options.input_shape))
+    return Source(source.file, source.export(program))
+
+
 def verify(options: Namespace) -> int:
-    before = Source.open(options.before)
+    before = _with_input_shapes(Source.open(options.before), options)
     after = runtime.load(options.after) if _is_module(options.after) else Source.open(options.after).model()
     _verify(options, before, after, options.after)
     return DONE
@@ -79,9 +110,9 @@ def _check_options(options: Namespace, *, writes_module: bool) -> None:
 
 
 def _verify(options: Namespace, before: Source, after: Model | Compiled, after_file: str) -> None:
-    report = verifier.verify(before, after, after_file, options.inputs, Tolerance(options.rtol, options.atol))
-    print(report, flush=True)
-    report.raise_unless_passed()
+    verdict = verifier.verify(before, after, after_file, options.inputs, Tolerance(options.rtol, options.atol))
+    print(verdict, flush=True)
+    verdict.raise_unless_passed()
     print("verified: the results agree")
 
 

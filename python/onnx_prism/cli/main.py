@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 from collections.abc import Sequence
 
 from onnx_prism import __version__
@@ -37,16 +38,31 @@ def _parser() -> argparse.ArgumentParser:
         return subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
 
     decompose = command(
-        "decompose", "rewrite the loss, or other operators, in simpler ones", "in.onnx -o out.onnx --verify"
+        "decompose", "rewrite operators in those that a target takes", "in.onnx -o out.onnx --target tensorrt --verify"
     )
     decompose.add_argument("model", metavar="MODEL", help=_MODEL)
     decompose.add_argument("-o", "--output", metavar="OUT", required=True, help="its extension picks the format")
-    decompose.add_argument("--ops", metavar="A,B", help="the operators to remove (default: the two losses)")
-    decompose.add_argument("--loss-form", choices=["onehot", "gather"], help="default: onehot")
+
+    check = command("check", "list what a target does not take, and the routes around it", "in.onnx --target qnn")
+    check.add_argument("model", metavar="MODEL", help=_MODEL)
+    check.add_argument("--json", action="store_true", help="print the report as JSON")
+
+    for planner in decompose, check:
+        planner.add_argument("--target", metavar="NAME|FILE", help="such as core, onnx-mlir, tensorrt, or a .toml file")
+        planner.add_argument("--ops", metavar="A,B", help="operators to remove (default: the losses, and private ones)")
+        planner.add_argument("--opset", metavar="N", type=int, help="the opset of the result, from 10 up")
+        planner.add_argument(
+            "--loss-form", choices=["onehot", "gather"], help="default: onehot, or a target's cheapest"
+        )
+        planner.add_argument("--approximate", action="store_true", help="allow approximations where nothing else works")
 
     verify = command("verify", "run two models and compare their outputs", "in.onnx out.onnx --inputs batch.npz")
     verify.add_argument("before", metavar="BEFORE", help=f"the original, {_MODEL}")
     verify.add_argument("after", metavar="AFTER", help="the rewritten model, or a compiled .vmfb")
+
+    for shaper in decompose, check, verify:
+        fixes = "fix the sizes of an input, as in x=1x3x224x224; repeat it for others"
+        shaper.add_argument("--input-shape", metavar="NAME=AxB", type=_shapes, action="extend", default=[], help=fixes)
 
     compile_ = command("compile", "compile a model ahead of time", "model.onnx -o model.vmfb --verify")
     compile_.add_argument("model", metavar="MODEL", help=_MODEL)
@@ -65,6 +81,17 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
     return parser
+
+
+def _shapes(text: str) -> list[tuple[str, list[int]]]:
+    """Commas may separate several, and a name may hold any character."""
+    shapes = []
+    for part in re.split(r"(?<=\d),(?=[^,]*=)", text):
+        name, equals, sizes = part.rpartition("=")
+        if not equals or not re.fullmatch(r"([0-9]{1,18}([xX,][0-9]{1,18})*)?", sizes):
+            raise argparse.ArgumentTypeError(f"{part!r} is not like x=1x3x224x224")
+        shapes.append((name, [int(size) for size in re.findall(r"\d+", sizes)]))
+    return shapes
 
 
 def _tolerance(text: str) -> float:

@@ -10,7 +10,10 @@ from prism_passes.errors import UsageError, suggestion
 
 # Each pass's summary and options.
 _PASSES = {
-    "decompose-onnx": ("rewrite the two losses, or the operators in `ops`, in simpler ones", ("ops", "loss-form")),
+    "decompose-onnx": (
+        "rewrite operators in simpler ones, as `onnx-prism decompose` does",
+        ("target", "ops", "opset", "loss-form"),
+    ),
     "recompose-onnx": ("rebuild the losses from either decomposed form", ()),
     "shape-inference": ("infer the type and shape of each value", ()),
     "canonicalize": ("remove common subexpressions, dead code, Identity and needless Casts", ()),

@@ -14,14 +14,14 @@ from prism_passes.dialect.text import print_program
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Diagnostic, ModelError
 from prism_passes.transforms.canonicalize import canonicalize
-from prism_passes.transforms.decompose import decompose
+from prism_passes.transforms.decompose import Request, decompose
 from prism_passes.transforms.recompose import recompose
 from prism_passes.transforms.shape_inference import infer_shapes
 
 _Passes = Sequence[tuple[str, Mapping[str, str]]]
 
 _PASSES: dict[str, Callable[..., object]] = {
-    "decompose-onnx": decompose,
+    "decompose-onnx": lambda program, **options: decompose(program, Request.of(**options)),
     "recompose-onnx": recompose,
     "shape-inference": functools.partial(infer_shapes, strict=True),
     "canonicalize": canonicalize,

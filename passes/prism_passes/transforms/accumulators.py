@@ -1,0 +1,32 @@
+"""onnxruntime's InPlaceAccumulatorV2 changes an input in place. A pure graph has to return the new value instead."""
+
+from onnx import helper
+
+from prism_passes.dialect import types
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.program import Program
+from prism_passes.errors import ModelError
+from prism_passes.rewrite.planner import Target
+from prism_passes.rewrite.rule import MICROSOFT
+
+ACCUMULATOR = "InPlaceAccumulatorV2"
+
+
+def expose_accumulators(program: Program, target: Target) -> None:
+    """Add the output `BUFFER.updated` for each accumulator that is to be decomposed."""
+    operator = program.operator(ACCUMULATOR, MICROSOFT)
+    nodes = [node for node in program.walk() if node.operator == operator] if not target.lists(operator) else []
+    for node in nodes:
+        main, buffer = program.main, node.operands[0] if node.operands else None
+        if node not in main.body.nodes() or buffer is None or buffer not in program.names:
+            raise ModelError(node.diagnostic("its buffer cannot be returned; accumulate in the main graph"))
+        name = f"{program.names[buffer]}.updated"
+        if name in main.result_names:
+            raise ModelError(node.diagnostic(f"'{name}' is an output already; accumulate into each buffer once"))
+        flag = types.spell(helper.make_tensor_type_proto(types.code_of(types.BOOL), [1]))
+        result_types = [flag, program.spelling(buffer)]
+        whole = Builder(node).add(operator, node.inputs, result_types, node.attributes.values(), name=node.name)
+        for old, new in zip(node.results, whole.results, strict=False):
+            program.replace(old, new)
+        node.erase()
+        main.add_result(whole.results[1], name)

@@ -1,0 +1,193 @@
+"""Finding the nodes that a target does not take, and replacing each by the planner's route."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from prism_passes.dialect import operators, types
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.planner import Plan, Planner, Target
+from prism_passes.rewrite.restatement import Restatement
+from prism_passes.rewrite.trace import Step
+from prism_passes.rewrite.versions import keeps_meaning
+from prism_passes.transforms.local_functions import called_functions
+from prism_passes.transforms.propagation import Knowledge
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A node that cannot stay as it is. With neither a plan nor a blocker, folding constants is enough."""
+
+    node: Node
+    operator: Operator
+    objection: str
+    plan: Plan | None = None
+    blocker: str | None = None
+    is_folded: bool = False
+
+    @property
+    def is_respelled(self) -> bool:
+        """Whether it stays the same operator, written for another opset."""
+        plan = self.plan
+        while plan and isinstance(plan.rule, Restatement) and not plan.rule.retyping:
+            if not plan.subplans:
+                return True
+            plan = next(iter(plan.subplans.values()))
+        return False
+
+
+class Legalizer:
+    def __init__(self, program: Program, target: Target, planner: Planner, opset: int, knowledge: Knowledge) -> None:
+        self._program = program
+        self._target = target
+        self._planner = planner
+        self._opset = opset
+        self._knowledge = knowledge
+        self._callee = called_functions(program)
+
+    def survey(self) -> list[Finding]:
+        """Changes nothing. Nodes that only feed what will be folded are not looked at, since they will be gone."""
+        findings, needless = [], set()
+        for node in reversed(list(self._program.walk())):
+            users = [user for value in node.results for user in self._program.users(value)]
+            if users and all(user in needless for user in users):
+                needless.add(node)
+            elif finding := self._examine(node):
+                findings.append(finding)
+                if finding.is_folded:
+                    needless.add(node)
+        return findings[::-1]
+
+    def apply(self, findings: Sequence[Finding]) -> None:
+        knowledge = self._knowledge
+        moves_opset = self._program.opsets.get("") != self._opset
+        self._program.opsets[""] = self._opset
+        for finding in findings:
+            node = finding.node
+            if node.erased or (finding.plan and _changes_nothing(finding.plan, node)):
+                continue
+            if finding.is_folded:
+                knowledge.materialize(node.results[0])
+                continue
+            for index in range(len(node.operands)):
+                knowledge.materialize(node.operands[index])
+            if finding.plan:
+                replace_node(node, finding.plan, keeps_name=finding.is_respelled, knowledge=knowledge)
+        if moves_opset:
+            for node in list(self._program.walk()):
+                _restamp(node)
+
+    def _examine(self, node: Node) -> Finding | None:
+        operator = node.operator
+        moved = self._in_opset(operator)
+        if node.is_a("Constant"):
+            return self._examine_constant(node, moved)
+        if self._callee(node) or (moved.schema is operator.schema and not self._target.may_object(moved)):
+            return None
+        try:
+            objection = self._planner.objection(Call.of_node(node))
+        except Refusal as refusal:
+            return self._examine_untyped(node, moved, str(refusal))
+        if objection is None:
+            return None
+        call = self._knowledge.call(node)
+        try:
+            plan = self._planner.plan(call) if self._planner.objection(call) else None
+        except Refusal as refusal:
+            finding = Finding(node, operator, objection, blocker=str(refusal))
+        else:
+            finding = Finding(node, operator, objection, plan)
+        if node.results[0] in self._knowledge.values and not finding.is_respelled:
+            return Finding(node, operator, objection, is_folded=True)
+        return finding
+
+    def _examine_constant(self, node: Node, moved: Operator) -> Finding | None:
+        """Every target has constants. Older opsets have fewer ways to write them."""
+        if node.attributes.keys() <= moved.attribute_schemas.keys() or node.is_initializer:
+            return None
+        objection = f"is different in opset {self._opset}"
+        if node.constant is None:
+            return Finding(node, node.operator, objection, blocker="it is sparse")
+        self._knowledge.values[node.results[0]] = node.constant
+        return Finding(node, node.operator, objection, is_folded=True)
+
+    def _examine_untyped(self, node: Node, moved: Operator, reason: str) -> Finding | None:
+        """No rule applies to a node with subgraphs, or with operands that are not typed tensors. It may still fit."""
+        operator = node.operator
+        if moved.schema is not operator.schema:
+            fits = moved.schema is not None and node.attributes.keys() <= moved.attribute_schemas.keys()
+            if (
+                not fits
+                or not _same_inputs(operator, moved)
+                or not keeps_meaning(moved.kind, operator.opset, self._opset)
+            ):
+                objection = f"is {'different' if moved.schema else 'not'} in opset {self._opset}"
+                return Finding(node, operator, objection, blocker=reason)
+        if not self._target.lists(moved):
+            return Finding(node, operator, "is not supported", blocker=reason)
+        return None
+
+    def _in_opset(self, operator: Operator) -> Operator:
+        return operator if operator.domain else operators.operator(operator.kind, "", self._opset)
+
+
+def _same_inputs(first: Operator, second: Operator) -> bool:
+    return (
+        first.schema is not None and second.schema is not None and len(first.schema.inputs) == len(second.schema.inputs)
+    )
+
+
+def _changes_nothing(plan: Plan, node: Node) -> bool:
+    if not isinstance(plan.rule, Restatement) or plan.subplans or len(plan.steps) != 1:
+        return False
+    step = plan.steps[0]
+    return list(step.inputs) == plan.trace.inputs and step.call.attributes == node.attributes
+
+
+def _restamp(node: Node) -> None:
+    """Give a node that means the same in the program's new opset that opset's operator, and its name in the dialect."""
+    program = node.program
+    operator = program.operator(node.operator.kind, node.operator.domain)
+    if operator.dialect_name(len(node.results)) == node.dialect_name or not node.operator.is_standard:
+        node.operator = operator
+        return
+    result_types = [types.NONE if value is None else program.spelling(value) for value in node.outputs]
+    new = Builder(node).add(operator, node.inputs, result_types, node.attributes.values(), name=node.name)
+    new.source = node.source
+    for old, result in zip(node.results, new.results, strict=False):
+        program.replace(old, result)
+    node.erase()
+
+
+def emit_plan(
+    plan: Plan, inputs: Sequence[Value | None], builder: Builder, prefix: str, kept: str = ""
+) -> list[Value | None]:
+    """Write the route's operators, named `prefix/Operator`; one of the kind `kept` is named `prefix` itself."""
+    written: dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]] = {}
+
+    def emit(step: Step, operands: list[Value | None]) -> Sequence[Value]:
+        call, kind = step.call, step.call.operator.kind
+        key = call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
+        if key not in written:
+            result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
+            name = "" if not prefix or not step.inputs else prefix if kind == kept else f"{prefix}/{kind}"
+            written[key] = builder.add(
+                call.operator, operands, result_types, call.attributes.values(), name=name
+            ).results
+        return written[key]
+
+    return plan.run(inputs, emit)
+
+
+def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, knowledge: Knowledge | None = None) -> None:
+    program, knowledge = node.program, knowledge or Knowledge(node.program)
+    unnamed = "" if keeps_name or not node.origin else program.names.get(node.results[0], "")
+    kept = node.operator.kind if keeps_name else ""
+    results = emit_plan(plan, node.inputs, Builder(node), node.name or unnamed, kept)
+    for old, new in zip(node.outputs, results, strict=True):
+        if old is not None:
+            knowledge.replace(old, new)
+    knowledge.forget_with_dead_producers(node)

@@ -1,0 +1,160 @@
+"""Every rule, on every sample of its operator that it accepts, and on harder versions of the first few."""
+
+import contextlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
+
+import prism_passes.rules  # noqa: F401
+from onnx_prism.model_files import Source
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.rule import all_rules
+from prism_passes.transforms.decompose import Without
+from prism_passes.transforms.legalize import replace_node
+from samples import samples_of
+from support import run_onnxruntime, run_reference
+
+NEWEST_IN_ONNXRUNTIME = 28
+SAMPLES_MADE_HARDER = 3
+
+
+def rewritten(rule, sample):
+    """The sample's model after this very rule, or None if the rule refuses it."""
+    source = Source.open(sample.model())
+    program = source.program()
+    node = program.main.body.nodes()[-1]
+    if not rule.covers(node.operator.standardized):
+        return None
+    opset = program.opsets[""] = min(max(program.opsets[""], 13), NEWEST_IN_ONNXRUNTIME)
+    try:
+        plan = Planner(Without([]), opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
+    except Refusal:
+        return None
+    replace_node(node, plan)
+    program.is_retargeted = True
+    model = source.export(program).proto
+    for info, value in zip(model.graph.output, program.main.body.results, strict=True):
+        tensor = program.tensor_type(value)
+        model.metadata_props.add(key=info.name, value=json.dumps(tensor.shape))
+    return model
+
+
+def run_anywhere(model, feeds):
+    """On onnxruntime, unless it lacks a kernel or a type."""
+    types = {x.dtype for x in feeds.values()}
+    if all(dtype.isbuiltin == 1 for dtype in types):
+        with contextlib.suppress(ort_errors.NotImplemented, RuntimeError):
+            outputs = run_onnxruntime(model, feeds)
+            if not any(node.op_type in ("Cast", "BitCast") and node.attribute[-1].i > 15 for node in model.graph.node):
+                return outputs
+    return [np.asarray(output) for output in run_reference(model, feeds)]
+
+
+def opinions(sample):
+    """What the original computes. No runtime is right everywhere, so a rule has to agree with one of them."""
+    if sample.expected is not None:
+        return [sample.expected]
+    wide = [x.astype("f8") if x is not None and x.dtype == "f4" else x for x in sample.inputs]
+    if sample.formula:
+        with np.errstate(all="ignore"):
+            results = sample.formula(*wide)
+        return [[np.asarray(x) for x in (results if isinstance(results, list | tuple) else [results])]]
+    found = []
+    for run, version in (run_reference, replace(sample, inputs=wide)), (run_onnxruntime, sample):
+        with contextlib.suppress(Exception):
+            found.append([np.asarray(x) for x in run(version.model(), version.feeds())])
+    return found
+
+
+def disagreement(actual, expected, sample):
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        return f"shapes {[x.shape for x in actual]} are not {[x.shape for x in expected]}"
+    for got, wanted in zip(actual, expected, strict=True):
+        if got.dtype != wanted.dtype and (sample.expected is not None or wanted.dtype != "f8"):
+            return f"{got.dtype} is not {wanted.dtype}"
+        if got.dtype.kind in "biuO" and got.dtype.isbuiltin == 1:
+            close = got == wanted
+        else:
+            rtol = max(sample.rtol, {"bfloat16": 2**-6, "float16": 1e-3}.get(got.dtype.name, 0))
+            with np.errstate(over="ignore"):
+                got, wanted = got.astype("f8"), wanted.astype(got.dtype).astype("f8")
+            # Sums of large terms cancel, in the original too.
+            slack = 1e-5 * np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if sample.label == "extreme" else 0
+            close = np.isclose(got, wanted, rtol=rtol, atol=sample.atol + slack, equal_nan=True)
+            close |= np.isnan(wanted) & (sample.label == "empty")  # the standard leaves the mean of nothing undefined
+        if not np.all(close):
+            return f"{np.asarray(got)[~close][:4]} is not {np.asarray(wanted)[~close][:4]}"
+    return None
+
+
+def check(rule, sample):
+    """Whether the rule was put to the test."""
+    expected = opinions(sample) if (model := rewritten(rule, sample)) else []
+    if not expected:
+        return False
+    try:
+        actual = run_anywhere(model, sample.feeds())
+    except Exception as error:
+        pytest.fail(f"{sample}: the rewritten model does not run: {error}", pytrace=False)
+    problems = [disagreement(actual, opinion, sample) for opinion in expected]
+    assert None in problems, f"{sample}: {problems[0]}"
+    for array, entry in zip(actual, model.metadata_props, strict=True):
+        told = json.loads(entry.value)  # the shape that the rule claims
+        assert told is None or all(n in (None, m) for n, m in zip(told, array.shape, strict=True)), f"{sample}: {told}"
+    return True
+
+
+def as_exported(sample):
+    """Exporters write axes, sizes and scales as constants."""
+    small = [i for i, x in enumerate(sample.inputs) if i and x is not None and x.ndim < 2 and x.size <= 16]
+    is_setting = {i: sample.inputs[i].dtype.kind in "bi" or sample.inputs[i].ndim == 0 for i in small}
+    chosen = [i for i in small if is_setting[i] or sample.kind in ("Resize", "Upsample")]
+    return replace(sample, constants=tuple({*sample.constants, *chosen}))
+
+
+def harder(sample):
+    first, free = (
+        sample.inputs[0],
+        [i for i, x in enumerate(sample.inputs) if x is not None and i not in sample.constants],
+    )
+    unknown = replace(sample, expected=None, rtol=max(sample.rtol, 1e-3))
+    if first is None or 0 not in free:
+        return
+    if first.dtype == "f4":
+        yield replace(unknown, inputs=[np.asarray(first * 200), *sample.inputs[1:]], label="extreme")
+    if first.ndim:
+        batched = [i for i in free if sample.inputs[i].shape[:1] == first.shape[:1]]
+        empty = [x[:0] if i in batched else x for i, x in enumerate(sample.inputs)]
+        yield replace(unknown, inputs=empty, label="empty", is_dynamic=True)
+    if sample.opset >= 11 and sample.attributes.get("axis", -1) >= 0 and not sample.formula:
+        negative = sample.attributes | {"axis": sample.attributes["axis"] - first.ndim}
+        yield replace(unknown, attributes=negative, label="negative axis")
+
+
+@pytest.mark.parametrize("rule", all_rules(), ids=str)
+def test_rule(rule):
+    reached = 0
+    for sample in samples_of(rule.kind):
+        exported = as_exported(sample)
+        versions = [sample, *[exported] * (exported.constants != sample.constants), replace(exported, is_dynamic=True)]
+        if any([check(rule, version) for version in versions]):  # noqa: C419  (every version is checked)
+            reached += 1
+            for version in harder(exported) if reached <= SAMPLES_MADE_HARDER else ():
+                if version.label != "empty" or is_defined_when_empty(version):
+                    check(rule, version)
+    assert reached, "no sample reaches this rule; add one under test/backend/samples"
+
+
+def is_defined_when_empty(sample):
+    """Emptying a first axis makes many calls invalid, which shows in the reference evaluator's failing on them."""
+    try:
+        if sample.formula:
+            return bool(opinions(sample))
+        return bool(run_reference(sample.model(), sample.feeds()))
+    except Exception:
+        return False
