@@ -1,5 +1,7 @@
-"""Rules, by operator family. Importing the package registers them."""
+"""Rules, by operator family. Importing the package registers those of every module in it."""
 
-from prism_passes.rules import activation, arithmetic, loss, normalization, reduction
+import importlib
+import pkgutil
 
-__all__ = ["activation", "arithmetic", "loss", "normalization", "reduction"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
