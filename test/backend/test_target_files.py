@@ -47,6 +47,7 @@ STATISTICS = [weight(2)] * 4
 
 OBJECTIONS = [
     (call("Relu", X), None),
+    (call("Relu", IMAGE), "is not supported: the chip has three axes"),
     (call("Exp", X), "is not supported"),
     (call("Foo", X), None),
     (call("com.example.Plugin", X, opset=1), None),
@@ -121,7 +122,7 @@ def test_header(stored):
 
 
 def test_what_is_listed_and_what_is_always_taken(stored):
-    names = ["Relu", "Add", "Softmax", "LogSoftmax", "Exp"]
+    names = ["Foo", "Add", "Softmax", "LogSoftmax", "Exp"]
     assert [stored.lists(operator(name)) for name in names] == [True, True, True, False, False]
     assert [stored.may_object(operator(name)) for name in names] == [False, True, True, True, True]
 

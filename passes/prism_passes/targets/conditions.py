@@ -1,8 +1,8 @@
 """Conditions on a call.
 
 A condition looks at some things (each data operand's type, each element of `dilations`) and yields a finding for each.
-An `[[accept]]` entry needs every one to fit for certain. A `[[wrong]]` entry needs only one that may fit. So what is
-unknown counts against the target in both, and what is absent counts for it.
+An `[[accept]]` entry needs every one to fit for certain. A `[[refuse]]` or `[[wrong]]` entry needs only one that may
+fit. So what is unknown always counts against the target, and what is absent counts for it.
 """
 
 import math

@@ -11,14 +11,18 @@ from prism_passes.errors import UsageError, printable, suggestion
 from prism_passes.reading import PathLike, decode, read_bytes
 from prism_passes.targets import document, entries
 from prism_passes.targets.document import Item
-from prism_passes.targets.target import Accept, TargetFile, Wrong
+from prism_passes.targets.target import Accept, TargetFile, Veto
 
 FORMAT = 1
 _SHIPPED = resources.files(__package__) / "shipped"
 _KEYS = (
     *("format", "name", "description", "source", "checked", "extends", "opsets", "static_shapes", "local_functions"),
-    *("without", "operators", "accept", "wrong"),
+    *("without", "operators", "accept", "refuse", "wrong"),
 )
+_VETOES = {
+    "refuse": ("is not supported", "the chip has no dilated convolution"),
+    "wrong": ("is computed wrongly", "it disregards ignore_index"),
+}
 _ALL_OPSETS = range(1, operators.NEWEST_OPSET + 1)
 _NOTHING = TargetFile("", "", "", "read", _ALL_OPSETS, False, False, {}, {})
 _LONGEST_CHAIN = 32
@@ -67,7 +71,7 @@ def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
     _check_format(root)
     fields = root.fields(known=_KEYS)
     base = _base(fields["extends"], chain) if "extends" in fields else _NOTHING
-    accepted, wrong = _entries(fields, base)
+    accepted, vetoes = _entries(fields, base)
     if not accepted:
         raise root.error("""the target takes no operator; add operators = ["Add", ...] or extends = "core\"""")
 
@@ -88,7 +92,7 @@ def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
         static_shapes=flag("static_shapes", base.static_shapes),
         local_functions=flag("local_functions", base.local_functions),
         accepted=accepted,
-        wrong=wrong,
+        vetoes=vetoes,
     )
 
 
@@ -125,27 +129,29 @@ def _opsets(item: Item) -> range:
     return opsets
 
 
-def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, list[Accept]], dict[str, list[Wrong]]]:
+def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, list[Accept]], dict[str, list[Veto]]]:
     removed = entries.operator_names(fields["without"]) if "without" in fields else {}
     if removed and base is _NOTHING:
         raise fields["without"].error("'without' needs a target to take from; add extends = \"NAME\"", at_key=True)
     _check_listed(removed, base.accepted)
     accepted = {name: list(found) for name, found in base.accepted.items() if name not in removed}
-    wrong = {name: list(found) for name, found in base.wrong.items() if name not in removed}
+    vetoes = {name: list(found) for name, found in base.vetoes.items() if name not in removed}
     for name in entries.operator_names(fields["operators"]) if "operators" in fields else ():
         accepted.setdefault(name, []).append(Accept())
     for _, table, names in _tables(fields, "accept", "cost"):
         accept = Accept(entries.read_conditions(table, list(names)), _cost(table["cost"]) if "cost" in table else 1.0)
         for name in names:
             accepted.setdefault(name, []).append(accept)
-    for item, table, names in _tables(fields, "wrong", "why"):
-        if "why" not in table:
-            raise item.error("""this [[wrong]] needs a reason, such as why = "it disregards ignore_index\"""")
-        _check_listed(names, accepted)
-        entry = Wrong(entries.read_conditions(table, list(names)), printable(table["why"].expect(str)))
-        for name in names:
-            wrong.setdefault(name, []).append(entry)
-    return accepted, wrong
+    for key, (verdict, example) in _VETOES.items():
+        for item, table, names in _tables(fields, key, "why"):
+            if "why" not in table:
+                raise item.error(f'this [[{key}]] needs a reason, such as why = "{example}"')
+            _check_listed(names, accepted)
+            objection = printable(f"{verdict}: {table['why'].expect(str)}")
+            veto = Veto(entries.read_conditions(table, list(names)), objection)
+            for name in names:
+                vetoes.setdefault(name, []).append(veto)
+    return accepted, vetoes
 
 
 def _tables(fields: Mapping[str, Item], key: str, extra: str) -> list[tuple[Item, dict[str, Item], dict[str, Item]]]:

@@ -24,9 +24,11 @@ class Accept:
 
 
 @dataclass(frozen=True)
-class Wrong:
+class Veto:
+    """A `[[refuse]]` or `[[wrong]]` entry, which overrides whatever accepts the call."""
+
     conditions: Sequence[Condition]
-    why: str
+    objection: str
 
     def may_apply(self, call: Call) -> bool:
         return all(any(f.fits is not False for f in condition.findings(call)) for condition in self.conditions)
@@ -44,16 +46,16 @@ class TargetFile:
     local_functions: bool
     accepted: Mapping[str, Sequence[Accept]]
     """By operator, spelled as `str(operator)`."""
-    wrong: Mapping[str, Sequence[Wrong]]
+    vetoes: Mapping[str, Sequence[Veto]]
 
     def lists(self, operator: Operator) -> bool:
         """Whether the operator is taken under at least some conditions."""
         name = str(operator)
-        return name in self.accepted and all(entry.conditions for entry in self.wrong.get(name, ()))
+        return name in self.accepted and all(entry.conditions for entry in self.vetoes.get(name, ()))
 
     def may_object(self, operator: Operator) -> bool:
         name = str(operator)
-        return name in self.wrong or all(entry.conditions for entry in self.accepted.get(name, ()))
+        return name in self.vetoes or all(entry.conditions for entry in self.accepted.get(name, ()))
 
     def objection(self, call: Call) -> str | None:
         """Why the call is not taken, as a phrase that reads after "it" or "which"; None if it is taken."""
@@ -73,5 +75,4 @@ def _objection(target: TargetFile, call: Call) -> str | None:
     misses = [entry.miss(call) for entry in target.accepted.get(name, ())]
     if None not in misses:
         return max(filter(None, misses), key=lambda miss: miss[0], default=(0, "is not supported"))[1]
-    wrong = next((entry for entry in target.wrong.get(name, ()) if entry.may_apply(call)), None)
-    return f"is computed wrongly: {wrong.why}" if wrong else None
+    return next((veto.objection for veto in target.vetoes.get(name, ()) if veto.may_apply(call)), None)

@@ -1,0 +1,135 @@
+"""The real programs behind the targets that say they were run."""
+
+import ctypes
+import importlib.util
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper
+
+TIME_LIMIT = 300
+_HUNG, _CRASHED = "it hung", "it crashed"
+_workers = {}
+
+
+class RuntimeFailure(Exception):
+    pass
+
+
+def is_installed(target):
+    return bool(shutil.which(target) if target == "onnx-mlir" else importlib.util.find_spec(target))
+
+
+def run_on(target, model, *feeds):
+    """The outputs for each set of inputs. It runs in a child process, since all three crash on some models."""
+    if target not in _workers:
+        context = multiprocessing.get_context("fork")
+        ours, theirs = context.Pipe()
+        _workers[target] = context.Process(target=_serve, args=(theirs, _LOADERS[target]), daemon=True), ours
+        _workers[target][0].start()
+        theirs.close()
+    child, pipe = _workers[target]
+    try:
+        pipe.send((model, feeds))
+        answer = pipe.recv() if pipe.poll(TIME_LIMIT) else _HUNG
+    except (EOFError, ConnectionError):
+        answer = _CRASHED
+    # A library from onnx-mlir checks no bounds, and so may have damaged the process.
+    if answer in (_HUNG, _CRASHED) or target == "onnx-mlir":
+        child.kill()
+        child.join()
+        del _workers[target]
+    if isinstance(answer, str):
+        raise RuntimeFailure(f"{target}: {answer}")
+    return answer
+
+
+def _serve(pipe, load):
+    while True:
+        model, feeds = pipe.recv()
+        try:
+            run = load(model)
+            pipe.send([run(one) for one in feeds])
+        except Exception as error:
+            pipe.send(" ".join(str(error).split()))
+
+
+def _onnxruntime(model):
+    """With its optimiser on, as users run it."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 4, 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda feeds: session.run(None, feeds)
+
+
+def _import_openvino():
+    sys.modules["openvino_telemetry"] = None  # without it, importing openvino sends a usage event to Intel
+    return importlib.import_module("openvino")
+
+
+def _openvino(model):
+    core = _import_openvino().Core()
+    # On a processor with bfloat16, OpenVINO computes in that unless told otherwise.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+
+    def run(feeds):
+        # OpenVINO drops an input that nothing reads, and may rename one that goes straight to an output.
+        names = [min(port.names & feeds.keys() or [next(iter(feeds))]) for port in compiled.inputs]
+        return list(compiled([feeds[name] for name in names], share_inputs=False).to_tuple())
+
+    return run
+
+
+def _onnx_mlir(model):
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "model.onnx"))
+        result = subprocess.run(["onnx-mlir", "-O3", path], capture_output=True, text=True, errors="replace")
+        if result.returncode:
+            raise RuntimeFailure(f"exit status {result.returncode}: {result.stderr[:600]}")
+        run = load_onnx_mlir_library(path.with_suffix(".so"))
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return lambda feeds: run([feeds[info.name] for info in model.graph.input if info.name not in weights])
+
+
+def load_onnx_mlir_library(path):
+    """A function from a list of inputs to a list of outputs, through the C interface in the library itself."""
+    library, pointer, integer = ctypes.CDLL(str(Path(path).resolve())), ctypes.c_void_p, ctypes.c_int64
+
+    def call(name, result, *arguments):
+        function = getattr(library, name)
+        function.restype = result
+        return function(*arguments)
+
+    def to_tensor(array):
+        sizes, code = (integer * array.ndim)(*array.shape), helper.np_dtype_to_tensor_dtype(array.dtype)
+        return call("omTensorCreate", pointer, pointer(array.ctypes.data), sizes, integer(array.ndim), code)
+
+    def to_array(tensor):
+        shape = call("omTensorGetShape", ctypes.POINTER(integer), tensor)[: call("omTensorGetRank", integer, tensor)]
+        dtype = helper.tensor_dtype_to_np_dtype(call("omTensorGetDataType", ctypes.c_int, tensor))
+        contents = ctypes.string_at(call("omTensorGetDataPtr", pointer, tensor), int(np.prod(shape)) * dtype.itemsize)
+        return np.frombuffer(contents, dtype).reshape(shape)
+
+    def run(inputs):
+        arrays = [np.array(array, order="C") for array in inputs]
+        tensors = (pointer * len(arrays))(*map(to_tensor, arrays))
+        given = pointer(call("omTensorListCreate", pointer, tensors, integer(len(arrays))))
+        if not (results := pointer(call("run_main_graph", pointer, given))):
+            raise RuntimeFailure("the library refused its inputs")
+        count = call("omTensorListGetSize", integer, results)
+        return [
+            to_array(pointer(call("omTensorListGetOmtByIndex", pointer, results, integer(i)))) for i in range(count)
+        ]
+
+    return run
+
+
+_LOADERS = {"onnxruntime": _onnxruntime, "openvino": _openvino, "onnx-mlir": _onnx_mlir}
