@@ -6,7 +6,7 @@ attribute in an older opset and is an input now arrives as a constant input, so 
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import numpy as np
 from onnx import AttributeProto
@@ -75,7 +75,10 @@ class Binding:
 
 
 class PrivateBinding:
-    """For an operator without a schema, the function's signature is one: what has no default is required."""
+    """For an operator without a schema, the function's signature is one: what has no default is required.
+
+    An optional input that comes before a required one cannot have a default, and is annotated `Tensor | None`.
+    """
 
     opsets = range(1, operators.NEWEST_OPSET + 1)
 
@@ -91,7 +94,8 @@ class PrivateBinding:
             raise Refusal(f"it has {len(given)} inputs, and its rule knows {len(self._inputs)}")
         values = [*given, *[None] * (len(self._inputs) - len(given))]
         for parameter, value in zip(self._inputs, values, strict=False):
-            if value is None and parameter.default is parameter.empty:
+            is_optional = parameter.default is not parameter.empty or type(None) in get_args(parameter.annotation)
+            if value is None and not is_optional:
                 raise Refusal(f"it lacks its input '{parameter.name}'")
         return values
 

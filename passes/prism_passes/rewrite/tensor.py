@@ -163,6 +163,16 @@ class Tensor:
         may_be_zero = any(isinstance(size, Tensor) or size == 0 for size in map(_plain, sizes))
         return op.Reshape(self, vector(sizes), allowzero=int(may_be_zero) or None).sized(sizes)
 
+    def resized(self, sizes: Sequence[Size | None]) -> Tensor:
+        """Reshape, where None keeps the length of the axis, which needs neither Shape nor allowzero.
+
+        Another size may be 0 only if the axis in its place is empty too.
+        """
+        told = [self.shape[axis] if size is None else size for axis, size in enumerate(sizes)]
+        if None not in _static(told):
+            return self.reshape(told)
+        return op.Reshape(self, vector([0 if size is None else size for size in sizes])).sized(told)
+
     def reshape_like(self, other: Tensor) -> Tensor:
         if other.type.is_static:
             return self.reshape(other.shape)

@@ -13,23 +13,17 @@ from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op, vector
 
 
-def _resized(x: Tensor, sizes: Sequence["Size | None"]) -> Tensor:
-    """Reshape, where None keeps the length of the axis: that needs neither Shape nor allowzero."""
-    told = [x.shape[axis] if size is None else size for axis, size in enumerate(sizes)]
-    return op.Reshape(x, vector([0 if size is None else size for size in sizes])).sized(told)
-
-
-def split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: "Size | None") -> Tensor:
     """From [batch, sequence, hidden], unless the heads are split already."""
     if x.rank == 4:
         return x
-    if x.rank != 3 or not heads:
+    if x.rank != 3 or heads is None or heads == 0:
         raise Refusal("it needs inputs of rank 4, or of rank 3 with a number of heads")
-    return _resized(x, [None, None, heads, x.shape[2] // heads]).swap(1, 2)
+    return x.resized([None, None, heads, x.shape[2] // heads]).swap(1, 2)
 
 
 def merge_heads(x: Tensor) -> Tensor:
-    return _resized(x.swap(1, 2), [None, None, x.shape[1] * x.shape[3]])
+    return x.swap(1, 2).resized([None, None, x.shape[1] * x.shape[3]])
 
 
 def grouped_product(a: Tensor, b: Tensor) -> Tensor:
@@ -37,7 +31,7 @@ def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     (_, heads, length, _), shared = a.shape, b.shape[1]
     if isinstance(shared, int) and (shared == 1 or (isinstance(heads, int) and heads == shared)):
         return a @ b
-    return _resized(_resized(a, [None, shared, heads // shared * length, None]) @ b, [None, heads, length, None])
+    return (a.resized([None, shared, heads // shared * length, None]) @ b).resized([None, heads, length, None])
 
 
 def scaled_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
@@ -139,18 +133,17 @@ def softmax_of_scaled_products(
     return merge_heads(result) if query.rank == 3 else result, k, v, stage
 
 
-def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: int, width: int) -> Tensor:
-    """Rotate pairs among the first `width` features of each head, or among all of them if that is 0."""
-    size = x.shape[3]
-    end = width or size
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: int, width: "Size | None") -> Tensor:
+    """Rotate pairs among the first `width` features of each head, or else among all of them."""
+    end = x.shape[3] if width is None else width
     if interleaved:
         first, second = x.slice(3, 0, end, 2), x.slice(3, 1, end, 2)
     else:
         first, second = x.slice(3, 0, end // 2), x.slice(3, end // 2, end)
     parts = [first * cos - second * sin, first * sin + second * cos]
     if interleaved:
-        parts = [_resized(concat([part.unsqueeze(4) for part in parts], 4), [None, None, None, end])]
-    if width and x.type.size(3) != width:
+        parts = [concat([part.unsqueeze(4) for part in parts], 4).resized([None, None, None, end])]
+    if width is not None and x.type.size(3) != width:
         parts.append(x.slice(3, width))
     return concat(parts, 3).sized(x.shape)
 
@@ -168,5 +161,6 @@ def rotated_pairs(
 ) -> Tensor:
     """Each pair of features turns by its position's angle."""
     cos, sin = ((table if positions is None else op.Gather(table, positions)).unsqueeze(1) for table in (cos, sin))
-    result = rotated(split_heads(x, num_heads), cos, sin, interleaved=interleaved, width=rotary_embedding_dim)
+    heads = split_heads(x, num_heads)
+    result = rotated(heads, cos, sin, interleaved=interleaved, width=rotary_embedding_dim or None)
     return merge_heads(result) if x.rank == 3 else result
