@@ -30,7 +30,8 @@ def rewritten(rule, sample):
     node = program.main.body.nodes()[-1]
     if not rule.covers(node.operator.standardized):
         return None
-    opset = program.opsets[""] = min(max(program.opsets[""], 13), NEWEST_IN_ONNXRUNTIME)
+    oldest = 14 if sample.label == "empty" else 13  # before 14, Reshape has to assume that no dimension is empty
+    opset = program.opsets[""] = min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
     try:
         plan = Planner(Without([]), opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
     except Refusal:
@@ -102,6 +103,9 @@ def check(rule, sample):
     except Exception as error:
         pytest.fail(f"{sample}: the rewritten model does not run: {error}", pytrace=False)
     problems = [disagreement(actual, opinion, sample) for opinion in expected]
+    if None not in problems and sample.expected and not disagreement(actual, expected[0], replace(sample, atol=1e-6)):
+        # A few node tests ask for more digits near zero than onnxruntime's own Tanh and LogSoftmax have.
+        problems.append(disagreement(run_reference(model, sample.feeds()), expected[0], sample))
     assert None in problems, f"{sample}: {problems[0]}"
     for array, entry in zip(actual, model.metadata_props, strict=True):
         told = json.loads(entry.value)  # the shape that the rule claims

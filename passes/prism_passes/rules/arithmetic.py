@@ -3,10 +3,15 @@
 import functools
 import operator
 
+import numpy as np
+
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, assume, constant, op
+from prism_passes.rules.idioms import common, is_integral, require, select
+
+_LARGEST_UNROLLED_EXPONENT = 64
 
 
 @decomposition("Gemm", widen=True)
@@ -23,6 +28,24 @@ def scaled_product_plus_bias(
 def _transposed(x: Tensor, opset: int) -> Tensor:
     rank = 2 if opset < 29 else x.rank  # Gemm took only matrices until then
     return x if rank < 2 else x.transpose([*range(rank - 2), -1, -2])
+
+
+@decomposition("Gemm", since=11)
+def with_zero_bias(
+    a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int
+) -> Tensor:
+    """Before opset 11, C is required."""
+    require(c is None and a.type.rank == 2, "it has a C already, or is not a product of matrices")
+    return op.Gemm(a, b, constant([0], a.dtype), alpha=alpha, transA=transA, transB=transB)
+
+
+@decomposition("MatMul")
+def sum_of_integer_products(a: Tensor, b: Tensor) -> Tensor:
+    """Exact, where a product in floats would round. It holds all M x K x N products at once."""
+    require(is_integral(a), "only a product of integers has a rule")
+    if b.rank == 1:
+        return (a * b).sum(-1, keepdims=False)
+    return (a.unsqueeze(a.rank) * (b if a.rank == 1 else b.unsqueeze(b.rank - 2))).sum(-2, keepdims=False)
 
 
 @decomposition("Sum", widen=True)
@@ -43,3 +66,150 @@ def one_over(x: Tensor) -> Tensor:
 @decomposition("CastLike", since=15)
 def cast_to_known_type(x: Tensor, like: Tensor, *, saturate: int, round_mode: str) -> Tensor:
     return op.Cast(x, to=types.code_of(like.dtype), saturate=saturate, round_mode=round_mode)
+
+
+@decomposition("Neg")
+def times_minus_one(x: Tensor) -> Tensor:
+    """Unlike 0 - x, this flips the sign of zero."""
+    return common(x) * -1
+
+
+@decomposition("Abs")
+def negated_unless_positive(x: Tensor) -> Tensor:
+    return x if x.dtype.kind == "u" else op.Where(common(x) > 0, common(x), 0 - common(x))
+
+
+@decomposition("Abs")
+def sum_of_both_parts(x: Tensor) -> Tensor:
+    require(not is_integral(x), "only floats are split into their positive and negative parts")
+    return op.Relu(x) + op.Relu(-x)
+
+
+@decomposition("Sign")
+def by_comparisons(x: Tensor) -> Tensor:
+    """Zero and NaN stay as they are."""
+    if x.dtype.kind == "u":
+        return x.cast(types.BOOL)
+    return op.Where(common(x) > 0, 1, op.Where(common(x) < 0, -1, common(x)))
+
+
+def _chosen(a: Tensor, b: Tensor, *, takes_b: Tensor) -> Tensor:
+    return select(takes_b if is_integral(a) else takes_b | op.IsNaN(b), b, a)
+
+
+@decomposition("Max")
+def larger_of_each_pair(*terms: Tensor) -> Tensor:
+    return functools.reduce(lambda a, b: _chosen(a, b, takes_b=a < b), map(common, terms))
+
+
+@decomposition("Min")
+def smaller_of_each_pair(*terms: Tensor) -> Tensor:
+    return functools.reduce(lambda a, b: _chosen(a, b, takes_b=b < a), map(common, terms))
+
+
+def mirrored(x: Tensor) -> Tensor:
+    """Reverses the order of all values of a type, and is its own inverse. Neg fails the lowest integer."""
+    if x.dtype == types.BOOL:
+        return ~x
+    return -x if not is_integral(x) else constant(~np.zeros((), x.dtype)) - x
+
+
+@decomposition("Min")
+def mirrored_max(*terms: Tensor) -> Tensor:
+    return mirrored(op.Max(*(mirrored(common(term)) for term in terms)))
+
+
+@decomposition("Max")
+def mirrored_min(*terms: Tensor) -> Tensor:
+    return mirrored(op.Min(*(mirrored(common(term)) for term in terms)))
+
+
+@decomposition("Clip")
+def max_then_min(x: Tensor, low: Tensor | None, high: Tensor | None) -> Tensor:
+    raised = common(x) if low is None else op.Max(common(x), common(low))
+    return raised if high is None else op.Min(raised, common(high))
+
+
+@decomposition("Ceil", widen=True)
+def mirrored_floor(x: Tensor) -> Tensor:
+    return -op.Floor(-x)
+
+
+@decomposition("Floor", widen=True)
+def mirrored_ceil(x: Tensor) -> Tensor:
+    return -op.Ceil(-x)
+
+
+@decomposition("Round", widen=True)
+def half_to_even(x: Tensor) -> Tensor:
+    """Floor(x + 0.5) would round twice."""
+    below = op.Floor(x)
+    fraction, is_odd = x - below, op.Floor(below * 0.5) * 2 < below
+    return op.Where((fraction > 0.5) | (is_odd & ~(fraction < 0.5)), op.Ceil(x), below)
+
+
+@decomposition("Pow", widen=True)
+def repeated_squaring(x: Tensor, exponent: Tensor) -> Tensor:
+    """For a constant whole exponent."""
+    is_one_number = exponent.constant is not None and exponent.type.shape in ((), (1,) * min(x.type.rank or 0, 1))
+    require(is_one_number, "its exponent is not one constant")
+    power = np.ravel(exponent.known("the exponent"))[0]
+    require(power in range(1, _LARGEST_UNROLLED_EXPONENT + 1), "its exponent is not a small whole number")
+    result = x
+    for bit in f"{int(power):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return result
+
+
+@decomposition("Pow", widen=True)
+def in_one_float_type(x: Tensor, exponent: Tensor) -> Tensor:
+    """Before opset 12, base and exponent are floats of one type."""
+    if not is_integral(x):
+        require(x.dtype != exponent.dtype, "its operands have one type already")
+        return op.Pow(x, exponent.cast(x.dtype))
+    if x.dtype.itemsize == 8:
+        assume("integer powers stay below 2^53")
+    return op.Pow(x.cast(types.FLOAT64), exponent.cast(types.FLOAT64))
+
+
+@decomposition("Mod", widen=True)
+def minus_whole_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    """For integers, whose Div rounds towards zero."""
+    require(is_integral(a), "a - trunc(a / b) * b is not exact in floats")
+    is_unsigned, a, b = a.dtype.kind == "u", common(a), common(b)
+    if not is_unsigned:  # the lowest integer over -1 overflows
+        b = op.Where(op.Equal(b, -1), 1, b)
+    remainder = a - a / b * b
+    return remainder if fmod or is_unsigned else _with_sign_of_divisor(remainder, b)
+
+
+def _with_sign_of_divisor(remainder: Tensor, b: Tensor) -> Tensor:
+    return op.Where(((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0)), remainder + b, remainder)
+
+
+@decomposition("Mod", widen=True)
+def from_truncated_remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    """Before opset 28, floats have only fmod=1."""
+    require(not fmod and not is_integral(a), "it is a remainder that every opset has")
+    remainder = op.Mod(a, b, fmod=1)
+    return op.Where(op.Equal(remainder, 0), 0 * op.Sign(b), _with_sign_of_divisor(remainder, b))
+
+
+@decomposition("Mod", widen=True, error="one rounding of the dividend, modulo the divisor")
+def minus_rounded_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
+    require(fmod and not is_integral(a), "only the truncated remainder of floats is approximated")
+    multiples = op.Floor(op.Abs(a / b))
+    return op.Where(op.Abs(a) < op.Abs(b), a, a - op.Sign(a) * multiples * op.Abs(b))
+
+
+@decomposition("Scaler")
+def shifted_and_scaled(x: Tensor, *, offset: list[float] | None, scale: list[float] | None) -> Tensor:
+    """One offset and one scale, or one for each feature on the last axis."""
+    require(x.type.rank in (1, 2) or len(offset or ()) < 2 > len(scale or ()), "its features' axis is not defined")
+    x = x if x.dtype == types.FLOAT64 else x.cast(types.FLOAT32)
+    return (x - np.squeeze(offset or 0.0)) * np.squeeze(scale or 1.0)
+
+
+@decomposition("Binarizer")
+def above_threshold(x: Tensor, *, threshold: float) -> Tensor:
+    return x > (int(np.floor(threshold)) if is_integral(x) else threshold)

@@ -1,21 +1,133 @@
-"""Reductions that are a sum with something before or after it."""
+"""Reductions."""
 
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rewrite.tensor import Size, Tensor, concat, constant, op
+from prism_passes.rules.arithmetic import mirrored
+from prism_passes.rules.idioms import common, flipped, is_among, is_integral, positions, product, require
 
 
 def _reducer(kind: str, axes: Tensor | None, noop_with_empty_axes: int) -> Callable[[Tensor, int], Tensor]:
-    emit = getattr(op, kind)
-    return lambda x, keepdims: emit(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+    emit: Callable[..., Tensor] = getattr(op, kind)
+    if axes is not None and axes.type.shape == (0,):
+        axes = None
+    if axes is None and noop_with_empty_axes:
+        return lambda x, keepdims: x
+
+    def reduce(x: Tensor, keepdims: int) -> Tensor:
+        if axes is None or axes.constant is None or x.type.rank is None:
+            return emit(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+        # onnxruntime leaves an empty tensor unreduced along a negative axis.
+        return emit(x, _listed_axes(x, axes, noop_with_empty_axes), keepdims=keepdims)
+
+    return reduce
+
+
+def _listed_axes(x: Tensor, axes: Tensor | None, noop_with_empty_axes: int) -> list[int]:
+    given = [] if axes is None or axes.type.shape == (0,) else np.ravel(axes.known("its axes")).tolist()
+    return sorted({axis % x.rank for axis in given}) or ([] if noop_with_empty_axes else list(range(x.rank)))
 
 
 def _as_float(x: Tensor) -> Tensor:
     return x if x.dtype in types.FLOATS else x.cast(types.FLOAT64)
+
+
+def _register_for_any_axes(kind: str) -> None:
+    @decomposition(kind)
+    def over_constant_axes(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+        """Each axis becomes two, one to keep and one to reduce, and the run-time axes say which has its length."""
+        if axes is None or axes.type.shape == (0,):
+            require(axes is not None or noop_with_empty_axes, "it has no axes to settle")
+            return _reducer(kind, axes, noop_with_empty_axes)(x, keepdims)
+        require(not axes.is_constant, "its axes are constant already")
+        require(x.dtype != types.BOOL, "bools are reduced as integers")
+        axes.static_size(0, "the number of axes")
+        is_reduced, shape = is_among(axes, x.rank), op.Shape(x)
+        pairs = concat([op.Where(is_reduced, 1, shape).unsqueeze(1), op.Where(is_reduced, shape, 1).unsqueeze(1)], 1)
+        doubled = op.Reshape(x, pairs.reshape([2 * x.rank]), allowzero=1).sized([-1] * 2 * x.rank)
+        reduced = _reducer(kind, constant(range(1, 2 * x.rank, 2)), 0)(doubled, 0)
+        return reduced if keepdims else op.Squeeze(reduced, axes)
+
+
+for _kind in "ReduceSum", "ReduceMax", "ReduceMin", "ReduceProd":
+    _register_for_any_axes(_kind)
+
+
+@decomposition("ReduceMean", widen=True)
+def sum_over_count(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+    total = _reducer("ReduceSum", axes, noop_with_empty_axes)(
+        x.cast(types.INT64) if x.dtype == types.INT32 else x, keepdims
+    )
+    count: Size
+    if x.type.rank is not None and (axes is None or axes.is_constant):
+        count = product(x.shape[axis] for axis in _listed_axes(x, axes, noop_with_empty_axes))
+    else:
+        count = op.Size(x) // op.Max(op.Size(total), 1)
+    divisor = count if isinstance(count, Tensor) else constant(count, types.INT64)
+    return total / (op.Max(divisor, 1) if is_integral(x) else divisor).cast(total.dtype)
+
+
+@decomposition("ReduceMin")
+def mirrored_max(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+    return mirrored(_reducer("ReduceMax", axes, noop_with_empty_axes)(mirrored(x), keepdims))
+
+
+@decomposition("ReduceMax")
+def in_wider_integers(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+    """For bools and small integers. The maximum of nothing is the lowest value of the narrow type."""
+    require(common(x).dtype != x.dtype, "its type is a common one already")
+    largest = _reducer("ReduceMax", axes, noop_with_empty_axes)(common(x), keepdims)
+    return largest > 0 if x.dtype == types.BOOL else op.Max(largest, np.iinfo(x.dtype).min)
+
+
+@decomposition("ReduceProd", widen=True)
+def product_of_halves(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+    listed = _listed_axes(x, axes, noop_with_empty_axes)
+    for axis in listed:
+        size = x.static_size(axis, "the reduced axis")
+        if size == 0:
+            x = x.sum(axis) + 1
+        while size > 1:
+            half, rest = divmod(size, 2)
+            paired = x.slice(axis, 0, half) * x.slice(axis, half, 2 * half)
+            x, size = concat([paired, *[x.slice(axis, 2 * half)] * rest], axis), half + rest
+    return x if keepdims else x.squeeze(listed)
+
+
+@decomposition("ArgMax", widen=True)
+def first_position_of_maximum(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+    """NaN counts as the largest value, as in NumPy."""
+    x, axis = common(x), axis % x.rank
+    is_best = op.Equal(x, x.max(axis))
+    if not is_integral(x):
+        has_nan = op.IsNaN(x).cast(types.INT32).max(axis) > 0
+        is_best = (is_best & ~has_nan) | op.IsNaN(x)
+    if select_last_index:
+        return op.Where(is_best, positions(x, axis), 0).max(axis, keepdims=bool(keepdims))
+    return x.size(axis) - op.Where(is_best, x.size(axis) - positions(x, axis), 0).max(axis, keepdims=bool(keepdims))
+
+
+@decomposition("ArgMin", widen=True)
+def arg_max_of_mirrored(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+    return op.ArgMax(mirrored(common(x)), axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+def _register_last_index(kind: str) -> None:
+    @decomposition(kind, since=12)
+    def first_of_flipped(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+        require(select_last_index, "it selects the first index already")
+        from_the_end: Tensor = getattr(op, kind)(flipped(x, axis), axis=axis, keepdims=keepdims)
+        return x.size(axis) - 1 - from_the_end
+
+
+for _kind in "ArgMax", "ArgMin":
+    _register_last_index(_kind)
 
 
 @decomposition("ReduceL1", widen=True)
