@@ -43,6 +43,8 @@ def signatures(kernels: Sequence[Any], schema: Any, *, by_position: bool) -> lis
 
 def variables(schema: Any, *, by_position: bool) -> Iterator[tuple[str, str, set[str]]]:
     """For each type variable that leaves a choice: the first parameter that has it, its name, and its types."""
+    if any(name not in NAMES for constraint in schema.type_constraints for name in constraint.allowed_type_strs):
+        return  # conditions do not see sequences, maps and optionals
     choices = {c.type_param_str: {NAMES[t] for t in c.allowed_type_strs if t in NAMES} for c in schema.type_constraints}
     named = [(f"input{index}" if by_position else p.name, p) for index, p in enumerate(schema.inputs)]
     for name, parameter in named + ([] if by_position else [(p.name, p) for p in schema.outputs]):
@@ -76,14 +78,9 @@ def conditions(kind: str, domain: str, kernels: Sequence[Any], private: Sequence
             for signature in signatures(kernels, schema, by_position=True):
                 yield types_condition(signature, schema, by_position=True)
         return
-    newest = history[-1]
-    has_subgraph = operators.operator(kind, domain, OPSETS[-1]).region_names
-    has_containers = any(t not in NAMES for c in newest.type_constraints for t in c.allowed_type_strs)
-    if domain or has_subgraph or has_containers:  # conditions see only tensors
-        yield ""
-        return
-    opsets = [opset for opset in OPSETS if operators.operator(kind, domain, opset).schema]
-    by_opset = {opset: operators.operator(kind, domain, opset).schema for opset in opsets}
+    span = range(1, history[-1].since_version + 1) if domain else OPSETS
+    by_opset = {opset: schema for opset in span if (schema := operators.operator(kind, domain, opset).schema)}
+    opsets = list(by_opset)
     # From the newest opset down, an entry also serves each older one for which it says the same.
     runs: list[tuple[list[Signature], list[int]]] = []
     for opset in reversed(opsets):

@@ -14,6 +14,7 @@ from target_traps import traps
 
 RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 OTHER_TYPES = ("float16", BFLOAT16, "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
+CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization", "HammingWindow", "RoiAlign")
 NORMALIZATIONS = (
     *("GroupNormalization", "InstanceNormalization", "LayerNormalization", "MeanVarianceNormalization"),
     *("LogSoftmax", "Softmax"),
@@ -106,13 +107,19 @@ def with_dynamic_shapes(case):
 
 
 def at_opset(case, opset):
-    """The same node in an older opset, if it is valid there and still means the same."""
+    """The same node in another opset, if it is valid there and still means the same."""
     case = with_constants(case) or redeclared(case, case.feeds, case.expected)
     (imported, *others), kind = case.model.opset_import, case.kind
-    if others or imported.domain or imported.version <= opset or len(case.model.graph.node) > 1:
+    if others or imported.domain or imported.version == opset or len(case.model.graph.node) > 1:
+        return None
+    if opset > imported.version and onnx.defs.get_schema(kind).since_version > imported.version:
+        return None
+    if kind in CHANGED_MEANING and opset < imported.version:
         return None
     imported.version = opset
-    if not is_valid(case.model):
+    if any(a.s == b"mean" and "Scatter" in kind for a in case.model.graph.node[0].attribute) or not is_valid(
+        case.model
+    ):
         return None
     if kind not in ("Hardmax", "LogSoftmax", "Softmax") or opset >= 13:
         return case
@@ -200,6 +207,7 @@ def all_cases():
     with np.errstate(all="ignore"):
         for kind, (name, case) in samples.items():
             cases |= {f"{name}-{dtype}": with_type(case, dtype) for dtype in OTHER_TYPES}
+            cases |= {f"{name}-opset{opset}": at_opset(case, opset) for opset in (7, 13, 18, 28)}
             if kind in SATURATING:
                 cases[f"{name}-large"] = with_values(case, lambda x: np.linspace(-150, 150, x.size).reshape(x.shape))
             if kind in NORMALIZATIONS:
