@@ -24,6 +24,7 @@ from prism_passes.rewrite.tensor import Tensor
 
 _OLD_NAMES = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 _NEGATIVE_AXES_SINCE = 11
+_FIXED_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,10 @@ def _clip_nowhere_by_default(call: Invocation) -> None:
     call.named.setdefault("max", math.inf)
 
 
+def _hamming_as_fixed(call: Invocation) -> None:
+    _require(all(math.isclose(call.named.pop(name, 0), x, rel_tol=1e-7) for name, x in _FIXED_HAMMING.items()))
+
+
 def _differs(_: Invocation) -> None:
     _require(False)
 
@@ -239,6 +244,8 @@ _change("Clip", 11, down=_clip_nowhere_by_default)
 _change("GroupNormalization", 21, up=_differs, down=_differs)
 _change("Pad", 19, down=_never(mode=["wrap"]))
 _change("ScatterElements ScatterND", 18, down=_never(reduction=["max", "min"]))
+_change("ScatterElements ScatterND", 29, down=_never(reduction=["mean"]))
+_change("HammingWindow", 29, up=lambda call: call.named.update(_FIXED_HAMMING), down=_hamming_as_fixed)
 _change("DFT", 20, down=lambda call: call.named.setdefault("axis", -2))
 _change("Mod", 28, down=lambda call: _require(call.named.get("fmod") or call.first.dtype.kind in "iu"))
 _change("BatchNormalization", 9, up=lambda call: _require(call.named.pop("spatial", 1)))
