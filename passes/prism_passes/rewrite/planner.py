@@ -62,11 +62,20 @@ class Plan:
     def final_steps(self) -> Iterator[Step]:
         for step in self.steps:
             yield from self.subplans[step].final_steps() if step in self.subplans else [step]
+            if isinstance(step, PlannedLoop):
+                yield from step.plan.final_steps()
 
     def route(self) -> list[str]:
         """The rules that it applies, in order of first use."""
-        inner = [name for plan in self.subplans.values() for name in plan.route()]
+        bodies = [step.plan for step in self.steps if isinstance(step, PlannedLoop)]
+        inner = [name for plan in (*self.subplans.values(), *bodies) for name in plan.route()]
         return list(dict.fromkeys(inner if isinstance(self.rule, Restatement) else [str(self.rule), *inner]))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PlannedLoop(Step):
+    plan: Plan
+    """The route of its body."""
 
 
 def can_decompose(operator: Operator) -> bool:
@@ -129,8 +138,12 @@ class Planner:
         caveats = [f"assumes that {condition}" for condition in trace.assumptions]
         if isinstance(rule, Rule) and rule.error:
             caveats.append(f"approximates {rule.kind}, with an error of {rule.error}")
-        for step in steps:
-            if step.inputs and (objection := self.objection(step.call)):
+        for index, step in enumerate(steps):
+            if step.body is not None:
+                steps[index] = loop = self._follow_loop(rule, step, step.body)
+                caveats += loop.plan.caveats
+                cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
+            elif step.inputs and (objection := self.objection(step.call)):
                 try:
                     subplans[step] = self.plan(step.call)
                 except Refusal as refusal:
@@ -143,6 +156,11 @@ class Planner:
             if cost > bound:
                 raise Refusal("it costs too much")
         return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)))
+
+    def _follow_loop(self, rule: Decomposition, step: Step, body: Trace) -> PlannedLoop:
+        if self.objection(step.call):
+            raise Refusal("the length of its sequence must be static, for lack of a Loop; fix it with --input-shape")
+        return PlannedLoop(step.call, step.inputs, step.outputs, plan=self.follow(rule, body))
 
     def _search(self, call: Call) -> Plan | Refusal:
         traces, refusals, best = [], [], None

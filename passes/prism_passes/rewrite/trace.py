@@ -26,6 +26,8 @@ class Step:
     call: Call
     inputs: Sequence[Tensor | None]
     outputs: Sequence[Tensor | None]
+    body: Trace | None = None
+    """Of a Loop. What the body reads from outside comes last, among both its inputs and the step's."""
 
 
 class Trace:
@@ -93,6 +95,11 @@ class Trace:
                 raise Refusal(f"the result of {call.operator} is not a tensor of a known type")
             self._record(call, inputs, [Tensor(result) if result else None for result in results])
         return self._steps[call, inputs].outputs
+
+    def record_loop(self, call: Call, inputs: tuple[Tensor, ...], outputs: Sequence[Tensor], body: Trace) -> None:
+        step = self._steps[call, tuple(outputs)] = Step(call, inputs, outputs, body)  # equal inputs say too little
+        for output in outputs:
+            output.step = step
 
     def _record(self, call: Call, inputs: tuple[Tensor | None, ...], outputs: Sequence[Tensor | None]) -> None:
         step = self._steps[call, inputs] = Step(call, inputs, outputs)

@@ -9,7 +9,7 @@ from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.planner import Plan, Planner, Target
+from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, Target
 from prism_passes.rewrite.restatement import Restatement
 from prism_passes.rewrite.trace import Step
 from prism_passes.rewrite.versions import keeps_meaning
@@ -169,6 +169,8 @@ def emit_plan(
     written: dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]] = {}
 
     def emit(step: Step, operands: list[Value | None]) -> Sequence[Value]:
+        if isinstance(step, PlannedLoop):
+            return _emit_loop(step, operands, builder, prefix and f"{prefix}/Loop")
         call, kind = step.call, step.call.operator.kind
         key = call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
         if key not in written:
@@ -180,6 +182,19 @@ def emit_plan(
         return written[key]
 
     return plan.run(inputs, emit)
+
+
+def _emit_loop(step: PlannedLoop, operands: Sequence[Value | None], builder: Builder, name: str) -> Sequence[Value]:
+    count = len(step.call.operands)
+    arguments, results = (
+        [str(x.type) for x in each if x is not None] for each in (step.plan.trace.inputs, step.outputs)
+    )
+    loop = builder.add(step.call.operator, operands[:count], results, name=name, regions={"body": arguments[:count]})
+    body = loop.regions["body"]
+    inner = Builder(body)
+    yielded = emit_plan(step.plan, [*body.arguments, *operands[count:]], inner, name)
+    inner.terminate("onnx.Yield", [value for value in yielded if value is not None])
+    return loop.results
 
 
 def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, knowledge: Knowledge | None = None) -> None:
