@@ -29,7 +29,8 @@ _ABOUT_THE_CALL: dict[str, Callable[[Call], Any]] = {
 class Binding:
     """Checks a function against its operator's schemas, and turns a call into its arguments.
 
-    A keyword `wanted` receives, for each output, whether it exists; and `opset` the opset of the call.
+    A keyword `wanted` receives, for each output, whether it exists; and `opset` the opset of the call. A parameter
+    like `**geometry` receives the attributes that the function does not name, to hand them on to one that does.
     """
 
     def __init__(self, function: Callable[..., Any], kind: str, since: int, until: int) -> None:
@@ -45,7 +46,10 @@ class Binding:
         self._defaults = {name: a.default_value for schema in covered for name, a in schema.attributes.items()}
         parameters = inspect.signature(function).parameters.values()
         self._keywords = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
-        if omitted := self._defaults.keys() - self._keywords - {parameter.name for parameter in self._inputs}:
+        omitted = self._defaults.keys() - self._keywords - {parameter.name for parameter in self._inputs}
+        if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
+            self._keywords += sorted(omitted)
+        elif omitted:
             raise TypeError(f"{function.__name__} omits {kind}'s attributes {sorted(omitted)}")
         if unknown := set(self._keywords) - self._defaults.keys() - _ABOUT_THE_CALL.keys():
             raise TypeError(f"{function.__name__} takes {sorted(unknown)}, which {kind} does not have")

@@ -204,6 +204,14 @@ def _fill_empty_inputs(call: Invocation) -> None:
         call.named.setdefault(name, np.zeros(0, np.float32))
 
 
+def _asymmetric_by_scales(call: Invocation) -> None:
+    """Opset 10 has only asymmetric coordinates, and takes the element below on axes that grow."""
+    mode, rounding = call.named.get("mode", "nearest"), call.named.pop("nearest_mode", None)
+    _require(call.named.pop("coordinate_transformation_mode", None) == "asymmetric" and "sizes" not in call.named)
+    _require(mode == "linear" or (mode == "nearest" and rounding == "floor" and min(call.known("scales")) >= 1))
+    call.named["roi"] = call.named.pop("scales")  # inputs are matched by position, and the scales came second
+
+
 def _without_float8_options(call: Invocation) -> None:
     for name in "saturate", "round_mode":  # only types that these opsets lack heed them
         call.named.pop(name, None)
@@ -235,7 +243,7 @@ _change("ReduceSum", 13, down=_axes_as_attribute)
 _change("ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceSumSquare", 18, down=_axes_as_attribute)
 _change("ReduceMax ReduceMean ReduceMin ReduceProd", 18, down=_axes_as_attribute)
 _change("QuantizeLinear DequantizeLinear", 13, down=_one_scale)
-_change("Resize", 11, up=_differs, down=_differs)
+_change("Resize", 11, up=_differs, down=_asymmetric_by_scales)
 _change("Resize", 13, up=_drop_empty_inputs, down=_fill_empty_inputs)
 _change("Resize", 19, down=_never(coordinate_transformation_mode=["half_pixel_symmetric"]))
 _change("Cast CastLike", 19, down=_without_float8_options)
