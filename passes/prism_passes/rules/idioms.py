@@ -66,8 +66,8 @@ def with_size(x: Tensor, axis: int, *sizes: Size) -> list[Size]:
 
 
 def along(values: Tensor, axis: int, rank: int) -> Tensor:
-    """A vector, shaped to broadcast along one axis of a tensor."""
-    return values.unsqueeze(range(1, rank - axis % rank))
+    """A vector, or the last axis of a table, shaped to broadcast along one axis of a tensor."""
+    return values.unsqueeze(range(values.rank, values.rank + rank - axis % rank - 1))
 
 
 def positions(x: Tensor, axis: int) -> Tensor:
