@@ -1,7 +1,7 @@
 """A call: one use of an operator, reduced to what a rule may depend on, so that equal calls are planned once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -16,6 +16,7 @@ from prism_passes.dialect.verifier import type_problems
 from prism_passes.errors import Refusal, first_line
 
 _LARGEST_VISIBLE_CONSTANT = 64
+_INDEX_TYPES = (types.INT32, types.INT64)
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,20 @@ class Operand:
     contents: bytes | None = None
     is_constant: bool = False
     """Also true of a constant that is too large for its contents to be part of the call."""
+    repeats_along: tuple[int, ...] = ()
+    """For indices that an Expand made: the axes along which they do not change."""
 
     @classmethod
     def of(cls, tensor_type: TensorType, constant: Array | None, *, is_constant: bool = False) -> "Operand":
         if constant is None or constant.size > _LARGEST_VISIBLE_CONSTANT or constant.dtype == object:
             return cls(tensor_type, None, is_constant or constant is not None)
         return cls(TensorType.of_array(constant), constant.tobytes(), True)
+
+    def expanded_from(self, source: TensorType | None) -> "Operand":
+        if self.type.dtype not in _INDEX_TYPES or self.type.rank is None or source is None or source.shape is None:
+            return self
+        sizes = (1,) * (self.type.rank - len(source.shape)) + source.shape
+        return replace(self, repeats_along=tuple(axis for axis, size in enumerate(sizes) if size == 1))
 
     @property
     def constant(self) -> Array | None:
@@ -136,7 +145,10 @@ def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array])
     producer = program.producer(value)
     if producer is not None and producer.is_a("Constant"):
         return Operand.of(tensor_type, producer.constant, is_constant=True)
-    return Operand.of(tensor_type, known.get(value))
+    operand = Operand.of(tensor_type, known.get(value))
+    if producer is not None and producer.is_a("Expand"):
+        return operand.expanded_from(program.tensor_type(producer.operands[0]))
+    return operand
 
 
 def _type_from_siblings(node: Node, index: int) -> TensorType | None:

@@ -112,6 +112,8 @@ class Tensor:
         self.constant = constant
         self.is_constant = is_constant or constant is not None
         """Also true of a weight, whose contents a rule cannot see."""
+        self.repeats_along: tuple[int, ...] = ()
+        """For a rule's input of indices: axes along which it is known not to change."""
         self.step: Step | None = None
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class Trace:
 
     def __init__(self, opset: int, operands: Sequence[Operand | None]) -> None:
         self.opset = opset
-        self.inputs = [Tensor(x.type, x.constant, is_constant=x.is_constant) if x else None for x in operands]
+        self.inputs = [_tensor_of(x) if x else None for x in operands]
         self.outputs: list[Tensor | None] = []
         self.assumptions: list[str] = []
         self._steps: dict[tuple[Call, tuple[Tensor | None, ...]], Step] = {}
@@ -113,7 +113,7 @@ class Trace:
         given, protos = invocation.in_opset(operator)
         assert operator.schema is not None
         inputs = tuple(self._tensor(operator.schema, given, index) for index in range(len(given)))
-        operands = (None if x is None else Operand.of(x.type, x.constant, is_constant=x.is_constant) for x in inputs)
+        operands = (None if x is None else _operand_of(x) for x in inputs)
         call = Call.of(operator, protos, operands, invocation.wanted)
         call.result_types()
         return call, inputs
@@ -140,6 +140,19 @@ class Trace:
         if dtype.kind in "biu" and not np.array_equal(array, written):
             raise Refusal(f"{value} is not a value of {dtype}")
         return self.constant(array)
+
+
+def _tensor_of(operand: Operand) -> Tensor:
+    tensor = Tensor(operand.type, operand.constant, is_constant=operand.is_constant)
+    tensor.repeats_along = operand.repeats_along
+    return tensor
+
+
+def _operand_of(x: Tensor) -> Operand:
+    operand = Operand.of(x.type, x.constant, is_constant=x.is_constant)
+    if x.step is not None and x.step.call.operator.kind == "Expand" and (source := x.step.inputs[0]) is not None:
+        return operand.expanded_from(source.type)
+    return replace(operand, repeats_along=x.repeats_along) if x.repeats_along else operand
 
 
 _ONLY_TYPES: dict[str | None, types.DType] = {"tensor(float)": types.FLOAT32, "tensor(int64)": types.INT64}

@@ -43,7 +43,7 @@ def positions_of_ones(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type
         count = op.Ceil((scalar(limit).cast(FLOAT64) - first.cast(FLOAT64)) / step.cast(FLOAT64)).cast(INT64)
     count = op.Max(count, 0)
     steps = op.NonZero(full([count], 1, FLOAT32)).squeeze(0).sized([count]).cast(first.dtype)
-    return steps if (first.constant, step.constant) == (0, 1) else first + steps * step
+    return steps if first.constant == 0 and step.constant == 1 else first + steps * step
 
 
 @decomposition("OneHot")

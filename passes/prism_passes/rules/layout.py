@@ -1,6 +1,7 @@
 """Operators that read or change a shape, and keep the elements in order."""
 
 import itertools
+import operator
 
 import numpy as np
 
@@ -106,7 +107,7 @@ def _part_sizes(x: Tensor, split: Tensor | None, axis: int, count: int) -> list[
 def slices(
     x: Tensor, split: Tensor | None, *, axis: int, num_outputs: int | None, wanted: tuple[bool, ...]
 ) -> list[Tensor]:
-    bounds = itertools.accumulate(_part_sizes(x, split, axis, len(wanted)), lambda a, b: a + b, initial=0)
+    bounds = itertools.accumulate([0, *_part_sizes(x, split, axis, len(wanted))], operator.add)
     return [x.slice(axis, start, stop) for start, stop in itertools.pairwise(bounds)]
 
 
