@@ -16,6 +16,7 @@ from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import all_rules
 from prism_passes.transforms.decompose import Without
 from prism_passes.transforms.legalize import replace_node
+from prism_passes.transforms.shape_inference import infer_shapes
 from samples import samples_of
 from support import run_onnxruntime, run_reference
 
@@ -31,7 +32,9 @@ def rewritten(rule, sample):
     if not rule.covers(node.operator.standardized):
         return None
     oldest = 14 if sample.label == "empty" else 13  # before 14, Reshape has to assume that no dimension is empty
-    opset = program.opsets[""] = min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
+    if sample.expands:
+        infer_shapes(program)
+    opset = program.opsets[""] = sample.to_opset or min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
     try:
         plan = Planner(Without([]), opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
     except Refusal:

@@ -23,11 +23,15 @@ class Sample:
     """Arrays, or None for an absent input."""
     attributes: dict = field(default_factory=dict)
     opset: int = 22
+    to_opset: int | None = None
+    """The opset to rewrite it in, for a rule that serves only an old one."""
     domain: str = ""
     outputs: int | tuple = 1
     """How many, or for each whether it exists."""
     constants: tuple = ()
     """Positions of the inputs that are initializers."""
+    expands: dict = field(default_factory=dict)
+    """By position, the shape to which an Expand takes an input first."""
     expected: list | None = None
     formula: Callable | None = None
     """From the inputs in float64 to the outputs. Without this or `expected`, the runtimes give the results."""
@@ -40,11 +44,14 @@ class Sample:
         names = ["" if x is None else f"x{index}" for index, x in enumerate(self.inputs)]
         wanted = [True] * self.outputs if isinstance(self.outputs, int) else self.outputs
         results = [f"y{index}" if is_wanted else "" for index, is_wanted in enumerate(wanted)]
+        expands = [helper.make_node("Expand", [f"x{i}", f"shape{i}"], [f"wide{i}"]) for i in self.expands]
+        names = [f"wide{index}" if index in self.expands else name for index, name in enumerate(names)]
         node = helper.make_node(self.kind, names, results, "sampled", domain=self.domain, **self.attributes)
         inputs = [declare(n, x.dtype, [None] * x.ndim if self.is_dynamic else x.shape) for n, x in self.feeds().items()]
         constants = {f"x{index}": self.inputs[index] for index in self.constants}
+        constants |= {f"shape{index}": ints(*shape) for index, shape in self.expands.items()}
         outputs = [onnx.ValueInfoProto(name=name) for name in results if name]
-        model = model_of([node], inputs, outputs, 22 if self.domain else self.opset, constants)
+        model = model_of([*expands, node], inputs, outputs, 22 if self.domain else self.opset, constants)
         if self.domain:
             model.opset_import.append(helper.make_opsetid(self.domain, self.opset if "ai.onnx" in self.domain else 1))
         return model
