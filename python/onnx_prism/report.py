@@ -69,13 +69,14 @@ def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
         "supported": is_supported(outcome),
         "reachable": not outcome.blocked and not outcome.obstacles,
         "inlined_functions": outcome.inlined_functions,
+        "fused": dict(outcome.fused),
         "obstacles": [obstacle.message for obstacle in outcome.obstacles],
         "unsupported": [asdict(row) for row in rows(outcome)],
     }
 
 
 def is_supported(outcome: Outcome) -> bool:
-    has_work = outcome.findings or outcome.obstacles or outcome.inlined_functions
+    has_work = outcome.findings or outcome.obstacles or outcome.inlined_functions or outcome.fused
     return not has_work and outcome.opset == outcome.first_opset
 
 
@@ -123,6 +124,7 @@ def notes(outcome: Outcome) -> list[str]:
 
 def _whole_model_changes(outcome: Outcome) -> list[str]:
     changes = [f"opset {outcome.first_opset} becomes {outcome.opset}"] * (outcome.opset != outcome.first_opset)
+    changes += [f"{count} {kind} fused from parts that the target lacks" for kind, count in outcome.fused.items()]
     return changes + [f"{_count(outcome.inlined_functions, 'local function')} inlined"] * bool(
         outcome.inlined_functions
     )

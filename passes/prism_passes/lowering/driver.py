@@ -39,7 +39,7 @@ class Lowered:
 def lower(program: Program) -> Lowered:
     inline_functions(program)
     verify(program)
-    recompose(program)
+    recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)
     _refuse_unknown_operators(program)

@@ -2,7 +2,7 @@
 
 A fusion only guesses the operands and attributes of the call that ends at a node. The engine then traces that call's
 rules, and fuses if the graph is exactly one of the traces. So a wrong guess costs time but never changes a result, and
-whatever a rule writes is recognised without spelling it a second time.
+whatever a rule writes is recognised without spelling it a second time. formula.py is for what other people write.
 """
 
 import itertools
@@ -17,6 +17,7 @@ from prism_passes.dialect.program import Node, Program, Value, without_trailing_
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.formula import Miss
 from prism_passes.rewrite.rule import rules_for
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Step, Trace
@@ -71,18 +72,27 @@ class Fusion:
     dynamic_axis: int | None
 
     def match(self, node: Node) -> Match | None:
+        for call, inputs, matcher in self._attempts(node):
+            if outputs := matcher.outputs(node.results[0]):
+                return Match(call, inputs, outputs)
+        return None
+
+    def misses(self, node: Node) -> Iterator[Miss]:
+        for _, _, matcher in self._attempts(node):
+            if not matcher.outputs(node.results[0]):
+                yield Miss(self.kind, [matcher.difference], matcher.visited)
+
+    def _attempts(self, node: Node) -> Iterator[tuple[Call, Sequence[Value | None], "_Matcher"]]:
         program = node.program
         guess = self.guess(Probe(program, node.results[0])) if len(node.results) == 1 else None
         if guess is None:
-            return None
+            return
         # A rule may have cast any of its inputs first.
         for probes in itertools.product(*(dict.fromkeys([probe.past("Cast"), probe]) for probe in guess.inputs)):
             inputs = without_trailing_none(probe.value for probe in probes)
             for call in self._calls(program, inputs, guess.attributes):
                 for trace in _traces(call, program.opsets.get("", 1)):
-                    if outputs := _Matcher(program, trace, inputs).outputs(node.results[0]):
-                        return Match(call, inputs, outputs)
-        return None
+                    yield call, inputs, _Matcher(program, trace, inputs)
 
     def _calls(self, program: Program, inputs: Sequence[Value | None], values: Mapping[str, Any]) -> Iterator[Call]:
         operator = program.operator(self.kind)
@@ -134,6 +144,9 @@ class _Matcher:
     def __init__(self, program: Program, trace: Trace, inputs: Sequence[Value | None]) -> None:
         self._program = program
         self._trace = trace
+        self.visited: list[Node] = []
+        self.difference = ""
+        """The first place where the graph is not the trace."""
         self._found: dict[Tensor | None, Value | None] = {None: None, **dict(zip(trace.inputs, inputs, strict=True))}
 
     def outputs(self, root: Value) -> list[Value | None] | None:
@@ -152,7 +165,13 @@ class _Matcher:
         node, step = self._program.producer(value), tensor.step
         if node is None or step is None or node.results.index(value) != step.outputs.index(tensor):
             return False
-        if not _same_operator(step, node) or not all(map(self._matches, step.inputs, node.inputs)):
+        if not _same_operator(step, node):
+            self.difference = f"it has {_written(node.operator, node.attributes)} in place of "
+            self.difference += _written(step.call.operator, step.call.attributes)
+            return False
+        self.visited.append(node)
+        if not all(map(self._matches, step.inputs, node.inputs)):
+            self.difference = self.difference or f"an operand of its {node.operator} is not what the rule writes"
             return False
         self._found[tensor] = value
         return True
@@ -164,6 +183,11 @@ class _Matcher:
         source = self._find(tensor.step.inputs[0])
         users = [] if source is None else self._program.users(source)
         return next((result for user in users for result in user.results if self._matches(tensor, result)), None)
+
+
+def _written(operator: operators.Operator, protos: Mapping[str, AttributeProto]) -> str:
+    listed = ", ".join(f"{name}={attributes.python_value(proto)}" for name, proto in protos.items())
+    return f"{operator}<{listed}>" if listed else str(operator)
 
 
 def _same_operator(step: Step, node: Node) -> bool:

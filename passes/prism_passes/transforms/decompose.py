@@ -23,6 +23,7 @@ from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
 from prism_passes.transforms.propagation import Knowledge, propagate
 from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.transforms.unblock import fuse_to_unblock
 
 OLDEST_TARGET_OPSET = 10
 _FIRST_OPSET_WITH_FUNCTIONS = 15
@@ -91,6 +92,8 @@ class Outcome:
     obstacles: list[Diagnostic] = field(default_factory=list)
     """What blocks the model as a whole, rather than one node."""
     inlined_functions: int = 0
+    fused: Counter[str] = field(default_factory=Counter)
+    """The operators that were rebuilt, because the target lacks a part of each."""
 
     @property
     def blocked(self) -> list[Finding]:
@@ -156,13 +159,22 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     if request.input_shapes:
         input_shapes.fold(program, knowledge)
 
-    def attempt(opset: int) -> tuple[list[Finding], Legalizer]:
+    def planner_for(opset: int) -> Planner:
         loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
-        planner = Planner(target, opset, loss_form, approximate=request.approximate)
-        legalizer = Legalizer(program, target, planner, opset, knowledge)
+        return Planner(target, opset, loss_form, approximate=request.approximate)
+
+    def attempt(opset: int) -> tuple[list[Finding], Legalizer]:
+        legalizer = Legalizer(program, target, planner_for(opset), opset, knowledge)
         return legalizer.survey(), legalizer
 
     outcome.findings, legalizer = attempt(opset)
+    if file:
+        allowed = range(opset, (request.opset or file.opsets[-1]) + 1)
+        opset, outcome.fused = fuse_to_unblock(
+            program, outcome.findings, allowed, knowledge, planner_for, lambda other: attempt(other)[0]
+        )
+        if outcome.fused:
+            outcome.opset, (outcome.findings, legalizer) = opset, attempt(opset)
     # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
     if outcome.blocked and file and not request.opset and opset < (newer := min(_ROOMY_OPSET, file.opsets[-1])):
         findings, second = attempt(newer)

@@ -1,28 +1,84 @@
-"""The recomposition pass: put back the composite operators that rules took apart."""
+"""The recomposition pass: put back the composite operators that a rule or an exporter took apart."""
 
-import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-import prism_passes.rules  # noqa: F401  (registers the fusions)
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
-from prism_passes.rewrite.fusion import FUSIONS, Match
-from prism_passes.transforms.canonicalize import eliminate_common_subexpressions, erase_with_dead_producers
+from prism_passes.errors import Diagnostic, ModelError, UsageError, suggestion
+from prism_passes.rewrite.formula import FORMULAS
+from prism_passes.rewrite.fusion import FUSIONS, Fusion, Match
+from prism_passes.rewrite.spelling import Reader
+from prism_passes.transforms.canonicalize import erase_with_dead_producers
+from prism_passes.transforms.decompose import Request, decompose
+from prism_passes.transforms.fuse import first_opset, fuse, fused_name, occurrences
+from prism_passes.transforms.propagation import Knowledge
 from prism_passes.transforms.shape_inference import infer_shapes
 
 
-def recompose(program: Program) -> None:
+def recompose(program: Program, kinds: Iterable[str] | None = None, *, explain: bool = False) -> None:
+    """Rebuild the operators named in `kinds`, or all. With `explain`, each near miss gets a remark."""
+    chosen = _checked_kinds(kinds)
+    fusions = [fusion for fusion in FUSIONS if fusion.kind in chosen]
     infer_shapes(program)
-    eliminate_common_subexpressions(program)
-    while _sweep(program):
+    if any(formula.kind in chosen for formula in FORMULAS):
+        _fuse_formulas(program, chosen)
+    while _sweep(program, fusions):
         pass
+    if explain:
+        program.warnings += reversed(list(_near_misses(program, chosen)))
 
 
-def _sweep(program: Program) -> bool:
+def _checked_kinds(kinds: Iterable[str] | None) -> set[str]:
+    known = {formula.kind for formula in FORMULAS} | {fusion.kind for fusion in FUSIONS}
+    chosen = known if kinds is None else set(kinds)
+    if unknown := sorted(chosen - known):
+        hint = suggestion(unknown[0], known) or f"; there is one for {', '.join(sorted(known))}"
+        raise UsageError(f"there is no fusion for '{unknown[0]}'{hint}")
+    return chosen
+
+
+def _fuse_formulas(program: Program, kinds: Collection[str]) -> None:
+    if not all(node.operator.is_standard for node in program.walk()):
+        knowledge = Knowledge(program)
+        for node in program.walk():  # ONNX's inference stops at private operators
+            knowledge.learn(node)
+    found = occurrences(program, kinds)
+    for opset in sorted(set(map(first_opset, found))):
+        if opset > program.opsets.get("", 1):
+            _raise_opset(program, opset, {each.fused.kind for each in found if first_opset(each) == opset})
+            found = occurrences(program, kinds)
+    opset = program.opsets.get("", 1)
+    fuse([each for each in found if first_opset(each) <= opset], opset, Knowledge(program))
+
+
+def _raise_opset(program: Program, opset: int, kinds: Collection[str]) -> None:
+    try:
+        decompose(program, Request(opset=opset, ops=frozenset()))
+    except ModelError as error:
+        first = error.diagnostics[0]
+        why = f"{' and '.join(sorted(kinds))} is not rebuilt, since the model cannot move to opset {opset}"
+        program.warnings.append(Diagnostic(first.place, f"{why}: {first.message}", "warning"))
+
+
+def _near_misses(program: Program, kinds: Collection[str]) -> Iterator[Diagnostic]:
+    """From the last node to the first. A part of a formula that has a remark gets none of its own."""
+    reader, explained = Reader(program), set[Node]()
+    for node in reversed(list(program.walk())):
+        if node in explained:
+            continue
+        misses = [miss for each in FORMULAS if each.kind in kinds for miss in each.misses(node, reader)]
+        misses += [miss for each in FUSIONS if each.kind in kinds for miss in each.misses(node)]
+        if nearest := min(misses, key=lambda miss: (len(miss.reasons), -len(set(miss.nodes))), default=None):
+            explained.update(nearest.nodes)
+            yield node.diagnostic(f"not fused into {nearest.kind}: {', and '.join(nearest.reasons)}", "remark")
+
+
+def _sweep(program: Program, fusions: Sequence[Fusion]) -> bool:
     changed = False
     # Backwards, so that a mean is fused before the sum inside it is taken for a loss of its own.
     for node in reversed(list(program.walk())):
-        for fusion in FUSIONS:
+        for fusion in fusions:
             if not node.erased and (match := fusion.match(node)):
                 _fuse(node, match)
                 changed = True
@@ -41,9 +97,8 @@ def _fuse(root: Node, match: Match) -> None:
     others = [value if can_take_over(value) else None for value in match.outputs[1:]]
     outputs = without_trailing_none([match.outputs[0], *others])
     result_types = [types.NONE if value is None else program.spelling(value) for value in outputs]
-    name = re.sub(rf"(?<=.)/{root.operator.kind}(_\d+)?$", "", root.name)  # the name it had before it was decomposed
     fused = Builder(root).add(
-        match.call.operator, match.inputs, result_types, match.call.attributes.values(), name=name
+        match.call.operator, match.inputs, result_types, match.call.attributes.values(), name=fused_name(root)
     )
 
     program.replace(outputs[0], fused.results[0])

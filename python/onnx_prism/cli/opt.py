@@ -14,7 +14,7 @@ _PASSES = {
         "rewrite operators in simpler ones, as `onnx-prism decompose` does",
         ("target", "ops", "opset", "loss-form"),
     ),
-    "recompose-onnx": ("rebuild the losses from either decomposed form", ()),
+    "recompose-onnx": ("rebuild losses, normalisations, Gelu and softmax gradients", ("ops", "explain")),
     "shape-inference": ("infer the type and shape of each value", ()),
     "canonicalize": ("remove common subexpressions, dead code, Identity and needless Casts", ()),
 }

@@ -10,9 +10,10 @@ from onnx_prism import files, model_files
 from onnx_prism.cli import expectations
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model_files import Source
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.text import print_program
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.errors import Diagnostic, ModelError, UsageError
 from prism_passes.transforms.canonicalize import canonicalize
 from prism_passes.transforms.decompose import Request, decompose
 from prism_passes.transforms.recompose import recompose
@@ -20,9 +21,16 @@ from prism_passes.transforms.shape_inference import infer_shapes
 
 _Passes = Sequence[tuple[str, Mapping[str, str]]]
 
+
+def _recompose(program: Program, ops: str | None = None, explain: str = "false") -> None:
+    if explain not in ("true", "false"):
+        raise UsageError(f"--recompose-onnx's explain is '{explain}', but must be true or false")
+    recompose(program, None if ops is None else ops.split(","), explain=explain == "true")
+
+
 _PASSES: dict[str, Callable[..., object]] = {
     "decompose-onnx": lambda program, **options: decompose(program, Request.of(**options)),
-    "recompose-onnx": recompose,
+    "recompose-onnx": _recompose,
     "shape-inference": functools.partial(infer_shapes, strict=True),
     "canonicalize": canonicalize,
 }

@@ -13,6 +13,7 @@ from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, DType, TensorType
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import ModelError
+from prism_passes.rules.loss import LOSSES
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
 
@@ -95,7 +96,7 @@ class InputMaker:
             if (name := program.names[argument]) in shapes:
                 program.set_type(argument, str(TensorType(self._types[name].dtype, shapes[name])))
         inline_functions(program)
-        recompose(program)
+        recompose(program, kinds=LOSSES)
         verify(program)
         return program
 
