@@ -254,7 +254,7 @@ def test_gradients_round_trip(kind, axis, dtype):
     assert recomposed(decomposed)[0].graph.node == sample.model().graph.node
 
 
-@pytest.mark.parametrize("options", [{"opset": 13}, {"opset": 11}], ids=str)
+@pytest.mark.parametrize("options", [{"target": "core"}, {"opset": 13}, {"opset": 11}], ids=str)
 @pytest.mark.parametrize("dtype", ["float16", "float"])
 @pytest.mark.parametrize(
     "call",

@@ -13,3 +13,4 @@ root = Path(__file__).resolve().parents[2]
 config.test_exec_root = str(root / "build" / "lit")
 config.environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + config.environment["PATH"]
 config.substitutions += [("FileCheck", "filecheck"), ("%{models}", str(root / "test" / "models"))]
+config.environment["PYTHONPATH"] = os.pathsep.join([str(root / "passes"), str(root / "python")])  # this checkout's own

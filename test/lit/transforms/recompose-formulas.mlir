@@ -43,6 +43,7 @@ func.func @log_softmax_gradient(%dy: tensor<?x4xf32>, %y: tensor<?x4xf32>) -> te
 // -----
 
 // CHECK-LABEL: func.func @loss
+// CHECK-NEXT:  onnx.NoValue
 // CHECK-NEXT:  "onnx.SoftmaxCrossEntropyLoss"(%arg0, %arg1{{.*}}) {ignore_index = 0 : si64, reduction = "sum"}
 // CHECK-NEXT:  return
 func.func @loss(%x: tensor<?x4xf32>, %t: tensor<?xi64>) -> tensor<f32> {
