@@ -9,20 +9,41 @@ from typing import TYPE_CHECKING, Any
 from prism_passes.errors import Error
 
 if TYPE_CHECKING:
-    from onnx_prism import backend
+    from onnx_prism import backend, rules
     from onnx_prism.api import compile, decompose
     from onnx_prism.runtime import Compiled, load
+    from onnx_prism.training.api import attach_loss, grad
+    from onnx_prism.training.checker import check_grad
+    from onnx_prism.training.trainer import Trainer
 
 __version__ = "0.1.0"
-__all__ = ["Compiled", "Error", "backend", "compile", "decompose", "load"]
+__all__ = [
+    "Compiled",
+    "Error",
+    "Trainer",
+    "attach_loss",
+    "backend",
+    "check_grad",
+    "compile",
+    "decompose",
+    "grad",
+    "load",
+    "rules",
+]
 
-_HOMES = {"Compiled": "runtime", "load": "runtime", "compile": "api", "decompose": "api"}
+_HOMES = {
+    **dict.fromkeys(("Compiled", "load"), "runtime"),
+    **dict.fromkeys(("compile", "decompose"), "api"),
+    **dict.fromkeys(("attach_loss", "grad"), "training.api"),
+    "check_grad": "training.checker",
+    "Trainer": "training.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use: `--help` needs none of it, and running a module needs no compiler."""
-    if name == "backend":
-        return importlib.import_module(f"{__name__}.backend")
+    if name in ("backend", "rules"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

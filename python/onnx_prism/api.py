@@ -9,6 +9,7 @@ from onnx_prism import report
 from onnx_prism.files import PathLike
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
+from prism_passes.dialect.program import Program
 from prism_passes.errors import UsageError
 from prism_passes.transforms import decompose as decomposition
 
@@ -34,8 +35,13 @@ def decompose(
     source = Source.open(model)
     program = source.program()
     outcome = decomposition.decompose(program, request)
-    for warning in (*program.warnings, *report.notes(outcome)):
-        warnings.warn(str(warning), stacklevel=2)
+    return finished(source, program, report.notes(outcome))
+
+
+def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> ModelProto:
+    """The program as a model that stands alone. Its warnings go to the caller of the public function."""
+    for warning in (*program.warnings, *notes):
+        warnings.warn(str(warning), stacklevel=3)
     result = source.export(program)
     if result.folder is not None:
         result.embed_external_data()

@@ -73,7 +73,7 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
     _name_dimensions([*inputs, *outputs], main)
     graph.input.extend(inputs)
     graph.output.extend(outputs)
-    _drop(graph.initializer, {info.name for info in inputs})
+    _drop(graph.initializer, {info.name for info in inputs} | (arguments.keys() & program.frozen_inputs))
 
 
 def _fix_sizes(info: ValueInfoProto, tensor: types.TensorType) -> None:

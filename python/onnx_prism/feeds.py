@@ -1,9 +1,9 @@
-"""Checking an array against the input that it is meant for."""
+"""Checking arrays against the inputs that they are meant for."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from prism_passes.dialect.types import Array, DType
-from prism_passes.errors import ModelError
+from prism_passes.errors import ModelError, suggestion
 
 
 def check_feed(file: str, name: str, array: Array, dtype: DType, shape: Sequence[int | str | None] | None) -> None:
@@ -16,3 +16,13 @@ def check_feed(file: str, name: str, array: Array, dtype: DType, shape: Sequence
     if array.ndim != len(shape) or any(isinstance(size, int) and size != given for size, given in pairs):
         expected = ", ".join("?" if size is None else str(size) for size in shape)
         raise ModelError.about(file, f"input '{name}' has shape {[*array.shape]}, but must be [{expected}]")
+
+
+def check_names(file: str, given: Collection[str], needed: Collection[str]) -> None:
+    for name in given:
+        if name not in needed:
+            hint = suggestion(str(name), needed) or f"; it takes {', '.join(needed) or 'none'}"
+            raise ModelError.about(file, f"it has no input '{name}'{hint}")
+    for name in needed:
+        if name not in given:
+            raise ModelError.about(file, f"input '{name}' is missing; it takes {', '.join(needed)}")

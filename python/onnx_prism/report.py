@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from prism_passes.errors import printable
+from prism_passes.training import differentiate
 from prism_passes.transforms.decompose import Outcome
 from prism_passes.transforms.legalize import Finding
 
@@ -120,6 +121,14 @@ def summary(outcome: Outcome) -> list[str]:
 
 def notes(outcome: Outcome) -> list[str]:
     return [f"the result {caveat} ({_count(count, 'node')})" for caveat, count in outcome.caveats().items()]
+
+
+def gradient_summary(outcome: differentiate.Outcome, file: str) -> list[str]:
+    program = outcome.program
+    inputs = {program.names[value]: program.spelling(value) for value in program.main.body.arguments}
+    added = f"added {_count(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
+    new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]
+    return [f"{added}; wrote {file}", *new_inputs, *(f"note: {note}" for note in outcome.notes)]
 
 
 def _whole_model_changes(outcome: Outcome) -> list[str]:

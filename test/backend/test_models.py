@@ -8,7 +8,7 @@ import onnx_prism
 from onnx_prism.cli.main import main
 from support import FORMS, MODELS, SCE, assert_close, lowered_text, operators_in, run_onnxruntime, run_reference
 
-NAMES = sorted(path.stem for path in MODELS.glob("*.onnx"))
+NAMES = sorted(path.stem for path in MODELS.glob("*.onnx") if "ort_training" not in path.stem)
 COMPILED = [name for name in NAMES if name.startswith(("bert", "gpt2", "llama", "mlp"))]
 
 

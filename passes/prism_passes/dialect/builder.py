@@ -109,6 +109,16 @@ class Builder:
         return node
 
 
+def with_outputs(node: Node, result_types: Sequence[str]) -> Node:
+    """Put in the node's place one that has further optional outputs."""
+    whole = Builder(node).add(node.operator, node.inputs, result_types, node.attributes.values(), name=node.name)
+    for old, new in zip(node.outputs, whole.results, strict=False):
+        if old is not None:
+            node.program.replace(old, new)
+    node.erase()
+    return whole
+
+
 def copy_graph(graph: Graph, empty: Graph, values: dict[Value, Value]) -> None:
     empty.source = graph.source
     _map_values(graph.program, graph.arguments, empty.arguments, values)

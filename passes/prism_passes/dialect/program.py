@@ -326,6 +326,11 @@ class Node:
         proto = self.attributes.get(name, schema.default_value if schema else None)
         return None if proto is None or proto.ref_attr_name else attributes.python_value(proto)
 
+    def replace_operand(self, old: Value, new: Value) -> None:
+        for index, operand in enumerate(self.operands):
+            if operand == old:
+                self.operation.operands[index] = new
+
     def set_attribute(self, name: str, proto: AttributeProto | None) -> None:
         if proto is None:
             del self.operation.attributes[name]

@@ -1,6 +1,8 @@
 """Decomposition rules and their registry."""
 
-from collections.abc import Callable, Sequence
+import importlib
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -15,7 +17,7 @@ from prism_passes.rewrite.trace import Trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MICROSOFT = "com.microsoft"
+MICROSOFT, ATEN = "com.microsoft", "org.pytorch.aten"
 
 
 class Decomposition(Protocol):
@@ -88,6 +90,12 @@ def decomposition(
         return function
 
     return register
+
+
+def import_every_module(package: str, path: Iterable[str]) -> None:
+    """So that adding a rule touches one file."""
+    for module in pkgutil.iter_modules(path):
+        importlib.import_module(f"{package}.{module.name}")
 
 
 def rules_for(operator: Operator) -> Sequence[Rule]:

@@ -48,6 +48,10 @@ def assume(condition: str) -> None:
     ACTIVE_TRACE.get().assumptions.append(condition)
 
 
+def current_opset() -> int:
+    return ACTIVE_TRACE.get().opset
+
+
 def vector(sizes: Sequence[Size]) -> Tensor:
     """Sizes as one int64 tensor of rank 1."""
     parts: list[Tensor | list[int]] = []
@@ -115,6 +119,8 @@ class Tensor:
         self.repeats_along: tuple[int, ...] = ()
         """For a rule's input of indices: axes along which it is known not to change."""
         self.step: Step | None = None
+        self.size_names: tuple[int, ...] = ()
+        """Where they are known, sizes with one name are equal at run time."""
 
     @property
     def dtype(self) -> DType:
@@ -141,6 +147,11 @@ class Tensor:
         if (static := self.type.size(axis)) is not None:
             return constant(static, types.INT64)
         return op.Gather(op.Shape(self), axis if axis >= 0 or self.type.rank is None else axis + self.rank)
+
+    def has_size_of(self, other: Tensor, axis: int) -> bool:
+        """Whether the two are sure to be equally long on an axis that counts from the end."""
+        is_named = min(len(self.size_names), len(other.size_names)) >= -axis
+        return is_named and self.size_names[axis] == other.size_names[axis]
 
     def static_size(self, axis: int, what: str) -> int:
         if (static := self.type.size(axis)) is None:
@@ -237,7 +248,7 @@ class Tensor:
         return self if listed == [] else getattr(op, kind)(self, axes=listed, keepdims=int(keepdims))
 
     def log_softmax(self, axis: int) -> Tensor:
-        if ACTIVE_TRACE.get().opset >= 13 or axis in (-1, self.rank - 1):
+        if current_opset() >= 13 or axis in (-1, self.rank - 1):
             return op.LogSoftmax(self, axis=axis)
         # Before opset 13, LogSoftmax also spans every later axis.
         return op.LogSoftmax(self.swap(axis, -1), axis=self.rank - 1).swap(axis, -1)

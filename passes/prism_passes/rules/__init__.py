@@ -1,7 +1,5 @@
 """Rules, by operator family. Importing the package registers those of every module in it."""
 
-import importlib
-import pkgutil
+from prism_passes.rewrite.rule import import_every_module
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+import_every_module(__name__, __path__)

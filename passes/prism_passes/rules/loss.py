@@ -4,11 +4,11 @@ Everything is masked with Where and never with Mul: a masked value may be infini
 """
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 
 from prism_passes.dialect.types import BOOL, INT64
+from prism_passes.errors import Refusal
 from prism_passes.rewrite.fusion import Guess, Probe, fusion
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
@@ -16,8 +16,55 @@ from prism_passes.rewrite.tensor import Tensor, op
 CROSS_ENTROPY, LIKELIHOOD = LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 LOSS_FORMS = ("onehot", "gather")
 
-_Pick = Callable[[Tensor], tuple[Tensor, Tensor | None]]
-"""From labels that are all in range to their log-probabilities and class weights."""
+
+class Labels:
+    """A graph cannot raise, so a label outside the classes makes its row NaN rather than quietly something else."""
+
+    def __init__(self, labels: Tensor, log_prob: Tensor, ignore_index: int | Tensor | None) -> None:
+        labels, self._log_prob = labels.cast(INT64), log_prob
+        self.ignored = None if ignore_index is None else op.Equal(labels, ignore_index)
+        in_range = (labels > -1) & (labels < log_prob.size(1))
+        self._counted = in_range if self.ignored is None else in_range & ~self.ignored
+        self.index = op.Where(self._counted, labels, 0)
+
+    def one_hot(self) -> Tensor:
+        """In float32, the one float type in which onnxruntime has OneHot."""
+        return op.OneHot(self.index, self._log_prob.size(1), np.array([0, 1], np.float32), axis=1)
+
+    def weights_by_einsum(self, weights: Tensor | None) -> Tensor:
+        """The weight of each row: that of its class, and 0 if it is ignored."""
+        if weights is None:
+            return self.weights_by_gather(None)
+        rest = "..." if self._log_prob.type.rank is None else "defghijklmopqrstuvwxyz"[: self._log_prob.rank - 2]
+        picked = op.Einsum(self.one_hot().cast(weights.dtype), weights, equation=f"nc{rest},c->n{rest}")
+        return op.Where(self._counted, picked, 0)
+
+    def weights_by_gather(self, weights: Tensor | None) -> Tensor:
+        if weights is None:
+            return self._counted.cast(self._log_prob.dtype)
+        return op.Where(self._counted, op.Gather(weights, self.index), 0)
+
+    def without_ignored(self, rows: Tensor) -> Tensor:
+        """For a tensor with a class axis."""
+        return rows if self.ignored is None else op.Where(self.ignored.unsqueeze(1), 0, rows)
+
+    def masked(self, rows: Tensor) -> Tensor:
+        nan = np.array(math.nan, rows.dtype)
+        return op.Where(self._counted, rows, nan if self.ignored is None else op.Where(self.ignored, 0, nan))
+
+
+def checked_reduction(reduction: str) -> str:
+    if reduction not in ("none", "sum", "mean"):
+        raise Refusal(f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'")
+    return reduction
+
+
+def reduced(losses: Tensor, weight: Tensor, reduction: str) -> Tensor:
+    """The mean divides by the sum of the weights."""
+    if checked_reduction(reduction) == "none":
+        return losses
+    total = losses.sum(keepdims=False)
+    return total if reduction == "sum" else total / weight.sum(keepdims=False)
 
 
 @decomposition(CROSS_ENTROPY, widen=True)
@@ -33,45 +80,20 @@ def likelihood_of_log_softmax(
 def by_one_hot(
     log_prob: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
 ) -> Tensor:
-    def pick(index: Tensor) -> tuple[Tensor, Tensor | None]:
-        hot = op.OneHot(
-            index, log_prob.size(1), np.array([0, 1], np.float32), axis=1
-        )  # onnxruntime has no float64 OneHot
-        picked = op.Where(hot.cast(BOOL), log_prob, 0).sum(1, keepdims=False)
-        if weights is None:
-            return picked, None
-        rest = "..." if log_prob.type.rank is None else "defghijklmopqrstuvwxyz"[: log_prob.rank - 2]
-        return picked, op.Einsum(hot.cast(weights.dtype), weights, equation=f"nc{rest},c->n{rest}")
-
-    return _weighted_loss(pick, labels.cast(INT64), log_prob.size(1), reduction, ignore_index)
+    rows = Labels(labels, log_prob, ignore_index)
+    picked = op.Where(rows.one_hot().cast(BOOL), log_prob, 0).sum(1, keepdims=False)
+    weight = rows.weights_by_einsum(weights)
+    return reduced(rows.masked(-picked * weight), weight, reduction)
 
 
 @decomposition(LIKELIHOOD, widen=True, loss_form="gather")
 def by_gather(
     log_prob: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
 ) -> Tensor:
-    def pick(index: Tensor) -> tuple[Tensor, Tensor | None]:
-        picked = op.Squeeze(op.GatherElements(log_prob, op.Unsqueeze(index, [1]), axis=1), [1])
-        return picked, None if weights is None else op.Gather(weights, index)
-
-    return _weighted_loss(pick, labels.cast(INT64), log_prob.size(1), reduction, ignore_index)
-
-
-def _weighted_loss(pick: _Pick, labels: Tensor, classes: Tensor, reduction: str, ignore_index: int | None) -> Tensor:
-    """A graph cannot raise, so a label outside the classes makes its loss NaN rather than quietly something else."""
-    ignored = None if ignore_index is None else op.Equal(labels, ignore_index)
-    in_range = (labels > -1) & (labels < classes)
-    counted = in_range if ignored is None else in_range & ~ignored
-
-    picked, class_weight = pick(op.Where(counted, labels, 0))
-    weight = counted.cast(picked.dtype) if class_weight is None else op.Where(counted, class_weight, 0)
-    nan = np.array(math.nan, picked.dtype)
-    losses = op.Where(counted, -picked * weight, nan if ignored is None else op.Where(ignored, 0, nan))
-
-    if reduction == "none":
-        return losses
-    total = losses.sum(keepdims=False)
-    return total if reduction == "sum" else total / weight.sum(keepdims=False)
+    rows = Labels(labels, log_prob, ignore_index)
+    picked = op.GatherElements(log_prob, rows.index.unsqueeze(1), axis=1).squeeze(1)
+    weight = rows.weights_by_gather(weights)
+    return reduced(rows.masked(-picked * weight), weight, reduction)
 
 
 @fusion(LIKELIHOOD, dynamic_axis=1)

@@ -1,10 +1,8 @@
 """onnxruntime's InPlaceAccumulatorV2 changes an input in place. A pure graph has to return the new value instead."""
 
-from onnx import helper
-
-from prism_passes.dialect import types
-from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.builder import with_outputs
 from prism_passes.dialect.program import Program
+from prism_passes.dialect.types import BOOL, TensorType
 from prism_passes.errors import ModelError
 from prism_passes.rewrite.planner import Target
 from prism_passes.rewrite.rule import MICROSOFT
@@ -23,10 +21,4 @@ def expose_accumulators(program: Program, target: Target) -> None:
         name = f"{program.names[buffer]}.updated"
         if name in main.result_names:
             raise ModelError(node.diagnostic(f"'{name}' is an output already; accumulate into each buffer once"))
-        flag = types.spell(helper.make_tensor_type_proto(types.code_of(types.BOOL), [1]))
-        result_types = [flag, program.spelling(buffer)]
-        whole = Builder(node).add(operator, node.inputs, result_types, node.attributes.values(), name=node.name)
-        for old, new in zip(node.results, whole.results, strict=False):
-            program.replace(old, new)
-        node.erase()
-        main.add_result(whole.results[1], name)
+        main.add_result(with_outputs(node, [str(TensorType(BOOL, (1,))), program.spelling(buffer)]).results[1], name)

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from prism_passes.dialect import types
 from prism_passes.dialect.program import Graph, Node, Program, Value
+from prism_passes.transforms.annotations import is_annotated
 
 _RANDOM = (
     *("Bernoulli", "Dropout", "Multinomial"),
@@ -24,7 +25,7 @@ def _does_nothing(node: Node) -> bool:
     if node.is_a("Cast"):
         source = node.program.tensor_type(node.operands[0])
         return source is not None and types.code_of(source.dtype) == node.attribute("to")
-    return node.is_a("Identity")
+    return node.is_a("Identity") and not is_annotated(node)
 
 
 def eliminate_common_subexpressions(program: Program) -> None:
@@ -38,7 +39,7 @@ def _merge_equal_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
             _merge_equal_nodes(region, seen.new_child())
         results = node.results
         is_deterministic = node.is_structural or (node.operator.is_standard and not node.is_a(*_RANDOM))
-        if node.regions or not results or not is_deterministic:
+        if node.regions or not results or not is_deterministic or node.is_initializer or is_annotated(node):
             continue
         present = tuple(result is not None for result in node.outputs)
         key = node.dialect_name, tuple(node.operands), tuple(node.mlir_attributes.items()), present, len(results)

@@ -13,12 +13,13 @@ from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Diagnostic, ModelError, UsageError, suggestion
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner, Target, can_decompose
-from prism_passes.rewrite.rule import all_rules
+from prism_passes.rewrite.rule import ATEN, all_rules
 from prism_passes.rules.loss import LOSS_FORMS, LOSSES
 from prism_passes.targets.files import load_target
 from prism_passes.targets.target import TargetFile
 from prism_passes.transforms import input_shapes
 from prism_passes.transforms.accumulators import expose_accumulators
+from prism_passes.transforms.annotations import note_aten_options
 from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
 from prism_passes.transforms.propagation import Knowledge, propagate
@@ -27,7 +28,7 @@ from prism_passes.transforms.unblock import fuse_to_unblock
 
 OLDEST_TARGET_OPSET = 10
 _FIRST_OPSET_WITH_FUNCTIONS = 15
-_ROOMY_OPSET = 18
+ROOMY_OPSET = 18
 
 
 class Without:
@@ -141,6 +142,7 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
         inline_functions(program)
     target = Without(_names_to_remove(program, request), file)
     expose_accumulators(program, target)
+    note_aten_options(program)
     callee = called_functions(program)
 
     def is_suspect(node: Node) -> bool:
@@ -176,7 +178,7 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
         if outcome.fused:
             outcome.opset, (outcome.findings, legalizer) = opset, attempt(opset)
     # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
-    if outcome.blocked and file and not request.opset and opset < (newer := min(_ROOMY_OPSET, file.opsets[-1])):
+    if outcome.blocked and file and not request.opset and opset < (newer := min(ROOMY_OPSET, file.opsets[-1])):
         findings, second = attempt(newer)
         if not any(finding.blocker for finding in findings):
             outcome.opset, outcome.findings, legalizer = newer, findings, second
@@ -190,12 +192,15 @@ def _names_to_remove(program: Program, request: Request) -> set[str]:
     is_plain = request.ops is None and request.target is None
     if request.ops is None and (request.loss_form or (is_plain and request.opset is None)):
         names |= set(LOSSES)
-    if not is_plain:
-        return names
-    callee, without_rule = called_functions(program), dict[str, Node]()
+    return names | private_operators(program) if is_plain else names
+
+
+def private_operators(program: Program) -> set[str]:
+    """Those of onnxruntime's that have a rule. Warns of the others."""
+    callee, names, without_rule = called_functions(program), set(), dict[str, Node]()
     for node in program.walk():
         operator = node.operator
-        is_private = operator.domain in ("", "org.pytorch.aten") or operator.domain.startswith("com.microsoft")
+        is_private = operator.domain in ("", ATEN) or operator.domain.startswith("com.microsoft")
         if is_private and not operator.is_standard and not callee(node):
             if can_decompose(operator.standardized):
                 names.add(str(operator))

@@ -162,11 +162,22 @@ def _restamp(node: Node) -> None:
     node.erase()
 
 
+Written = dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]]
+
+
 def emit_plan(
-    plan: Plan, inputs: Sequence[Value | None], builder: Builder, prefix: str, kept: str = ""
+    plan: Plan,
+    inputs: Sequence[Value | None],
+    builder: Builder,
+    prefix: str,
+    kept: str = "",
+    shared: Written | None = None,
 ) -> list[Value | None]:
-    """Write the route's operators, named `prefix/Operator`; one of the kind `kept` is named `prefix` itself."""
-    written: dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]] = {}
+    """Write the route's operators, named `prefix/Operator`; one of the kind `kept` is named `prefix` itself.
+
+    Routes that are written one after another reuse each other's operators if they are given one `shared`.
+    """
+    written = {} if shared is None else shared
 
     def emit(step: Step, operands: list[Value | None]) -> Sequence[Value]:
         if isinstance(step, PlannedLoop):

@@ -39,6 +39,30 @@ def infer_function(function: Function, *, strict: bool = False) -> None:
             program.set_type(writer.values[info.name], spelling)
 
 
+def size_names(function: Function) -> dict[Value, tuple[str, ...]]:
+    """A name for each size of each value; sizes with one name are equal at run time.
+
+    The model's own names for its inputs' sizes are not trusted: runtimes do not enforce them.
+    """
+    writer = _SkeletonWriter(function.program)
+    skeleton = writer.model(function)
+    for info in skeleton.graph.input:
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if not dim.HasField("dim_value"):
+                dim.dim_param = f"{info.name} {axis}"
+    try:
+        inferred = shape_inference.infer_shapes(skeleton, data_prop=True)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError):
+        return {}
+    return {
+        writer.values[info.name]: tuple(
+            dim.dim_param or f"{info.name} {axis}" for axis, dim in enumerate(info.type.tensor_type.shape.dim)
+        )
+        for info in _value_infos(inferred.graph)
+        if info.name in writer.values
+    }
+
+
 def _value_infos(graph: GraphProto) -> Iterator[ValueInfoProto]:
     yield from graph.input
     yield from graph.value_info

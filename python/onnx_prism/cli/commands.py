@@ -10,6 +10,7 @@ from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
 from onnx_prism.runtime import Compiled
+from onnx_prism.training import api as training
 from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
 from prism_passes.errors import UsageError, printable
@@ -70,6 +71,25 @@ def verify(options: Namespace) -> int:
     return DONE
 
 
+def grad(options: Namespace) -> int:
+    _check_output(options.output)
+    source = Source.open(options.model)
+    request = training.request_of(
+        **{name: getattr(options, name) for name in ("of", "wrt", "frozen", "loss", "optimizer")},
+        **{name: getattr(options, name) for name in ("mask_padding", "scale_grad_by_freq")},
+        padding_idx=dict(options.padding_idx or ()),
+        loss_options=dict(options.loss_option or ()),
+        optimizer_options=dict(options.optimizer_option or ()),
+    )
+    outcome = training.differentiate_source(source, request)
+    for warning in (*outcome.program.warnings, *model_files.save(source.export(outcome.program), options.output)):
+        print(warning, file=sys.stderr)
+    print("\n".join(map(printable, outcome.parameters)), flush=True)
+    for line in report.gradient_summary(outcome, options.output):
+        _say(line)
+    return DONE
+
+
 def compile(options: Namespace) -> int:
     _check_options(options, writes_module=True)
     source = Source.open(options.model)
@@ -103,10 +123,14 @@ def _check_options(options: Namespace, *, writes_module: bool) -> None:
     """Refuse now what would otherwise show only after the work is done."""
     if not options.verify and any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--inputs, --rtol and --atol need --verify")
-    if not Path(options.output).parent.is_dir():
-        raise UsageError(printable(f"cannot write {options.output}: its folder does not exist"))
+    _check_output(options.output)
     if writes_module and not _is_module(options.output):
         raise UsageError(printable(f"{options.output} is the name of a model; give the module the extension .vmfb"))
+
+
+def _check_output(path: str) -> None:
+    if not Path(path).parent.is_dir():
+        raise UsageError(printable(f"cannot write {path}: its folder does not exist"))
 
 
 def _verify(options: Namespace, before: Source, after: Model | Compiled, after_file: str) -> None:

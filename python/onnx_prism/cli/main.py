@@ -1,9 +1,11 @@
 """The command line of `onnx-prism`. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnx_prism import __version__
 from onnx_prism.cli.status import exit_status
@@ -64,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
         fixes = "fix the sizes of an input, as in x=1x3x224x224; repeat it for others"
         shaper.add_argument("--input-shape", metavar="NAME=AxB", type=_shapes, action="extend", default=[], help=fixes)
 
+    grad = command("grad", "add gradients to a model", "model.onnx -o step.onnx --loss cross-entropy --optimizer adamw")
+    _add_grad_options(grad)
+
     compile_ = command("compile", "compile a model ahead of time", "model.onnx -o model.vmfb --verify")
     compile_.add_argument("model", metavar="MODEL", help=_MODEL)
     compile_.add_argument("-o", "--output", metavar="OUT.vmfb", required=True)
@@ -81,6 +86,47 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
     return parser
+
+
+def _add_grad_options(grad: argparse.ArgumentParser) -> None:
+    def repeated(flag: str, metavar: str, parse: Callable[[str], Any], summary: str) -> None:
+        grad.add_argument(flag, metavar=metavar, type=parse, action="extend", help=summary)
+
+    grad.add_argument("model", metavar="MODEL", help=_MODEL)
+    grad.add_argument("-o", "--output", metavar="OUT", required=True, help="its extension picks the format")
+    grad.add_argument("--of", metavar="NAME", help="the value to differentiate (default: the first output)")
+    repeated("--wrt", "GLOB,...", _names, "inputs or initializers to differentiate by (default: the weights)")
+    repeated("--frozen", "GLOB,...", _names, "those to leave out")
+    losses = "first attach a loss: cross-entropy, nll, soft-cross-entropy, mse, l1 or bce-with-logits"
+    grad.add_argument("--loss", metavar="KIND", help=losses)
+    repeated("--loss-option", "NAME=VALUE", _option, "such as ignore_index=0, weight=[1,3,1] or label_smoothing=0.1")
+    grad.add_argument("--optimizer", metavar="KIND", help="also update the weights: sgd or adamw")
+    repeated("--optimizer-option", "NAME=VALUE", _option, "such as momentum=0.9 or weight_decay=0.1")
+    repeated("--padding-idx", "TABLE=I", _rows, "row I of an embedding table gets no gradient")
+    repeated("--mask-padding", "TABLE", _names, "also look the padding row up as zeros")
+    repeated("--scale-grad-by-freq", "TABLE", _names, "divide a row's gradient by how often it is looked up")
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _rows(text: str) -> list[tuple[str, int]]:
+    parts = [part.rpartition("=") for part in re.split(r"(?<=\d),(?=[^,]*=)", text)]
+    if not all(table and re.fullmatch(r"-?[0-9]{1,18}", row) for table, _, row in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like embedding.weight=0")
+    return [(table, int(row)) for table, _, row in parts]
+
+
+def _option(text: str) -> list[tuple[str, Any]]:
+    """The value is JSON, or else a word."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like NAME=VALUE")
+    try:
+        return [(name.replace("-", "_"), json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value)))]
+    except ValueError:
+        return [(name.replace("-", "_"), value)]
 
 
 def _shapes(text: str) -> list[tuple[str, list[int]]]:

@@ -59,23 +59,28 @@ def evaluators_for(subject: Model | Compiled) -> list[Evaluator]:
         return [Evaluator("the compiled module", lambda: subject.run, subject.output_names)]
     names = [info.name for info in subject.proto.graph.output]
     return [
-        Evaluator("onnxruntime", lambda: _onnxruntime(subject), names),
+        Evaluator("onnxruntime", lambda: _run_on_onnxruntime(subject), names),
         Evaluator("onnx's reference evaluator", lambda: _reference(subject), names),
     ]
 
 
-def _onnxruntime(model: Model) -> _Run:
+def _run_on_onnxruntime(model: Model) -> _Run:
+    session = onnxruntime_session(model)
+    return lambda feeds: session.run(None, dict(feeds))
+
+
+def onnxruntime_session(model: Model, providers: Sequence[str] = ("CPUExecutionProvider",), *, optimized: bool = False) -> Any:
     for info in (*model.proto.graph.input, *model.proto.graph.output):
         if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
             raise LoadError(f"its Python interface has no {tensor.dtype}")
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     if model.folder is not None:
         folder = str(model.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    session = onnxruntime.InferenceSession(model.proto.SerializeToString(), options, ["CPUExecutionProvider"])
-    return lambda feeds: session.run(None, dict(feeds))
+    return onnxruntime.InferenceSession(model.proto.SerializeToString(), options, list(providers))
 
 
 def _reference(model: Model) -> _Run:

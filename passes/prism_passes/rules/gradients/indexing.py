@@ -1,0 +1,119 @@
+"""Gradients of gathers and scatters, and embeddings."""
+
+import math
+
+import numpy as np
+
+from prism_passes.dialect.types import INT64
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.gradient import Gradients, gradient
+from prism_passes.rewrite.rule import ATEN, MICROSOFT, decomposition
+from prism_passes.rewrite.tensor import Size, Tensor, arange, current_opset, full, op, vector
+from prism_passes.rules.gradients.layout import FIRST_OPSET_THAT_ADDS, added_at, moved_back, zeros_like
+
+
+def _slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> Tensor:
+    axis %= len(sizes)
+    updates = dy.reshape([*sizes[:axis], math.prod(indices.shape), *sizes[axis + 1 :]])
+    if current_opset() < FIRST_OPSET_THAT_ADDS:
+        rows = op.Reshape(indices, [-1]).cast(INT64)
+        hot = op.Equal(arange(sizes[axis]).unsqueeze(1), op.Where(rows < 0, rows + sizes[axis], rows)).cast(dy.dtype)
+        columns = updates.reshape([math.prod(sizes[:axis]), updates.shape[axis], math.prod(sizes[axis + 1 :])])
+        return (hot @ columns).reshape(sizes)
+    along_axis = op.Reshape(indices, [-1 if other == axis else 1 for other in range(len(sizes))])
+    return added_at(full(sizes, 0, dy.dtype), along_axis.expand_like(updates), updates, axis)
+
+
+@gradient("Gather", widen=True)
+def added_at_each_index(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return _slices_added(dy, x.shape, indices, axis)
+
+
+def is_row(ids: Tensor, table: Tensor, row: int) -> Tensor:
+    """Both the ids and the row may count from the end. The result broadcasts against the rows that were looked up."""
+    alias = table.size(0) + row if row < 0 else row - table.size(0)
+    ids = ids.cast(INT64)
+    return (op.Equal(ids, row) | op.Equal(ids, alias)).unsqueeze(range(ids.rank, ids.rank + table.rank - 1))
+
+
+def embedding_gradient(dy: Tensor, table: Tensor, ids: Tensor, padding_idx: int | None, by_frequency: bool) -> Tensor:
+    if padding_idx is not None:
+        dy = op.Where(is_row(ids, table, padding_idx), 0, dy)
+    if by_frequency:
+        counts = _slices_added(full(ids.shape, 1, dy.dtype), table.shape[:1], ids, 0)
+        dy = dy / op.Gather(counts, ids).unsqueeze(range(ids.rank, dy.rank))
+    return _slices_added(dy, table.shape, ids, 0)
+
+
+@gradient("GatherElements", widen=True)
+def added_at_each_element(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return added_at(zeros_like(x), indices, dy, axis)
+
+
+@gradient("GatherND", widen=True)
+def added_at_each_tuple(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int) -> Tensor:
+    return gather_nd_gradient(op.Shape(x), indices, dy, batch_dims=batch_dims)
+
+
+@gradient("TopK", since=10, outputs=2)
+def to_where_each_came_from(
+    dy: Gradients, y: list[Tensor], x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int
+) -> Tensor:
+    return op.ScatterElements(zeros_like(x), y[1], dy[0], axis=axis)
+
+
+@gradient("ScatterElements")
+def to_the_elements_that_stay(
+    dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str
+) -> Gradients:
+    _require_linear(reduction)
+    dx = dy if reduction == "add" else op.ScatterElements(dy, indices, zeros_like(updates), axis=axis)
+    return dx, None, op.GatherElements(dy, indices, axis=axis)
+
+
+@gradient("ScatterND")
+def to_the_slices_that_stay(
+    dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str
+) -> Gradients:
+    _require_linear(reduction)
+    return dy if reduction == "add" else op.ScatterND(dy, indices, zeros_like(updates)), None, op.GatherND(dy, indices)
+
+
+def _require_linear(reduction: str) -> None:
+    if reduction not in ("none", "add"):
+        raise Refusal(f"the reduction '{reduction}' has no gradient rule")
+
+
+def sizes_in(shape: Tensor, rank: int) -> list[Size]:
+    return [op.Gather(shape.cast(INT64), axis) for axis in range(rank)]
+
+
+@decomposition("GatherGrad", domain=MICROSOFT, widen=True)
+def gather_gradient(shape: Tensor, indices: Tensor, dy: Tensor, *, axis: int = 0) -> Tensor:
+    return _slices_added(dy, sizes_in(shape, dy.rank - indices.rank + 1), indices, axis)
+
+
+@decomposition("GatherElementsGrad", domain=MICROSOFT, widen=True)
+def gather_elements_gradient(dy: Tensor, shape: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return added_at(full(sizes_in(shape, dy.rank), 0, dy.dtype), indices, dy, axis)
+
+
+@decomposition("GatherNDGrad", domain=MICROSOFT, widen=True)
+def gather_nd_gradient(shape: Tensor, indices: Tensor, dy: Tensor, *, batch_dims: int = 0) -> Tensor:
+    if shape.type.size(0) is None:
+        shape = vector(sizes_in(shape, dy.rank - indices.rank + 1 + batch_dims + indices.static_size(-1, "an index's length")))
+    return moved_back(dy, shape.cast(INT64), lambda x: op.GatherND(x, indices.cast(INT64), batch_dims=batch_dims))
+
+
+@decomposition("ATen", domain=ATEN)
+def embedding_as_look_up(*inputs: Tensor, operator: str = "", overload_name: str = "") -> Tensor:
+    """`embedding`, whose padding_idx and scale_grad_by_freq move to the Gather's metadata, and its backward pass."""
+    name = operator.removeprefix("aten::")
+    if name == "embedding" and len(inputs) >= 2:
+        return op.Gather(*inputs[:2])
+    if name in ("embedding_backward", "embedding_dense_backward") and len(inputs) >= 5:
+        dy, ids, rows, padding_idx, by_frequency = inputs[:5]
+        table, row = full([rows.reshape([]), dy.size(-1)], 0, dy.dtype), np.ravel(padding_idx.known("padding_idx"))[0]
+        is_scaled = bool(np.any(by_frequency.known("scale_grad_by_freq")))
+        return embedding_gradient(dy, table, ids, None if row < 0 else int(row), is_scaled)
+    raise Refusal(f"it calls PyTorch's '{operator}', and only 'embedding' and its backward pass have rules")

@@ -1,0 +1,174 @@
+"""Gradients of operators that move elements: each is moved back, and copies are added up."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from prism_passes.dialect.types import INT64
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
+from prism_passes.rewrite.rule import MICROSOFT, decomposition
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, current_opset, full, op, outputs_of, vector
+
+FIRST_OPSET_THAT_ADDS = 16
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    return full(x.shape, 0, x.dtype)
+
+
+def added_at(zeros: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
+    """Not by ScatterND, which onnxruntime runs on several threads that lose updates to a repeated index."""
+    if current_opset() < FIRST_OPSET_THAT_ADDS:  # a route around it would take the product of both sizes
+        raise Refusal(f"it needs a scatter that adds, which came with opset {FIRST_OPSET_THAT_ADDS}")
+    return op.ScatterElements(zeros, indices, updates, axis=axis, reduction="add")
+
+
+def moved_back(dy: Tensor, shape: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """For any operator that only picks elements: applied to their positions, it tells where each came from."""
+    count = op.ReduceProd(shape, keepdims=0)
+    sources = move(op.Reshape(arange(count), shape, allowzero=1))
+    flat = added_at(full([count], 0, dy.dtype), op.Reshape(sources, [-1]), op.Reshape(dy, [-1]), 0)
+    return op.Reshape(flat, shape, allowzero=1)
+
+
+@gradient("Reshape")
+def in_the_old_shape(dy: Tensor, y: Tensor, x: Tensor, shape: Tensor, *, allowzero: int) -> Tensor:
+    return dy.reshape_like(x)
+
+
+@gradient("Flatten")
+def unflattened(dy: Tensor, y: Tensor, x: Tensor, *, axis: int) -> Tensor:
+    return dy.reshape_like(x)
+
+
+@gradient("Squeeze")
+def with_the_axes_back(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None) -> Tensor:
+    return dy.reshape_like(x) if axes is None or axes.constant is None else dy.unsqueeze(axes.known("the axes"))
+
+
+@gradient("Unsqueeze")
+def without_the_new_axes(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor) -> Tensor:
+    return dy.reshape_like(x) if axes.constant is None else op.Squeeze(dy, axes)
+
+
+@gradient("Transpose")
+def transposed_back(dy: Tensor, y: Tensor, x: Tensor, *, perm: list[int] | None) -> Tensor:
+    return op.Transpose(dy) if perm is None else dy.transpose(np.argsort(perm).tolist())
+
+
+@gradient("Expand", widen=True)
+def summed_over_copies(dy: Tensor, y: Tensor, x: Tensor, shape: Tensor) -> Tensor:
+    return unbroadcast(dy, x, y)
+
+
+@gradient("Tile", widen=True)
+def summed_over_tiles(dy: Tensor, y: Tensor, x: Tensor, repeats: Tensor) -> Tensor:
+    pairs = [size for axis in range(x.rank) for size in (op.Gather(repeats, axis), x.size(axis))]
+    return dy.reshape(pairs).sum(range(0, 2 * x.rank, 2), keepdims=False)
+
+
+@gradient("Concat")
+def cut_apart(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Gradients:
+    gradients, start = [], constant(0, INT64)
+    for part in parts:
+        gradients.append(dy.slice(axis, start, start := start + part.size(axis)))
+    return gradients
+
+
+@gradient("Split", outputs=None)
+def joined(
+    dy: Gradients, y: list[Tensor], x: Tensor, split: Tensor | None, *, axis: int, num_outputs: int | None
+) -> Tensor:
+    return concat([zeros_like(part) if d is None else d for d, part in zip(dy, y, strict=True)], axis)
+
+
+@gradient("Slice")
+def in_its_place(
+    dy: Tensor, y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
+) -> Tensor:
+    return slice_gradient(dy, op.Shape(x), starts, ends, axes, steps)
+
+
+@decomposition("SliceGrad", domain=MICROSOFT)
+def slice_gradient(
+    dy: Tensor, shape: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+) -> Tensor:
+    """Zeros around a contiguous slice, and a scatter for any other."""
+    shape, count = shape.cast(INT64), starts.type.size(0)
+    is_contiguous = steps is None or (steps.constant is not None and (steps.constant == 1).all())
+    if not is_contiguous or count is None or dy.type.rank is None or (axes is not None and axes.constant is None):
+        return moved_back(dy, shape, lambda positions: op.Slice(positions, starts, ends, axes, steps))
+    before: list[Size] = [0] * dy.rank
+    after: list[Size] = [0] * dy.rank
+    for index, axis in enumerate(range(count) if axes is None else axes.known("the axes")):
+        size, start = op.Gather(shape, axis % dy.rank), op.Gather(starts, index).cast(INT64)
+        if start.constant != 0:
+            start = op.Where(start < 0, start + size, start)
+            before[axis] = op.Where(start < 0, 0, op.Where(start > size, size, start))
+        after[axis] = size - dy.size(axis) - before[axis]
+    return op.Pad(dy, vector([*before, *after]))
+
+
+@gradient("Pad", since=11, widen=True)
+def unpadded(
+    dy: Tensor, y: Tensor, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str
+) -> Gradients:
+    if mode != "constant":
+        return [moved_back(dy, op.Shape(x), lambda positions: op.Pad(positions, pads, None, axes, mode=mode))]
+    dx = op.Pad(dy, 0 - pads, None, axes)
+    return dx, None, None if value is None else (dy.sum(keepdims=False) - dx.sum(keepdims=False)).reshape_like(value)
+
+
+@gradient("Trilu")
+def in_the_same_triangle(dy: Tensor, y: Tensor, x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
+    return op.Trilu(dy, k, upper=upper)
+
+
+@decomposition("ConcatTraining", domain=MICROSOFT)
+def with_the_lengths(*parts: Tensor, axis: int) -> Gradients:
+    """Concat, and the length of each part."""
+    return op.Concat(*parts, axis=axis), vector([part.size(axis) for part in parts])
+
+
+@decomposition("SplitTraining", domain=MICROSOFT)
+def plain_split(x: Tensor, split: Tensor, *, axis: int = 0, wanted: tuple[bool, ...]) -> Gradients:
+    return outputs_of("Split", len(wanted), x, split, axis=axis)
+
+
+@decomposition("ReduceSumTraining", domain=MICROSOFT)
+def plain_sum(x: Tensor, axes: Tensor, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
+    return op.ReduceSum(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+
+
+@decomposition("BroadcastGradientArgs", domain=MICROSOFT)
+def axes_that_were_broadcast(first: Tensor, second: Tensor) -> Gradients:
+    """For each of two shapes, the axes of their broadcast that it lacks or repeats, last first."""
+    rank = op.Max(first.size(0), second.size(0))
+    axes = op.Range(rank - 1, -1, -1)
+
+    def last_first(shape: Tensor) -> Tensor:
+        """-1 stands for an axis that the shape lacks."""
+        return op.Gather(op.Concat(full([rank - shape.size(0)], -1, INT64), shape, axis=0), axes)
+
+    def repeated(own: Tensor, other: Tensor) -> Tensor:
+        is_repeated = (own < 0) | (op.Equal(own, 1) & ~op.Equal(other, 1) & (other > -1))
+        return op.Gather(axes, op.Reshape(op.NonZero(is_repeated), [-1]))
+
+    if first.type.rank not in (None, 1) or second.type.rank not in (None, 1):
+        raise Refusal("its inputs must be shapes")
+    return repeated(last_first(first), last_first(second)), repeated(last_first(second), last_first(first))
+
+
+@decomposition("InPlaceAccumulatorV2", domain=MICROSOFT)
+def as_a_pure_sum(buffer: Tensor, value: Tensor, overwrite: Tensor | None = None) -> Gradients:
+    total = buffer + value.cast(buffer.dtype)
+    if overwrite is not None:
+        total = op.Where(overwrite.reshape([]), value.cast(buffer.dtype), total)
+    return constant([True]), total
+
+
+@decomposition("Scale", domain=MICROSOFT, widen=True)
+def scaled(x: Tensor, scale: Tensor, *, scale_down: int = 0) -> Tensor:
+    factor = scale.cast(x.dtype).reshape([])
+    return x / factor if scale_down else x * factor

@@ -1,0 +1,1 @@
+"""Making a training step: losses to attach, reverse-mode differentiation, and optimizers."""

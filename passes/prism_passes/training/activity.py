@@ -1,0 +1,126 @@
+"""Which nodes lie between the parameters and the result, and bringing those down to operators with gradients."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from prism_passes.dialect import types
+from prism_passes.dialect.builder import with_outputs
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.gradient import gradient_for
+from prism_passes.rewrite.planner import Planner
+from prism_passes.rules.loss import CROSS_ENTROPY
+from prism_passes.transforms.annotations import STOP_GRADIENT, annotation
+from prism_passes.transforms.legalize import replace_node
+from prism_passes.transforms.propagation import Knowledge
+
+# Their integers stand for real numbers, so the gradient does not simply end there.
+_ENCODING = ("BitCast", "DynamicQuantizeLinear", "QuantizeLinear")
+_READING_ONLY_THE_SHAPE = ("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size")
+# Rules feed these with sizes and settings. One that a gradient does reach is refused by name.
+_FED_WITH_SETTINGS = ("OneHot", "Range")
+
+
+def read_by(node: Node) -> Iterator[Value]:
+    yield from node.operands
+    for region in node.regions.values():
+        for inner in region.walk(structural=True):
+            yield from inner.operands
+
+
+def _is_discrete(program: Program, value: Value) -> bool:
+    tensor = program.tensor_type(value)
+    return tensor is not None and "float" not in tensor.dtype.name and tensor.dtype.kind != "c"
+
+
+def varied_values(program: Program, parameters: Collection[Value]) -> set[Value]:
+    """The values that change smoothly with the parameters."""
+    varied = set(parameters)
+    for node in program.main.body.nodes():
+        sources = [value for value in read_by(node) if value in varied]
+        is_stop = node.is_a("Identity") and annotation(node, STOP_GRADIENT) == "1"
+        if sources and not is_stop and not node.is_a(*_READING_ONLY_THE_SHAPE):
+            is_encoded = node.is_a(*_ENCODING) or any(_is_discrete(program, value) for value in sources)
+            varied.update(x for x in node.outputs if x is not None and (is_encoded or not _is_discrete(program, x)))
+    return varied
+
+
+def active_nodes(program: Program, parameters: Collection[Value], result: Value) -> list[Node]:
+    varied, needed, active = varied_values(program, parameters), {result}, []
+    for node in reversed(program.main.body.nodes()):
+        if any(value in needed and value in varied for value in node.results):
+            sources = [value for value in read_by(node) if value in varied]
+            needed.update(sources)
+            active += [node] * bool(sources)
+    return active[::-1]
+
+
+class _Differentiable:
+    """The target of the calls that have a gradient rule, or need none."""
+
+    def lists(self, operator: Operator) -> bool:
+        return True
+
+    def may_object(self, operator: Operator) -> bool:
+        return True
+
+    def objection(self, call: Call) -> str | None:
+        if gradient_for(call.operator) or call.operator.kind in (*_READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS):
+            return None
+        may_vary = any(x and x.type.dtype in types.FLOATS and not x.is_constant for x in call.operands)
+        is_float = not call.operator.schema or any(x and x.dtype in types.FLOATS for x in call.result_types())
+        return "has no gradient rule" if may_vary and (is_float or call.operator.kind in _ENCODING) else None
+
+    def cost(self, call: Call) -> float:
+        return 1
+
+
+def make_differentiable(
+    program: Program, nodes: Collection[Node], varied: Collection[Value], knowledge: Knowledge
+) -> dict[Node, str]:
+    """Decompose the nodes that have no gradient rule. Returns why, for those that have to stay."""
+    planner, blockers = Planner(_Differentiable(), program.opsets[""], "gather"), {}
+    for node in nodes:
+        if node.erased or gradient_for(node.operator):
+            continue
+        try:
+            if node.is_a(*_ENCODING) or any(_is_discrete(program, x) for x in node.operands if x in varied):
+                raise Refusal("it works on quantized values; differentiate the model before it is quantized")
+            plan = planner.plan(varying_call(node, varied, knowledge))
+        except Refusal as refusal:
+            blockers[node] = str(refusal)
+        else:
+            replace_node(node, plan, knowledge=knowledge)
+    return blockers
+
+
+def varying_call(node: Node, varied: Collection[Value], knowledge: Knowledge) -> Call:
+    """A parameter is a constant in the model, but a rule must not fold it away."""
+    call = knowledge.call(node)
+    pairs = zip(call.operands, node.inputs, strict=True)
+    operands = tuple(Operand(x.type) if x and value in varied else x for x, value in pairs)
+    return replace(call, operands=operands)
+
+
+def add_log_prob(program: Program) -> None:
+    """Give each cross-entropy the log_prob output, which its gradient reads."""
+    complete_outputs([node for node in program.walk() if node.is_a(CROSS_ENTROPY)])
+
+
+def complete_outputs(nodes: Collection[Node]) -> None:
+    """Add the optional outputs that the nodes' gradient rules read."""
+    for node in nodes:
+        if (rule := gradient_for(node.operator)) and rule.outputs:
+            _complete_outputs(node, rule.outputs)
+
+
+def _complete_outputs(node: Node, count: int) -> None:
+    if len(node.outputs) >= count:
+        return
+    try:
+        spellings = list(map(str, replace(Call.of_node(node), wanted=(True,) * count).result_types()))
+    except Refusal:
+        return
+    with_outputs(node, [node.program.spelling(node.results[0]), *spellings[1:]])

@@ -1,0 +1,166 @@
+"""The pass behind `grad`: from a model to one that also returns gradients, and on request updated weights."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import prism_passes.training.standard_losses  # noqa: F401  (registers them)
+from prism_passes.dialect.program import Program, Value
+from prism_passes.dialect.types import Array
+from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.rewrite.tensor import constant
+from prism_passes.rules.gradients.layout import zeros_like
+from prism_passes.rules.loss import LOSSES
+from prism_passes.training import activity, embeddings, optimizers, parameters
+from prism_passes.training.backward import Backward
+from prism_passes.training.emission import Emitter
+from prism_passes.training.losses import attach_loss
+from prism_passes.training.ports import Ports, float_value, named_values
+from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms.local_functions import inline_functions
+from prism_passes.transforms.propagation import propagate
+from prism_passes.transforms.recompose import recompose as recompose_losses
+
+GRAD = "_grad"
+
+
+@dataclass(frozen=True)
+class Request:
+    of: str | None = None
+    wrt: Sequence[str] | None = None
+    frozen: Sequence[str] = ()
+    padding_idx: Mapping[str, int] = field(default_factory=dict)
+    mask_padding: Collection[str] = ()
+    scale_grad_by_freq: Collection[str] = ()
+    loss: str | None = None
+    loss_options: Mapping[str, Any] = field(default_factory=dict)
+    optimizer: str | None = None
+    optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What the model's file knows about its initializers."""
+
+    loaders: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
+    frozen: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    program: Program
+    of: str
+    parameters: list[str]
+    new_inputs: list[str]
+    """Labels and seed."""
+    notes: list[str]
+
+
+def differentiate(read: Callable[[], Program], request: Request, stored: Stored) -> Outcome:
+    """The model keeps its opset, unless that lacks what its gradient needs."""
+    program = read()
+    is_old = program.opsets.get("", 1) < decomposition.ROOMY_OPSET
+    try:
+        return _differentiate(program, request, stored, None)
+    except ModelError:
+        if not is_old:
+            raise
+    return _differentiate(read(), request, stored, decomposition.ROOMY_OPSET)
+
+
+def _differentiate(program: Program, request: Request, stored: Stored, opset: int | None) -> Outcome:
+    optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
+    inline_functions(program)
+    propagate(program)
+    of, result, _ = float_value(program, request.of)
+    if of not in program.main.result_names:
+        program.main.add_result(result, of)
+    statistics = optimizers.batch_statistics(program) if optimizer else {}
+    chosen = _chosen(program, request, {*stored.frozen, *statistics})
+    _carry(program, statistics)
+    parameters.hide_contents(program, chosen)
+    notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
+    _remove(program, decomposition.private_operators(program), opset)
+    new_inputs = []
+    if request.loss:
+        labels, of = attach_loss(program, request.loss, of, request.loss_options)
+        new_inputs.append(labels)
+    if chosen.keys() <= parameters.sources(program).keys():  # fusing would lose an inner value
+        recompose_losses(program)  # only the gradient of a whole loss is exactly 0 in ignored rows
+    propagate(program)
+    embeddings.apply_options(program, request.padding_idx, request.mask_padding, request.scale_grad_by_freq)
+
+    emitter = Emitter(program)
+    gradients = _gradients(emitter, of, chosen, new_inputs)
+    program.warnings += parameters.split_pairs(program, gradients, stored.loaders)
+    ports, values = Ports(program), named_values(program)
+    for name, gradient in gradients.items():
+        if program.producer(gradient) and program.constant(gradient) is None:
+            program.set_type(gradient, program.spelling(values[name]))
+        ports.add_output(name + GRAD, gradient, program.main.dim_names.get(name))
+    if optimizer:
+        outputs = program.main.body.results[-len(gradients) :]
+        weights = [optimizers.as_input(program, values[name]) for name in gradients]
+        optimizers.add_updates(Emitter(program), optimizer, dict(zip(weights, outputs, strict=True)))
+    _remove(program, LOSSES)
+    notes += [f"the result {caveat}" for caveat in emitter.caveats]
+    return Outcome(program, of, list(gradients), new_inputs, notes)
+
+
+def _remove(program: Program, names: Collection[str], opset: int | None = None) -> None:
+    decomposition.decompose(program, decomposition.Request(ops=frozenset(names), opset=opset, loss_form="gather"))
+
+
+def _chosen(program: Program, request: Request, frozen_by_default: Collection[str]) -> dict[str, bool]:
+    """The names to differentiate by, and for each whether it gets an output even if no gradient reaches it."""
+    frozen = parameters.matching(program, request.frozen, "--frozen")
+    if request.wrt is None:
+        names = {name: False for name in parameters.weights(program) if name not in frozen_by_default}
+    else:
+        names = parameters.matching(program, request.wrt, "--wrt")
+    return {name: is_required for name, is_required in names.items() if name not in frozen}
+
+
+def _carry(program: Program, statistics: Mapping[str, Value | None]) -> None:
+    stored, ports = parameters.initializers(program), Ports(program)
+    for name, updated in statistics.items():
+        if updated is not None and name in stored:
+            optimizers.as_input(program, stored[name])
+            ports.add_output(name + optimizers.UPDATED, updated)
+
+
+def _gradients(emitter: Emitter, of: str, chosen: Mapping[str, bool], new_inputs: list[str]) -> dict[str, Value]:
+    program = emitter.program
+
+    def ends() -> tuple[Value, list[Value]]:
+        values = named_values(program)
+        if lost := [name for name, is_required in chosen.items() if is_required and name not in values]:
+            raise ModelError.about(program.file, f"'{lost[0]}' is folded away; differentiate by a value next to it")
+        return values[of], [values[name] for name in chosen if name in values]
+
+    result, sources = ends()
+    active, varied = activity.active_nodes(program, sources, result), activity.varied_values(program, sources)
+    blockers = activity.make_differentiable(program, active, varied, propagate(program))
+    result, sources = ends()
+    activity.complete_outputs(activity.active_nodes(program, sources, result))
+    result, sources = ends()
+    values = named_values(program)
+    backward, tensor = Backward(emitter, sources, blockers), program.tensor_type(result)
+    assert tensor is not None
+    if tensor.rank == 0:
+        (seed,) = emitter.apply(lambda: constant(1, tensor.dtype), [], of + GRAD)
+    else:
+        seed = Ports(program).add_input(of + GRAD, tensor, program.main.dim_names.get(of))
+        new_inputs.append(of + GRAD)
+    reached, gradients = backward.run(result, seed), {}
+    for name, is_required in chosen.items():
+        if name in values and values[name] in reached:
+            gradients[name] = reached[values[name]]
+        elif is_required:
+            (gradients[name],) = emitter.apply(zeros_like, [values[name]], name + GRAD)
+            message = f"no gradient of '{of}' reaches '{name}', so '{name}{GRAD}' is zeros"
+            program.warnings.append(Diagnostic(Place(program.file), message, "warning"))
+    if not gradients:
+        remedy = "name the inputs or initializers to differentiate by with --wrt"
+        raise ModelError.about(program.file, f"the gradient of '{of}' reaches no float weight; {remedy}")
+    return gradients

@@ -1,0 +1,103 @@
+"""PyTorch's options for an embedding, which ONNX's Gather lacks."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from numbers import Integral
+
+from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.errors import ModelError, Refusal, UsageError, printable, suggestion
+from prism_passes.rewrite.binding import Binding
+from prism_passes.rewrite.gradient import Gradient, gradient_for
+from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.gradients.indexing import embedding_gradient, is_row
+from prism_passes.training.emission import Emitter
+from prism_passes.training.ports import named_values
+from prism_passes.transforms.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
+
+
+def apply_options(
+    program: Program, padding_idx: Mapping[str, int], masked: Collection[str], scaled: Collection[str]
+) -> None:
+    """Each is by the name of a table, and holds for every look-up in it."""
+    for table, row in padding_idx.items():
+        for node in _look_ups(program, table):
+            tensor = program.tensor_type(node.operands[0])
+            rows = tensor.size(0) if tensor else None
+            if not isinstance(row, Integral) or (rows is not None and not -rows <= int(row) < rows):
+                count = "" if rows is None else f", which has {rows} rows"
+                raise UsageError(printable(f"the padding index {row!r} is not a row of '{table}'{count}"))
+            annotate(node, PADDING_IDX, str(int(row)))
+    for table in scaled:
+        for node in _look_ups(program, table):
+            annotate(node, SCALE_GRAD_BY_FREQ, "1")
+    for table in masked:
+        for node in _look_ups(program, table):
+            _mask(node, table)
+
+
+def _look_ups(program: Program, table: str) -> list[Node]:
+    def readers(value: Value) -> list[Node]:
+        users = [user for user in program.users(value) if user.operands[0] == value]
+        copies = [user.results[0] for user in users if user.is_a("Cast", "Identity")]
+        return [*filter(_is_look_up, users), *(node for copy in copies for node in readers(copy))]
+
+    values = named_values(program)
+    if table in values and (nodes := readers(values[table])):
+        return nodes
+    tables = [name for name, value in values.items() if readers(value)]
+    hint = suggestion(table, tables) or (f"; its tables are {', '.join(tables[:8])}" if tables else "")
+    raise UsageError(printable(f"no Gather in {program.file} looks up the rows of a table '{table}'{hint}"))
+
+
+def _is_look_up(node: Node) -> bool:
+    if not node.is_a("Gather") or (table := node.program.tensor_type(node.operands[0])) is None:
+        return False
+    return "float" in table.dtype.name and node.attribute("axis") in (0, -(table.rank or 0))
+
+
+def _options(node: Node) -> tuple[int | None, bool]:
+    row, is_scaled = annotation(node, PADDING_IDX), annotation(node, SCALE_GRAD_BY_FREQ)
+    if row is not None and not row.removeprefix("-").isdecimal():
+        raise Refusal(f"its padding index is {row!r}, not a number; give it with --padding-idx")
+    if is_scaled not in (None, "0", "1"):
+        raise Refusal(f"its scale_grad_by_freq is {is_scaled!r}, not 0 or 1; make it a constant")
+    return None if row is None else int(row), is_scaled == "1"
+
+
+def _mask(node: Node, table: str) -> None:
+    program, looked_up = node.program, node.results[0]
+    try:
+        row, _ = _options(node)
+    except Refusal as refusal:
+        raise ModelError(node.diagnostic(refusal)) from None
+    if row is None:
+        raise UsageError(printable(f"masking '{table}' needs its padding row; give --padding-idx {table}=ROW"))
+    nodes = program.main.body.nodes(structural=True)
+    if node not in nodes:
+        raise ModelError(node.diagnostic("its rows cannot be masked inside a subgraph; look them up outside"))
+    readers = program.users(looked_up)
+    (masked,) = Emitter(program, nodes[nodes.index(node) + 1]).apply(
+        lambda rows, weights, ids: op.Where(is_row(ids, weights, row), 0, rows),
+        [looked_up, *node.operands],
+        f"{node.name or table}/mask_padding",
+    )
+    for reader in readers:
+        reader.replace_operand(looked_up, masked)
+    if looked_up in program.names:
+        program.names[masked] = program.names.pop(looked_up)
+
+
+def gradient_of_node(node: Node) -> Gradient | None:
+    """The operator's rule, or for a look-up with options the rule for those."""
+    rule = gradient_for(node.operator)
+    options = _options(node) if rule and _is_look_up(node) else (None, False)
+    return _with_options(rule, *options) if rule and options != (None, False) else rule
+
+
+@functools.lru_cache(maxsize=256)
+def _with_options(plain: Gradient, padding_idx: int | None, by_frequency: bool) -> Gradient:
+    def of_embedding(dy: Tensor, y: Tensor, table: Tensor, ids: Tensor, *, axis: int) -> Tensor:
+        return embedding_gradient(dy, table, ids, padding_idx, by_frequency)
+
+    return replace(plain, binding=Binding(of_embedding, plain.kind, plain.binding.opsets[0], plain.binding.opsets[-1]))

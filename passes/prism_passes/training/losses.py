@@ -1,0 +1,83 @@
+"""Attaching a loss to a model that has none, and the registry of such losses."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from prism_passes.dialect import types
+from prism_passes.dialect.program import Program
+from prism_passes.dialect.types import TensorType
+from prism_passes.errors import ModelError, UsageError, printable
+from prism_passes.rewrite.tensor import Tensor, widened
+from prism_passes.training import options as option_handling
+from prism_passes.training.emission import Emitter
+from prism_passes.training.ports import Ports, float_value
+from prism_passes.transforms.propagation import propagate
+
+F = TypeVar("F", bound=Callable[..., Tensor])
+
+
+@dataclass(frozen=True)
+class _Loss:
+    name: str
+    function: Callable[..., Tensor]
+    class_labels: bool
+
+
+_LOSSES: dict[str, _Loss] = {}
+
+
+def loss(name: str, *, class_labels: bool = False) -> Callable[[F], F]:
+    """Register `function(prediction, labels, **options)`, whose keyword-only parameters are the loss's options.
+
+    The labels are typed like the prediction. With `class_labels` they are int64 and lack its class axis. An option
+    named `axis` arrives as that axis, counted from 0. Half precision arrives as float32.
+    """
+
+    def register(function: F) -> F:
+        _LOSSES[name] = _Loss(name, function, class_labels)
+        return function
+
+    return register
+
+
+def attach_loss(program: Program, kind: str, of: str | None, given: Mapping[str, Any]) -> tuple[str, str]:
+    """Add an input for the labels and an output for the loss of a value. Returns their names."""
+    entry = option_handling.chosen(_LOSSES, kind, "loss")
+    options = option_handling.with_defaults(entry.function, given, f"the loss '{entry.name}'")
+    if options.get("reduction", "mean") not in ("none", "sum", "mean"):
+        raise UsageError(printable(f"reduction is {options['reduction']!r}, but must be 'none', 'sum' or 'mean'"))
+    propagate(program)
+    name, prediction, tensor = float_value(program, of)
+    if tensor.shape is None:
+        raise ModelError.about(program.file, f"the rank of '{name}' is unknown; declare its shape")
+    axes = list(range(len(tensor.shape)))
+    if entry.class_labels or "axis" in options:
+        axis = _class_axis(program, name, tensor, options.get("axis"))
+        options |= {"axis": axis} if "axis" in options else {}
+        axes = [other for other in axes if other != axis or not entry.class_labels]
+    label_type = TensorType(types.INT64 if entry.class_labels else tensor.dtype, tuple(map(tensor.size, axes)))
+    named = program.main.dim_names.get(name, {})
+    dim_names = {new: named[old] for new, old in enumerate(axes) if old in named}
+
+    def formula(*inputs: Tensor) -> Tensor:
+        return entry.function(*widened(inputs), **options).cast(tensor.dtype)
+
+    ports = Ports(program)
+    labels_name, loss_name = (f"{name}_{port}" if ports.is_taken(port) else port for port in ("labels", "loss"))
+    labels = ports.add_input(labels_name, label_type, dim_names)
+    (result,) = Emitter(program).apply(formula, [prediction, labels], loss_name)
+    is_per_label = (found := program.tensor_type(result)) is not None and found.rank == label_type.rank
+    ports.add_output(loss_name, result, dim_names if is_per_label else None)
+    return labels_name, loss_name
+
+
+def _class_axis(program: Program, name: str, tensor: TensorType, axis: Any) -> int:
+    """By default axis 1, as in PyTorch; but the last for the likes of [batch, sequence, 50257]."""
+    if not (rank := tensor.rank):
+        raise ModelError.about(program.file, f"'{name}' is a scalar, so it has no classes; name the scores with --of")
+    if axis is None:
+        return rank - 1 if tensor.size(1) is None and (rank == 1 or tensor.size(-1) is not None) else 1
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise UsageError(printable(f"the class axis is {axis!r}, but '{name}' has {rank} axes"))
+    return axis % rank

@@ -1,0 +1,1 @@
+"""Gradients, their checker, and a training loop."""

@@ -1,0 +1,110 @@
+"""Checking gradients against central differences."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import numpy.typing as npt
+from onnx import ModelProto, numpy_helper
+
+from onnx_prism.feeds import check_names
+from onnx_prism.model import Model
+from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.training import float64
+from onnx_prism.training.api import Names, request_of
+from prism_passes.dialect import types
+from prism_passes.dialect.types import Array
+from prism_passes.errors import Diagnostic, Error, ModelError, Place, first_line
+from prism_passes.training.differentiate import GRAD, Stored, differentiate
+from prism_passes.transforms import decompose as decomposition
+
+_STEPS = (1e-6, 1e-8, 1e-4)
+"""The first is best for a smooth function. A smaller one crosses fewer kinks, and a larger one rounds less."""
+_MOST_ELEMENTS_ONE_BY_ONE = 16
+_RANDOM_DIRECTIONS = 3
+
+
+def check_grad(
+    model: ModelLike,
+    feeds: Mapping[str, npt.ArrayLike],
+    *,
+    of: str | None = None,
+    wrt: Names | None = None,
+    rtol: float = 1e-5,
+    atol: float = 1e-7,
+) -> dict[str, float]:
+    """Compare what `grad` gives for the model, at these inputs and in float64, with central differences.
+
+    `wrt` defaults to each float input and initializer that a gradient reaches. Returns the largest difference for each,
+    and raises `Error` if one is over `atol` plus `rtol` times the length of that gradient.
+    """
+    given = Source.open(model).model()
+    wide = Source(given.file, Model(float64.in_float64(given), given.file))
+    outcome = differentiate(wide.program, request_of(of=of, wrt="*" if wrt is None else wrt), Stored())
+    backward, forward = wide.export(outcome.program).proto, _in_standard_operators(wide)
+    arrays, random = _point(forward, feeds, given.file), np.random.default_rng(0)
+    if inner := [name for name in outcome.parameters if name not in arrays]:
+        raise ModelError.about(given.file, f"'{inner[0]}' cannot be varied; check an input or an initializer")
+    try:
+        run = float64.evaluator(forward)
+        (result,) = run([outcome.of], arrays)
+        seed = random.normal(size=result.shape) if outcome.new_inputs else np.ones(())
+        stored = {tensor.name for tensor in forward.graph.initializer}
+        inputs = {name: x for name, x in arrays.items() if name in feeds or name not in stored}
+        names = [name + GRAD for name in outcome.parameters]
+        gradients = float64.evaluator(backward)(names, inputs | dict.fromkeys(outcome.new_inputs, seed))
+    except Error:
+        raise
+    except Exception as error:  # the evaluator has no base class for its errors
+        raise ModelError.about(given.file, f"onnx's evaluator cannot run it in float64: {first_line(error)}") from None
+
+    differences, problems = {}, []
+    for name, gradient in zip(outcome.parameters, gradients, strict=True):
+
+        def moved(change: Array, name: str = name) -> Array:
+            return run([outcome.of], arrays | {name: np.asarray(arrays[name] + change)})[0]
+
+        tolerance = atol + rtol * float(np.linalg.norm(gradient))
+        if gradient.shape != arrays[name].shape:
+            problems.append(f"the gradient of '{name}' is shaped {[*gradient.shape]}, not {[*arrays[name].shape]}")
+            continue
+        found = [_difference(moved, seed, gradient, each, tolerance) for each in _directions(gradient.shape, random)]
+        differences[name] = float(np.max(found, initial=0))
+        if not differences[name] <= tolerance:
+            off = f"is off by {differences[name]:.3g}, where {tolerance:.3g} is allowed"
+            problems.append(f"the gradient of '{outcome.of}' by '{name}' {off}; is the input at a kink, or the rule wrong?")
+    if problems:
+        raise ModelError(*(Diagnostic(Place(given.file), problem) for problem in problems))
+    return differences
+
+
+def _in_standard_operators(source: Source) -> ModelProto:
+    program = source.program()
+    decomposition.decompose(program, decomposition.Request(ops=frozenset(decomposition.private_operators(program))))
+    return source.export(program).proto
+
+
+def _point(model: ModelProto, feeds: Mapping[str, npt.ArrayLike], file: str) -> dict[str, Array]:
+    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+    inputs = {info.name: types.tensor_type_of(info.type) for info in model.graph.input}
+    check_names(file, feeds, [name for name in inputs if name in feeds or name not in arrays])
+    return arrays | {name: np.asarray(x, tensor.dtype) for name, x in feeds.items() if (tensor := inputs[name])}
+
+
+def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator[Array]:
+    """A wrong element shows along almost every direction."""
+    if (size := math.prod(shape)) <= _MOST_ELEMENTS_ONE_BY_ONE:
+        yield from np.eye(size).reshape(size, *shape)
+    else:
+        yield from random.choice([-1, 1], (_RANDOM_DIRECTIONS, *shape)) * random.uniform(0.5, 1, shape)
+
+
+def _difference(moved: Callable[[Array], Array], seed: Array, gradient: Array, direction: Array, enough: float) -> float:
+    claimed, least = np.sum(gradient * direction), math.inf
+    for step in _STEPS:
+        above, below = moved(step * direction), moved(-step * direction)
+        with np.errstate(invalid="ignore"):  # an infinity that stays has no slope
+            slope = np.sum(seed * np.where(above == below, 0, above - below)) / (2 * step)
+        if (least := min(least, abs(float(slope - claimed)))) <= enough:
+            break
+    return least

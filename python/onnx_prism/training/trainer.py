@@ -1,0 +1,111 @@
+"""A training loop on onnxruntime."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import numpy.typing as npt
+from onnx import ModelProto, numpy_helper
+
+from onnx_prism import npz
+from onnx_prism.feeds import check_feed, check_names
+from onnx_prism.files import PathLike
+from onnx_prism.model import Model
+from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.verification.evaluators import onnxruntime_session
+from prism_passes.dialect import types
+from prism_passes.dialect.types import Array
+from prism_passes.errors import ModelError, first_line
+from prism_passes.training.differentiate import GRAD
+from prism_passes.training.optimizers import LEARNING_RATE, STEP, UPDATED
+
+_FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
+
+
+class Trainer:
+    """Carries the state of `step`, which `grad(model, optimizer=...)` made, from one batch to the next.
+
+    `state` holds the weights and the optimizer's state by name. `initial` gives those that are no initializers of the
+    model. `learning_rate` may be changed between steps.
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        step: ModelLike,
+        *,
+        learning_rate: float = 1e-3,
+        initial: Mapping[str, npt.ArrayLike] | None = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+    ) -> None:
+        self.learning_rate = learning_rate
+        self._model, stepper = Source.open(model).model(), Source.open(step).model()
+        self._file, graph = stepper.file, stepper.proto.graph
+        self._types = {info.name: tensor for info in graph.input if (tensor := types.tensor_type_of(info.type))}
+        outputs = [info.name for info in graph.output]
+        carried = [name for name in self._types if name + UPDATED in outputs]
+        if STEP not in carried:
+            raise ModelError.about(self._file, "it updates no weights; make it with grad's option optimizer")
+        self.state = self._initial_state(carried, initial or {})
+        self._results = sorted(set(outputs) - {name + end for name in carried for end in (UPDATED, GRAD)}, key=outputs.index)
+        self._optional = {tensor.name for tensor in graph.initializer}
+        try:
+            self._session = onnxruntime_session(stepper, providers, optimized=True)
+        except Exception as error:  # onnxruntime has no base class for its errors
+            raise ModelError.about(self._file, f"onnxruntime cannot load it: {first_line(error)}") from None
+
+    def step(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        """Train on one batch. Returns the model's own outputs and its loss, from before the update."""
+        own = [name for name in self._types if name not in self.state and name != LEARNING_RATE]
+        check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._optional])
+        arrays = self._checked(self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)})
+        try:
+            results = self._session.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
+        except Exception as error:
+            raise ModelError.about(self._file, f"the step failed: {first_line(error)}") from None
+        self.state = dict(zip(self.state, results[len(self._results) :], strict=True))
+        return dict(zip(self._results, results, strict=False))
+
+    def trained_model(self) -> ModelProto:
+        """A copy of the model with the weights as they are now."""
+        trained = Model(ModelProto(), self._model.file, self._model.folder)
+        trained.proto.CopyFrom(self._model.proto)
+        for tensor in trained.proto.graph.initializer:
+            if tensor.name in self.state:
+                tensor.CopyFrom(numpy_helper.from_array(np.asarray(self.state[tensor.name]), tensor.name))
+        trained.embed_external_data()
+        return trained.proto
+
+    def save(self, path: PathLike) -> None:
+        """Write the state and the learning rate as an .npz file."""
+        npz.write(path, {_FORMAT_KEY: np.array(_FORMAT), LEARNING_RATE: np.array(self.learning_rate), **self.state})
+
+    def restore(self, path: PathLike) -> None:
+        """Go on from where `save` was called."""
+        arrays = npz.read(path)
+        if (version := arrays.pop(_FORMAT_KEY, np.array(None)).tolist()) != _FORMAT:
+            problem = "is not a saved state; give a file from Trainer.save"
+            raise ModelError.about(path, f"it {problem if version is None else f'has format {version}; upgrade onnx-prism'}")
+        if odd := sorted(arrays.keys() ^ {*self.state, LEARNING_RATE}):
+            raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'")
+        state = self._checked(str(path), {name: arrays[name] for name in self.state})
+        self.state, self.learning_rate = state, float(arrays[LEARNING_RATE].item())
+
+    def _initial_state(self, names: Sequence[str], given: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        check_names(self._file, given, [name for name in names if name in given])
+        stored = {tensor.name: tensor for tensor in self._model.proto.graph.initializer}
+        state: dict[str, Array] = {}
+        for name in names:
+            owner = name.rpartition(".")[0]
+            if name in given or name in stored:
+                state[name] = np.array(given[name] if name in given else self._model.array(stored[name]))
+            elif name == STEP or owner in state:
+                state[name] = np.zeros(() if name == STEP else state[owner].shape, self._types[name].dtype)
+            else:
+                raise ModelError.about(self._model.file, f"it has no initializer '{name}'; give that in `initial`")
+        return self._checked(self._model.file, state)
+
+    def _checked(self, file: str, given: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        arrays = {name: np.asarray(value) for name, value in given.items()}
+        for name, array in arrays.items():
+            check_feed(file, name, array, self._types[name].dtype, self._types[name].shape)
+        return {name: array.astype(self._types[name].dtype, copy=False) for name, array in arrays.items()}
