@@ -102,7 +102,11 @@ def unbroadcast(gradient: Tensor, x: Tensor, y: Tensor, *, trailing: int = 0) ->
     axes = range(-x.rank, -trailing)
     ones = [axis for axis in axes if x.type.size(axis) == 1 and gradient.type.size(axis) != 1]
     unsure = [axis for axis in axes if x.type.size(axis) is None and not x.has_size_of(y, axis)]
-    total = gradient.sum([*range(extra), *ones]).squeeze(range(extra)) if ones else gradient.sum(range(extra), keepdims=False)
+    total = (
+        gradient.sum([*range(extra), *ones]).squeeze(range(extra))
+        if ones
+        else gradient.sum(range(extra), keepdims=False)
+    )
     if not unsure:
         return total
     # Whether such an axis was broadcast shows only at run time. Split it into copies times size, one of which is 1,

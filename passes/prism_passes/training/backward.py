@@ -43,7 +43,9 @@ class Backward:
     def _step(self, node: Node) -> None:
         if (rule := gradient_of_node(node)) is None:
             blocker = self._blockers.get(node, "there is no rule for it")
-            raise Refusal(f"it has no gradient rule{'' if blocker == 'there is no rule for it' else f', and {blocker}'}")
+            raise Refusal(
+                f"it has no gradient rule{'' if blocker == 'there is no rule for it' else f', and {blocker}'}"
+            )
         outputs, inputs = self._outputs_to_read(node), node.inputs
         seeds = [None if value is None else self._gradients.get(value) for value in node.outputs]
         use = Use(

@@ -19,7 +19,7 @@ from prism_passes.training.ports import Ports, float_value, named_values
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
-from prism_passes.transforms.recompose import recompose as recompose_losses
+from prism_passes.transforms.recompose import recompose
 
 GRAD = "_grad"
 
@@ -86,7 +86,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
         labels, of = attach_loss(program, request.loss, of, request.loss_options)
         new_inputs.append(labels)
     if chosen.keys() <= parameters.sources(program).keys():  # fusing would lose an inner value
-        recompose_losses(program)  # only the gradient of a whole loss is exactly 0 in ignored rows
+        recompose(program, LOSSES)  # only the gradient of a whole loss is exactly 0 in ignored rows
     propagate(program)
     embeddings.apply_options(program, request.padding_idx, request.mask_padding, request.scale_grad_by_freq)
 

@@ -39,7 +39,9 @@ class Emitter:
         assert place is not None
         return emit_plan(plan, inputs, Builder(place), name, shared=self._written)
 
-    def apply(self, formula: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Value], name: str) -> list[Value]:
+    def apply(
+        self, formula: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Value], name: str
+    ) -> list[Value]:
         """The formula's results, for these inputs. Its nodes are named `name/Operator`."""
         try:
             with Trace(self.opset, list(map(self._operand, inputs))).active() as trace:

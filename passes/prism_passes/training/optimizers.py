@@ -94,8 +94,12 @@ def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Valu
         name, tensor = program.names[weight], program.tensor_type(weight)
         assert tensor is not None
         dim_names, names = program.main.dim_names.get(name), [f"{name}.{slot}" for slot in slots]
-        state = [ports.add_input(each, TensorType(types.widened(tensor.dtype), tensor.shape), dim_names) for each in names]
-        results = emitter.apply(functools.partial(_widened, update), [rate, step, weight, gradient, *state], f"{name}_update")
+        state = [
+            ports.add_input(each, TensorType(types.widened(tensor.dtype), tensor.shape), dim_names) for each in names
+        ]
+        results = emitter.apply(
+            functools.partial(_widened, update), [rate, step, weight, gradient, *state], f"{name}_update"
+        )
         for each, result in zip([name, *names], results, strict=True):
             ports.add_output(each + UPDATED, result, dim_names)
 

@@ -71,7 +71,9 @@ def matching(program: Program, patterns: Iterable[str], option: str) -> dict[str
     return matches
 
 
-def split_pairs(program: Program, names: Collection[str], loaders: Mapping[str, Callable[[], Array]]) -> list[Diagnostic]:
+def split_pairs(
+    program: Program, names: Collection[str], loaders: Mapping[str, Callable[[], Array]]
+) -> list[Diagnostic]:
     """Warnings about weights that are copies of each other, or transposes: exporters write a tied weight so."""
     values, groups = initializers(program), dict[object, list[str]]()
     for name, value in values.items():

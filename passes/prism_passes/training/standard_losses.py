@@ -115,7 +115,9 @@ def _class_weights(weight: Any, scores: Tensor, axis: int) -> Tensor | None:
         return None
     weights, classes = _numbers("weight", weight), scores.type.size(axis)
     if weights.ndim != 1 or classes not in (None, len(weights)):
-        raise UsageError(f"weight has the shape {[*weights.shape]}, but must have one number for each of {classes} classes")
+        raise UsageError(
+            f"weight has the shape {[*weights.shape]}, but must have one number for each of {classes} classes"
+        )
     return constant(weights, scores.dtype)
 
 
@@ -123,7 +125,9 @@ def _weighted(x: Tensor, weights: Tensor | None, axis: int) -> Tensor:
     return x if weights is None else x * weights.unsqueeze(range(1, x.rank - axis))
 
 
-def _with_classes_second(of_rows: Callable[[Tensor, Tensor], Tensor], scores: Tensor, labels: Tensor, axis: int) -> Tensor:
+def _with_classes_second(
+    of_rows: Callable[[Tensor, Tensor], Tensor], scores: Tensor, labels: Tensor, axis: int
+) -> Tensor:
     """Classes that come last stay last, in a matrix: that needs no copy, and runtimes are fastest on it."""
     if axis < scores.rank - 1 or scores.rank == 2:
         return of_rows(scores.move(axis, 1), labels)

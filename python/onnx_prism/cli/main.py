@@ -124,7 +124,9 @@ def _option(text: str) -> list[tuple[str, Any]]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not like NAME=VALUE")
     try:
-        return [(name.replace("-", "_"), json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value)))]
+        return [
+            (name.replace("-", "_"), json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value)))
+        ]
     except ValueError:
         return [(name.replace("-", "_"), value)]
 

@@ -1,22 +1,23 @@
 """Checking gradients against central differences."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 import numpy.typing as npt
-from onnx import ModelProto, numpy_helper
 
 from onnx_prism.feeds import check_names
 from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.training import float64
 from onnx_prism.training.api import Names, request_of
-from prism_passes.dialect import types
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array
-from prism_passes.errors import Diagnostic, Error, ModelError, Place, first_line
+from prism_passes.errors import Diagnostic, ModelError, Place, first_line
+from prism_passes.rewrite.rule import ATEN
 from prism_passes.training.differentiate import GRAD, Stored, differentiate
 from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms.annotations import is_annotated
 
 _STEPS = (1e-6, 1e-8, 1e-4)
 """The first is best for a smooth function. A smaller one crosses fewer kinks, and a larger one rounds less."""
@@ -38,31 +39,27 @@ def check_grad(
     `wrt` defaults to each float input and initializer that a gradient reaches. Returns the largest difference for each,
     and raises `Error` if one is over `atol` plus `rtol` times the length of that gradient.
     """
-    given = Source.open(model).model()
-    wide = Source(given.file, Model(float64.in_float64(given), given.file))
-    outcome = differentiate(wide.program, request_of(of=of, wrt="*" if wrt is None else wrt), Stored())
-    backward, forward = wide.export(outcome.program).proto, _in_standard_operators(wide)
-    arrays, random = _point(forward, feeds, given.file), np.random.default_rng(0)
+    source = Source.open(model)
+    outcome = differentiate(lambda: _without_annotations(source), request_of(of=of, wrt=wrt or "*"), Stored())
+    decomposition.decompose(outcome.program, decomposition.Request(ops=float64.MISCOMPUTED))
+    both = source.export(outcome.program)
+    both.embed_external_data()
+    arrays, random = _point(both, feeds, outcome.new_inputs), np.random.default_rng(0)
     if inner := [name for name in outcome.parameters if name not in arrays]:
-        raise ModelError.about(given.file, f"'{inner[0]}' cannot be varied; check an input or an initializer")
+        raise ModelError.about(source.file, f"'{inner[0]}' cannot be varied; check an input or an initializer")
     try:
-        run = float64.evaluator(forward)
-        (result,) = run([outcome.of], arrays)
-        seed = random.normal(size=result.shape) if outcome.new_inputs else np.ones(())
-        stored = {tensor.name for tensor in forward.graph.initializer}
-        inputs = {name: x for name, x in arrays.items() if name in feeds or name not in stored}
-        names = [name + GRAD for name in outcome.parameters]
-        gradients = float64.evaluator(backward)(names, inputs | dict.fromkeys(outcome.new_inputs, seed))
-    except Error:
-        raise
+        forward = float64.evaluator(both.proto, [outcome.of])
+        seed = random.normal(size=forward(arrays)[0].shape) if outcome.new_inputs else np.ones(())
+        backward = float64.evaluator(both.proto, [name + GRAD for name in outcome.parameters])
+        gradients = backward(arrays | dict.fromkeys(outcome.new_inputs, seed))
     except Exception as error:  # the evaluator has no base class for its errors
-        raise ModelError.about(given.file, f"onnx's evaluator cannot run it in float64: {first_line(error)}") from None
+        raise ModelError.about(source.file, f"onnx's evaluator cannot run it in float64: {first_line(error)}") from None
 
     differences, problems = {}, []
     for name, gradient in zip(outcome.parameters, gradients, strict=True):
 
         def moved(change: Array, name: str = name) -> Array:
-            return run([outcome.of], arrays | {name: np.asarray(arrays[name] + change)})[0]
+            return forward(arrays | {name: np.asarray(arrays[name] + change)})[0]
 
         tolerance = atol + rtol * float(np.linalg.norm(gradient))
         if gradient.shape != arrays[name].shape:
@@ -72,23 +69,29 @@ def check_grad(
         differences[name] = float(np.max(found, initial=0))
         if not differences[name] <= tolerance:
             off = f"is off by {differences[name]:.3g}, where {tolerance:.3g} is allowed"
-            problems.append(f"the gradient of '{outcome.of}' by '{name}' {off}; is the input at a kink, or the rule wrong?")
+            problems.append(
+                f"the gradient of '{outcome.of}' by '{name}' {off}; is the input at a kink, or the rule wrong?"
+            )
     if problems:
-        raise ModelError(*(Diagnostic(Place(given.file), problem) for problem in problems))
+        raise ModelError(*(Diagnostic(Place(source.file), problem) for problem in problems))
     return differences
 
 
-def _in_standard_operators(source: Source) -> ModelProto:
+def _without_annotations(source: Source) -> Program:
+    """A padding row or a stop makes the gradient differ from the derivative on purpose."""
     program = source.program()
-    decomposition.decompose(program, decomposition.Request(ops=frozenset(decomposition.private_operators(program))))
-    return source.export(program).proto
+    decomposition.decompose(program, decomposition.Request(ops=frozenset({f"{ATEN}.ATen"})))
+    for node in filter(is_annotated, program.walk()):
+        node.origin = None
+    return program
 
 
-def _point(model: ModelProto, feeds: Mapping[str, npt.ArrayLike], file: str) -> dict[str, Array]:
-    arrays = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    inputs = {info.name: types.tensor_type_of(info.type) for info in model.graph.input}
-    check_names(file, feeds, [name for name in inputs if name in feeds or name not in arrays])
-    return arrays | {name: np.asarray(x, tensor.dtype) for name, x in feeds.items() if (tensor := inputs[name])}
+def _point(model: Model, feeds: Mapping[str, npt.ArrayLike], seeds: Collection[str]) -> dict[str, Array]:
+    graph = model.proto.graph
+    arrays = {tensor.name: model.array(tensor) for tensor in graph.initializer}
+    inputs = [info.name for info in graph.input if info.name not in seeds]
+    check_names(model.file, feeds, [name for name in inputs if name in feeds or name not in arrays])
+    return {name: float64.widened(np.asarray(array)) for name, array in {**arrays, **feeds}.items()}
 
 
 def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator[Array]:
@@ -99,7 +102,9 @@ def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator
         yield from random.choice([-1, 1], (_RANDOM_DIRECTIONS, *shape)) * random.uniform(0.5, 1, shape)
 
 
-def _difference(moved: Callable[[Array], Array], seed: Array, gradient: Array, direction: Array, enough: float) -> float:
+def _difference(
+    moved: Callable[[Array], Array], seed: Array, gradient: Array, direction: Array, enough: float
+) -> float:
     claimed, least = np.sum(gradient * direction), math.inf
     for step in _STEPS:
         above, below = moved(step * direction), moved(-step * direction)

@@ -1,83 +1,20 @@
-"""Running a model in float64, which differences of its results need."""
+"""Running a model in float64, which differences of its results need. onnx's evaluator takes it for any operator."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from onnx_prism.model import Model, subgraphs
-from prism_passes.dialect import operators, types
+from onnx_prism.model import subgraphs
+from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
-from prism_passes.transforms.annotations import PREFIX
 
+MISCOMPUTED = frozenset({"Gelu", "LayerNormalization", "LogSoftmax", "Softmax"})
+"""The evaluator rounds these to float32, or misreads their axis before opset 13. Decompose them first."""
 _NARROW = tuple(map(types.code_of, (*types.HALVES, types.FLOAT32)))
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "softmax_precision")
-
-
-def in_float64(model: Model) -> ModelProto:
-    """Also without the annotations that make a gradient differ from the derivative."""
-    wide = Model(ModelProto(), model.file, model.folder)
-    wide.proto.CopyFrom(model.proto)
-    wide.embed_external_data()
-    opset = next((entry.version for entry in wide.proto.opset_import if entry.domain in ("", "ai.onnx")), 1)
-    _widen_graph(wide.proto.graph, opset)
-    for function in wide.proto.functions:
-        del function.value_info[:]
-        _widen_nodes(function.node, opset)
-    return wide.proto
-
-
-def _widen_graph(graph: GraphProto, opset: int) -> None:
-    for info in (*graph.input, *graph.output, *graph.value_info):
-        if info.type.tensor_type.elem_type in _NARROW:
-            info.type.tensor_type.elem_type = TensorProto.DOUBLE
-    for tensor in graph.initializer:
-        _widen_tensor(tensor)
-    _widen_nodes(graph.node, opset)
-
-
-def _widen_tensor(tensor: TensorProto) -> None:
-    if tensor.data_type in _NARROW:
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float64), tensor.name))
-
-
-def _widen_nodes(nodes: Any, opset: int) -> None:
-    widened = [each for node in nodes for each in (*_narrowing_casts(node, opset), _widen_node(node, opset))]
-    del nodes[:]
-    nodes.extend(widened)
-
-
-def _widen_node(node: NodeProto, opset: int) -> NodeProto:
-    if node.op_type == "ConstantOfShape" and not node.attribute:
-        node.attribute.append(helper.make_attribute("value", numpy_helper.from_array(np.zeros(1))))
-    for attribute in node.attribute:
-        if attribute.name in _TYPE_ATTRIBUTES and attribute.i in _NARROW:
-            attribute.i = TensorProto.DOUBLE
-        elif attribute.name in ("value_float", "value_floats") and not attribute.ref_attr_name:
-            value = np.array(helper.get_attribute_value(attribute), np.float64)
-            attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(value)))
-        elif attribute.HasField("t"):
-            _widen_tensor(attribute.t)
-    for graph in subgraphs(node):
-        _widen_graph(graph, opset)
-    if any(entry.key.startswith(PREFIX) for entry in node.metadata_props):
-        del node.metadata_props[:]
-    return node
-
-
-def _narrowing_casts(node: NodeProto, opset: int) -> list[NodeProto]:
-    """For the inputs that can only be float32, such as the scales of a Resize."""
-    schema, casts = operators.operator(node.op_type, node.domain, opset).schema, []
-    for index, parameter in enumerate(schema.inputs[: len(node.input)] if schema else ()):
-        if node.input[index] and parameter.type_str == "tensor(float)":
-            narrow = f"{node.output[0]} input {index}"
-            casts.append(helper.make_node("Cast", [node.input[index]], [narrow], to=TensorProto.FLOAT))
-            node.input[index] = narrow
-    return casts
 
 
 class Erf(OpRun):
@@ -89,20 +26,56 @@ class Erf(OpRun):
         return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
 
 
-class Gelu(OpRun):
-    op_domain = ""
+def evaluator(model: ModelProto, outputs: Sequence[str]) -> Callable[[Mapping[str, Array]], list[Array]]:
+    """Runs only the nodes that these outputs need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            nodes.append(node)
+            needed.update(_names_read(node))
+    graph = helper.make_graph(nodes[::-1], "wide", model.graph.input, [], model.graph.initializer)
+    _widen_graph(graph)
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    reference = ReferenceEvaluator(graph, opsets=opsets, new_ops=[Erf])
 
-    def _run(self, x: Array, approximate: str = "none") -> tuple[Array]:
-        if approximate == "tanh":
-            return (x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,)
-        return (x * np.vectorize(math.erfc, otypes=[x.dtype])(-x / math.sqrt(2)) / 2,)
-
-
-def evaluator(model: ModelProto) -> Callable[[list[str], Mapping[str, Array]], list[Array]]:
-    reference = ReferenceEvaluator(model, new_ops=[Erf, Gelu])
-
-    def run(names: list[str], feeds: Mapping[str, Array]) -> list[Array]:
+    def run(feeds: Mapping[str, Array]) -> list[Array]:
         with np.errstate(all="ignore"):
-            return [np.asarray(result) for result in reference.run(names, dict(feeds))]
+            return [np.asarray(result) for result in reference.run(list(outputs), dict(feeds))]
 
     return run
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype in types.FLOATS else array
+
+
+def _names_read(node: NodeProto) -> list[str]:
+    inner = [name for graph in subgraphs(node) for each in graph.node for name in _names_read(each)]
+    return [*filter(None, node.input), *inner]
+
+
+def _widen_graph(graph: GraphProto) -> None:
+    for tensor in graph.initializer:
+        _widen_tensor(tensor)
+    for node in graph.node:
+        _widen_node(node)
+
+
+def _widen_tensor(tensor: TensorProto) -> None:
+    if tensor.data_type in _NARROW:
+        tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
+
+
+def _widen_node(node: NodeProto) -> None:
+    if node.op_type == "ConstantOfShape" and not node.attribute:
+        node.attribute.append(helper.make_attribute("value", numpy_helper.from_array(np.zeros(1))))
+    for attribute in node.attribute:
+        if attribute.name in ("to", "dtype", "output_datatype") and attribute.i in _NARROW:
+            attribute.i = TensorProto.DOUBLE
+        elif attribute.name in ("value_float", "value_floats"):
+            value = np.array(helper.get_attribute_value(attribute), np.float64)
+            attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(value)))
+        elif attribute.HasField("t"):
+            _widen_tensor(attribute.t)
+    for graph in subgraphs(node):
+        _widen_graph(graph)

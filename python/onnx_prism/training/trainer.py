@@ -46,7 +46,9 @@ class Trainer:
         if STEP not in carried:
             raise ModelError.about(self._file, "it updates no weights; make it with grad's option optimizer")
         self.state = self._initial_state(carried, initial or {})
-        self._results = sorted(set(outputs) - {name + end for name in carried for end in (UPDATED, GRAD)}, key=outputs.index)
+        self._results = sorted(
+            set(outputs) - {name + end for name in carried for end in (UPDATED, GRAD)}, key=outputs.index
+        )
         self._optional = {tensor.name for tensor in graph.initializer}
         try:
             self._session = onnxruntime_session(stepper, providers, optimized=True)
@@ -84,7 +86,9 @@ class Trainer:
         arrays = npz.read(path)
         if (version := arrays.pop(_FORMAT_KEY, np.array(None)).tolist()) != _FORMAT:
             problem = "is not a saved state; give a file from Trainer.save"
-            raise ModelError.about(path, f"it {problem if version is None else f'has format {version}; upgrade onnx-prism'}")
+            raise ModelError.about(
+                path, f"it {problem if version is None else f'has format {version}; upgrade onnx-prism'}"
+            )
         if odd := sorted(arrays.keys() ^ {*self.state, LEARNING_RATE}):
             raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'")
         state = self._checked(str(path), {name: arrays[name] for name in self.state})

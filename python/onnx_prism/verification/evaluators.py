@@ -69,7 +69,9 @@ def _run_on_onnxruntime(model: Model) -> _Run:
     return lambda feeds: session.run(None, dict(feeds))
 
 
-def onnxruntime_session(model: Model, providers: Sequence[str] = ("CPUExecutionProvider",), *, optimized: bool = False) -> Any:
+def onnxruntime_session(
+    model: Model, providers: Sequence[str] = ("CPUExecutionProvider",), *, optimized: bool = False
+) -> Any:
     for info in (*model.proto.graph.input, *model.proto.graph.output):
         if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
             raise LoadError(f"its Python interface has no {tensor.dtype}")

@@ -101,7 +101,9 @@ def gather_elements_gradient(dy: Tensor, shape: Tensor, indices: Tensor, *, axis
 @decomposition("GatherNDGrad", domain=MICROSOFT, widen=True)
 def gather_nd_gradient(shape: Tensor, indices: Tensor, dy: Tensor, *, batch_dims: int = 0) -> Tensor:
     if shape.type.size(0) is None:
-        shape = vector(sizes_in(shape, dy.rank - indices.rank + 1 + batch_dims + indices.static_size(-1, "an index's length")))
+        shape = vector(
+            sizes_in(shape, dy.rank - indices.rank + 1 + batch_dims + indices.static_size(-1, "an index's length"))
+        )
     return moved_back(dy, shape.cast(INT64), lambda x: op.GatherND(x, indices.cast(INT64), batch_dims=batch_dims))
 
 

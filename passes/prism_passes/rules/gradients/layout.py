@@ -8,7 +8,18 @@ from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, current_opset, full, op, outputs_of, vector
+from prism_passes.rewrite.tensor import (
+    Size,
+    Tensor,
+    arange,
+    concat,
+    constant,
+    current_opset,
+    full,
+    op,
+    outputs_of,
+    vector,
+)
 
 FIRST_OPSET_THAT_ADDS = 16
 

@@ -129,7 +129,9 @@ def with_ignore_index_as_attribute(
         ignored = ignore_index.constant.item()
     elif ignore_index is not None:
         labels = op.Where(op.Equal(labels.cast(INT64), ignore_index), _NO_LABEL, labels.cast(INT64))
-    return op.NegativeLogLikelihoodLoss(log_prob, labels, weights, reduction=checked_reduction(reduction), ignore_index=ignored)
+    return op.NegativeLogLikelihoodLoss(
+        log_prob, labels, weights, reduction=checked_reduction(reduction), ignore_index=ignored
+    )
 
 
 @decomposition("SoftmaxCrossEntropyLossInternal", domain=MICROSOFT)
@@ -167,7 +169,13 @@ def with_soft_labels(scores: Tensor, labels: Tensor, *, reduction: str = "mean")
 
 @decomposition("SoftmaxCrossEntropyGrad", domain=MICROSOFT, widen=True)
 def less_the_soft_labels(dy: Tensor, log_prob: Tensor, labels: Tensor, *, reduction: str = "mean") -> Tensor:
-    scale = dy.unsqueeze(-1) if checked_reduction(reduction) == "none" else dy / _row_count(labels) if reduction == "mean" else dy
+    scale = (
+        dy.unsqueeze(-1)
+        if checked_reduction(reduction) == "none"
+        else dy / _row_count(labels)
+        if reduction == "mean"
+        else dy
+    )
     return (op.Exp(log_prob) - labels) * scale
 
 
@@ -202,6 +210,8 @@ def times_sample_weights(
 ) -> Tensor:
     rows, flat = _as_rows(log_prob), op.Reshape(labels, [-1])
     weight = op.Expand(np.ones((), dy.dtype), op.Shape(flat)) if weights is None else op.Reshape(weights, [-1])
-    scale = weight * op.Reshape(dy, [-1]) / (weight.sum(keepdims=False) if checked_reduction(reduction) == "mean" else 1)
+    scale = (
+        weight * op.Reshape(dy, [-1]) / (weight.sum(keepdims=False) if checked_reduction(reduction) == "mean" else 1)
+    )
     errors = by_scatter(scale, rows, Labels(flat, rows, None), None, "none")
     return op.Where(weight.cast(BOOL).unsqueeze(1), errors, 0).reshape_like(log_prob)

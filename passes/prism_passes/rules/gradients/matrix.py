@@ -31,7 +31,16 @@ def _with_a_vector(dy: Tensor, a: Tensor, b: Tensor) -> Gradients:
 
 @gradient("Gemm", widen=True)
 def by_two_more_products(
-    dy: Tensor, y: Tensor, a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int
+    dy: Tensor,
+    y: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
 ) -> Gradients:
     if (a.type.rank or 2, b.type.rank or 2) != (2, 2):
         raise Refusal("its operands are not matrices")

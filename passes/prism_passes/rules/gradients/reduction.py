@@ -24,12 +24,16 @@ class _Reduction:
 
 
 @gradient("ReduceSum")
-def spread(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def spread(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     return _Reduction(axes, keepdims, noop_with_empty_axes).kept(dy).expand_like(x)
 
 
 @gradient("ReduceMean", widen=True)
-def spread_evenly(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def spread_evenly(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     share = op.Size(y).cast(dy.dtype) / op.Size(x).cast(dy.dtype)
     if axes is not None and axes.constant is not None and None not in (sizes := [*map(x.type.size, axes.known(""))]):
         share = 1 / op.ReduceProd(sizes, keepdims=0).cast(dy.dtype) if sizes else share
@@ -37,14 +41,18 @@ def spread_evenly(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keep
 
 
 @gradient("ReduceMax", "ReduceMin", widen=True)
-def shared_by_the_extremes(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def shared_by_the_extremes(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     reduction = _Reduction(axes, keepdims, noop_with_empty_axes)
     is_extreme = op.Equal(x, reduction.kept(y))
     return op.Where(is_extreme, reduction.kept(dy) / reduction.again("ReduceSum", is_extreme.cast(dy.dtype)), 0)
 
 
 @gradient("ReduceProd", widen=True)
-def times_the_other_factors(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def times_the_other_factors(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     """Dividing the product by a factor of 0 would give NaN, so zeros are counted instead."""
     reduction, is_zero = _Reduction(axes, keepdims, noop_with_empty_axes), op.Equal(x, 0)
     nonzero, zeros = op.Where(is_zero, 1, x), is_zero.cast(dy.dtype)
@@ -53,12 +61,16 @@ def times_the_other_factors(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | Non
 
 
 @gradient("ReduceL2", widen=True)
-def along_the_direction(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def along_the_direction(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     return x * _Reduction(axes, keepdims, noop_with_empty_axes).kept(op.Where(y > 0, dy / y, 0))
 
 
 @gradient("ReduceLogSumExp", widen=True)
-def by_softmax(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
+def by_softmax(
+    dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int
+) -> Tensor:
     reduction = _Reduction(axes, keepdims, noop_with_empty_axes)
     exps = op.Exp(x - reduction.again("ReduceMax", x))
     return exps * (reduction.kept(dy) / reduction.again("ReduceSum", exps))
@@ -205,5 +217,7 @@ def with_batch_statistics_saved(
     variance = (centered * centered).mean(axes, keepdims=False)
     inverse = 1 / op.Sqrt(variance + epsilon)
     y = centered * _per_channel(inverse * scale, x) + _per_channel(bias, x)
-    running = (old * momentum + new * (1 - momentum) for old, new in ((running_mean, mean), (running_variance, variance)))
+    running = (
+        old * momentum + new * (1 - momentum) for old, new in ((running_mean, mean), (running_variance, variance))
+    )
     return y, *running, mean, inverse
