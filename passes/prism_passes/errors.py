@@ -19,6 +19,10 @@ class Refusal(Exception):
     """A rule or lowering declines an operator. The caller adds the node's name to this reason."""
 
 
+class Inapplicable(Refusal):
+    """The rule is for another form of the operator, so what blocks the other rules says more."""
+
+
 @dataclass(frozen=True)
 class Place:
     file: str

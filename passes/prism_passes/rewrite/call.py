@@ -1,7 +1,7 @@
 """A call: one use of an operator, reduced to what a rule may depend on, so that equal calls are planned once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, replace, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -54,6 +54,8 @@ class Call:
     operands: tuple[Operand | None, ...]
     wanted: tuple[bool, ...]
     """Which outputs exist."""
+    declared: tuple[TensorType | None, ...] = ()
+    """Without a schema: the types that the model states for the outputs."""
 
     @classmethod
     def of(
@@ -72,7 +74,10 @@ class Call:
         if node.regions:
             raise Refusal("it has subgraphs")
         operands = [None if x is None else _operand(node, index, x, known or {}) for index, x in enumerate(node.inputs)]
-        return cls.of(node.operator, node.attributes.values(), operands, (out is not None for out in node.outputs))
+        call = cls.of(node.operator, node.attributes.values(), operands, (out is not None for out in node.outputs))
+        if call.operator.schema:
+            return call
+        return replace(call, declared=tuple(None if y is None else node.program.tensor_type(y) for y in node.outputs))
 
     @classmethod
     def of_constant(cls, array: Array, opset: int) -> "Call":
@@ -107,6 +112,8 @@ class Call:
             raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
         if operator.schema.deprecated and (first := self.operands[0]):  # onnx will not infer these
             return [TensorType(first.type.dtype)]
+        if operator.kind in ("GreaterOrEqual", "LessOrEqual") and operator.opset < 16:  # onnx infers no shape for these
+            return replace(self, operator=operators.operator(operator.kind, "", 16))._infer()
         proto = self.node_proto()
         named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
         try:

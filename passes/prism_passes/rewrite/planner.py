@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for
@@ -223,6 +223,7 @@ def _usual_cost(step: Step) -> float:
 
 def _most_telling(refusals: Sequence[Refusal]) -> Refusal:
     """A remedy says more than a dead end, and a dead end more than a circle."""
+    refusals = [refusal for refusal in refusals if not isinstance(refusal, Inapplicable)]
     if not refusals:
         return Refusal("there is no rule for it")
     dead_ends = [refusal for refusal in refusals if not isinstance(refusal, _Circular)]
