@@ -82,8 +82,8 @@ class Binding:
 class PrivateBinding:
     """For an operator without a schema, the function's signature is one: what has no default is required.
 
-    An optional input that comes before a required one cannot have a default, and is annotated `Tensor | None`. A keyword
-    `declared` receives the types that the model states for the outputs.
+    An optional input that comes before a required one cannot have a default, and is annotated `Tensor | None`.
+    A keyword `declared` receives the types that the model states for the outputs.
     """
 
     opsets = range(1, operators.NEWEST_OPSET + 1)

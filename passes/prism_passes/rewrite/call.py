@@ -1,7 +1,7 @@
 """A call: one use of an operator, reduced to what a rule may depend on, so that equal calls are planned once."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np

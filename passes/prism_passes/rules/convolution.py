@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from prism_passes.errors import Refusal
+from prism_passes.dialect import types
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, op
 from prism_passes.rules.idioms import along, product
@@ -66,7 +67,7 @@ def over_one_row(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geomet
 def over_planes(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """A volume as images: the depth joins the batch, and the kernel's depth the channels."""
     if x.rank < 5:
-        raise Refusal("it has fewer than three spatial axes")
+        raise Inapplicable("it has fewer than three spatial axes")
     depth, *plane = conv_windows(x, w, **geometry)
     (batch, channels, _, *sizes), (maps, inputs, _, *kernel) = x.shape, w.shape
     columns = patches(x, [depth, *(Window(size, 1) for size in sizes)])
@@ -79,7 +80,7 @@ def over_planes(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometr
 def with_explicit_pads(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """Without auto_pad."""
     if geometry["auto_pad"] == "NOTSET":
-        raise Refusal("its pads are explicit")
+        raise Inapplicable("its pads are explicit")
     return convolved(x, w, b, conv_windows(x, w, **geometry), group)
 
 
@@ -88,26 +89,45 @@ def over_padded_input(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **g
     """A Pad, and a Conv without pads."""
     windows = conv_windows(x, w, **geometry)
     if not any(window.is_padded for window in windows):
-        raise Refusal("it has no pads")
+        raise Inapplicable("it has no pads")
     return convolved(padded(x, windows), w, b, unpadded(windows), group)
 
 
 @decomposition("Conv")
-def with_bias_added(x: Tensor, w: Tensor, b: Tensor | None, **attributes: Any) -> Tensor:
+def with_bias_added(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """For targets that take only a constant bias."""
     if b is None or b.is_constant:
-        raise Refusal("it has no bias that is computed")
-    return biased(op.Conv(x, w, **attributes), b)
+        raise Inapplicable("it has no bias that is computed")
+    return biased(convolved(x, w, None, conv_windows(x, w, **geometry), group), b)
 
 
 @decomposition("Conv")
 def group_by_group(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """One Conv for each group."""
     if not 1 < group <= _MOST_SEPARATED_GROUPS:
-        raise Refusal(f"it does not have 2 to {_MOST_SEPARATED_GROUPS} groups")
+        raise Inapplicable(f"it does not have 2 to {_MOST_SEPARATED_GROUPS} groups")
 
     def part(whole: Tensor, axis: int, index: int) -> Tensor:
         size = whole.shape[axis] // group
         return whole.slice(axis, index * size, (index + 1) * size)
 
-    return biased(concat([op.Conv(part(x, 1, i), part(w, 0, i), **geometry) for i in range(group)], 1), b)
+    windows = conv_windows(x, w, **geometry)
+    return biased(concat([convolved(part(x, 1, i), part(w, 0, i), None, windows, 1) for i in range(group)], 1), b)
+
+
+@decomposition("CausalConvWithState", since=27, widen=True)
+def conv_after_history(
+    x: Tensor, w: Tensor, b: Tensor | None, past: Tensor | None, *, activation: str, dilation: int
+) -> tuple[Tensor, Tensor]:
+    """A depthwise Conv over the past samples and the new ones."""
+    if activation not in ("none", "silu", "swish"):
+        raise Refusal(f"'{activation}' is not one of its activations")
+    length, reach = x.shape[2], (w.shape[2] - 1) * dilation
+    history = reframed(x, [(reach, 0)]) if past is None else concat([past, x], 2)
+    channels, kernel = w.type.size(0), w.shape[2]
+    if channels and x.dtype == types.FLOAT32 and x.type.size(2):
+        y = convolved(history, w, b, [Window(history.shape[2], kernel, dilation=dilation)], channels)
+    else:  # a Conv takes neither an empty input nor a number of groups that is dynamic
+        taps = op.Gather(history, Window(length + reach, kernel, dilation=dilation).positions(), axis=2)
+        y = biased((taps * w.swap(1, 2)).sum(2, keepdims=False), b)
+    return y if activation == "none" else y * op.Sigmoid(y), history.slice(2, length)

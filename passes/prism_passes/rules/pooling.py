@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, constant, full, op
 from prism_passes.rules.idioms import along, elements, flat, product
@@ -52,7 +52,7 @@ def _padded_below_everything(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 def _require_no_indices(wanted: Sequence[bool]) -> None:
     if any(wanted[1:]):
-        raise Refusal("its Indices are used")
+        raise Inapplicable("its Indices are used")
 
 
 @decomposition("MaxPool", widen=True)
@@ -72,7 +72,7 @@ def first_largest_tap(
 ) -> tuple[Tensor, Tensor]:
     """With Indices, which name the first maximum of each window in row-major order."""
     if not any(wanted[1:]):
-        raise Refusal("its Indices are not used")
+        raise Inapplicable("its Indices are not used")
     windows, sizes = pool_windows(x, **geometry), x.shape[2:]
     area = product(sizes)
     # Each pixel carries its distance from the end of the image, so the first has the largest and padding has 0.
@@ -100,7 +100,7 @@ def _pooled(kind: str, x: Tensor, windows: Sequence[Window], **options: Any) -> 
 def _require_simplification(x: Tensor, windows: Sequence[Window], geometry: dict[str, Any]) -> None:
     is_padded = any(window.is_padded for window in windows)
     if x.rank > 3 and not is_padded and geometry["auto_pad"] == "NOTSET" and not geometry["ceil_mode"]:
-        raise Refusal("it is as plain as a pool can be")
+        raise Inapplicable("it is as plain as a pool can be")
 
 
 @decomposition("MaxPool")
@@ -122,7 +122,7 @@ def max_of_one_row(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **g
 def average_of_one_row(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """One spatial axis as two."""
     if "SAME" in geometry["auto_pad"] and max(geometry["dilations"] or [1]) > 1:
-        raise Refusal("runtimes disagree on the automatic padding of a dilated window")
+        raise Inapplicable("runtimes disagree on the automatic padding of a dilated window")
     return op.AveragePool(x.unsqueeze(2), count_include_pad=count_include_pad, **for_one_row(x, geometry)).squeeze(2)
 
 
@@ -157,7 +157,7 @@ def convolved_with_ones(x: Tensor, *, count_include_pad: int, **geometry: Any) -
     """A depthwise convolution sums the windows."""
     windows, channels = pool_windows(x, **geometry), x.type.size(1)
     if x.dtype != types.FLOAT32 or not channels or not has_static_pads(windows):  # onnxruntime has no float64 Conv
-        raise Refusal("a convolution needs float32, and static channels and pads")
+        raise Inapplicable("a convolution needs float32, and static channels and pads")
     ones = constant(np.ones([channels, 1, *geometry["kernel_shape"]]), x.dtype)
     return op.Conv(x, ones, group=channels, **attributes_of(windows)) / _divisor(x, count_include_pad, geometry)
 

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, concat, constant, op, vector
 from prism_passes.rules.idioms import product, with_size
@@ -47,7 +47,7 @@ def on_every_axis(
 ) -> Tensor:
     """Without `axes`."""
     if not axes or how["keep_aspect_ratio_policy"] != "stretch" or how["coordinate_transformation_mode"] == CROP:
-        raise Refusal("it has no axes, or does more than stretch them")
+        raise Inapplicable("it has no axes, or does more than stretch them")
     named = [axis % x.rank for axis in axes]
     all_scales = _spelled_out(scales, named, [constant([1], types.FLOAT32)] * x.rank)
     return op.Resize(x, None, all_scales, _spelled_out(sizes, named, [vector([size]) for size in x.shape]), **how)
@@ -60,7 +60,7 @@ def as_one_row(
     """One spatial axis as two."""
     is_plain = how["keep_aspect_ratio_policy"] == "stretch" and how["coordinate_transformation_mode"] != CROP
     if x.rank != 3 or axes or not is_plain:
-        raise Refusal("it does not just stretch three axes")
+        raise Inapplicable("it does not just stretch three axes")
     all_scales = _spelled_out(scales, [0, 1, 3], [constant([1], types.FLOAT32)] * 4)
     return op.Resize(
         x.unsqueeze(2), None, all_scales, _spelled_out(sizes, [0, 1, 3], [vector([1])] * 4), **how
@@ -100,7 +100,7 @@ def each_element_repeated(
 ) -> Tensor:
     """Nearest neighbours at whole scales need no Gather."""
     if (counts := repetitions(x, scales, sizes, how)) is None or max(counts) == 1:
-        raise Refusal("it does not enlarge by whole, constant scales")
+        raise Inapplicable("it does not enlarge by whole, constant scales")
     for axis, count in reversed(list(enumerate(counts))):
         if count > 1:
             runs = in_runs(x, axis, x.shape[axis], 1)
@@ -114,5 +114,5 @@ def by_asymmetric_scales(
 ) -> Tensor:
     """Nearest neighbours at whole scales, in the one spelling that every target and opset has."""
     if (counts := repetitions(x, scales, sizes, how)) is None:
-        raise Refusal("it does not enlarge by whole, constant scales")
+        raise Inapplicable("it does not enlarge by whole, constant scales")
     return _asymmetric(x, constant(counts, types.FLOAT32), "nearest")

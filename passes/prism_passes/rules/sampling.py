@@ -83,7 +83,7 @@ def gathered_neighbours(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str
 
 @decomposition("AffineGrid", widen=True)
 def transformed_coordinates(theta: Tensor, size: Tensor, *, align_corners: int) -> Tensor:
-    """The translation, plus each axis's coordinates times a column of theta."""
+    """The translation, plus each axis's coordinates times a column of theta. As in PyTorch, a lone pixel is at 0."""
     rank = theta.type.size(1) or size.static_size(0, "the length of its size") - 2
     columns = theta.unsqueeze(range(1, rank + 1))
     grid = _component(columns, rank + 2, rank)

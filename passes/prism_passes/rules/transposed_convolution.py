@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, full, op
 from prism_passes.rules.convolution import biased, conv_windows, convolved
@@ -83,7 +83,7 @@ def conv_for_each_phase(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, *
     strides, (inputs, outputs, *kernel), rank = [each.stride for each in windows], w.shape, len(windows)
     is_tiled = all(isinstance(e.kernel, int) and e.kernel % e.stride == 0 and e.dilation == 1 for e in windows)
     if not is_tiled or max(strides) == 1:
-        raise Refusal("its kernel is not a multiple of a stride above 1")
+        raise Inapplicable("its kernel is not a multiple of a stride above 1")
     short = [size // stride for size, stride in zip(kernel, strides, strict=True)]
     phases = w.reshape([inputs * outputs, *_alternating(short, strides)])
     phases = phases.transpose([0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2)])
@@ -118,7 +118,7 @@ def with_pads_alone(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geo
     """Without auto_pad, output_shape, output_padding, kernel_shape or a bias."""
     is_plain = not any(geometry[name] for name in ("output_shape", "output_padding", "kernel_shape"))
     if is_plain and geometry["auto_pad"] == "NOTSET" and b is None:
-        raise Refusal("it is as plain as it can be")
+        raise Inapplicable("it is as plain as it can be")
     return biased(transposed(x, w, transposed_windows(x, w, **geometry), group, may_extend=False), b)
 
 

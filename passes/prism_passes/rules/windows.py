@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
 from prism_passes.rules.idioms import is_exactly, product
 
@@ -170,7 +170,7 @@ def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
 def for_one_row(x: Tensor, geometry: dict[str, Any]) -> dict[str, Any]:
     """The attributes that say of an image of one row what `geometry` says of the only spatial axis of `x`."""
     if x.rank != 3:
-        raise Refusal("it has more than one spatial axis")
+        raise Inapplicable("it has more than one spatial axis")
     neutral = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_shape": 1, "output_padding": 0, "pads": 0}
     return {
         name: [each for element in value for each in (neutral[name], element)] if name in neutral and value else value
