@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from prism_passes.dialect import types
+from prism_passes.dialect.types import DType
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, constant, full, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, full, op
 from prism_passes.rules.idioms import along, elements, flat, product
 from prism_passes.rules.windows import (
     Window,
@@ -26,9 +27,11 @@ from prism_passes.rules.windows import (
 )
 
 
-def pool_windows(x: Tensor, *, kernel_shape: list[int], ceil_mode: int, auto_pad: str, **steps: Any) -> list[Window]:
+def pool_windows(
+    sizes: Sequence[Size], *, kernel_shape: list[int], ceil_mode: int, auto_pad: str, **steps: Any
+) -> list[Window]:
     """From a pool's attributes. What ceil_mode adds is part of the padding."""
-    windows = windows_of(x.shape[2:], kernel_shape, auto_pad=auto_pad, **steps)
+    windows = windows_of(sizes, kernel_shape, auto_pad=auto_pad, **steps)
     return [window.rounded_up() for window in windows] if ceil_mode and "SAME" not in auto_pad else windows
 
 
@@ -59,7 +62,7 @@ def _require_no_indices(wanted: Sequence[bool]) -> None:
 def largest_tap(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any) -> Tensor:
     """The maximum of strided slices."""
     _require_no_indices(wanted)
-    windows = pool_windows(x, **geometry)
+    windows = pool_windows(x.shape[2:], **geometry)
     largest = _padded_below_everything(x, windows)
     for axis, window in enumerate(windows, 2):
         largest = _folded(largest, window, axis, op.Max, Tensor.max)
@@ -73,7 +76,7 @@ def first_largest_tap(
     """With Indices, which name the first maximum of each window in row-major order."""
     if not any(wanted[1:]):
         raise Inapplicable("its Indices are not used")
-    windows, sizes = pool_windows(x, **geometry), x.shape[2:]
+    windows, sizes = pool_windows(x.shape[2:], **geometry), x.shape[2:]
     area = product(sizes)
     # Each pixel carries its distance from the end of the image, so the first has the largest and padding has 0.
     largest, distance = _padded_below_everything(x, windows), padded((area - arange(area)).reshape(sizes), windows)
@@ -107,7 +110,7 @@ def _require_simplification(x: Tensor, windows: Sequence[Window], geometry: dict
 def max_of_padded_image(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any) -> Tensor:
     """A MaxPool of two or more axes, without pads, auto_pad or ceil_mode."""
     _require_no_indices(wanted)
-    _require_simplification(x, windows := pool_windows(x, **geometry), geometry)
+    _require_simplification(x, windows := pool_windows(x.shape[2:], **geometry), geometry)
     return _pooled("MaxPool", _padded_below_everything(x, windows), unpadded(windows))
 
 
@@ -126,47 +129,51 @@ def average_of_one_row(x: Tensor, *, count_include_pad: int, **geometry: Any) ->
     return op.AveragePool(x.unsqueeze(2), count_include_pad=count_include_pad, **for_one_row(x, geometry)).squeeze(2)
 
 
-def _divisor(x: Tensor, count_include_pad: int, geometry: dict[str, Any]) -> Tensor:
+def divisor(sizes: Sequence[Size], dtype: DType, count_include_pad: int, geometry: dict[str, Any]) -> Tensor:
     """How many elements each window averages.
 
     As in PyTorch, ceil_mode's overhang is not counted. ONNX's tests count it in dilated windows, which PyTorch lacks.
     """
     if count_include_pad and max(geometry["dilations"] or [1]) > 1:
-        return constant(math.prod(geometry["kernel_shape"]), x.dtype)
-    stated, windows = pool_windows(x, **geometry | {"ceil_mode": 0}), pool_windows(x, **geometry)
+        return constant(math.prod(geometry["kernel_shape"]), dtype)
+    stated, windows = pool_windows(sizes, **geometry | {"ceil_mode": 0}), pool_windows(sizes, **geometry)
     counts = []
-    for axis, (kernel, asked, window) in enumerate(zip(geometry["kernel_shape"], stated, windows, strict=True), 2):
+    for axis, (kernel, asked, window) in enumerate(zip(geometry["kernel_shape"], stated, windows, strict=True)):
         overhang = 0 if "SAME" in geometry["auto_pad"] else larger(window.after - asked.after, 0)
         counted = replace(window, size=window.padded_size - overhang, before=0, after=overhang)
         counted = counted if count_include_pad else window
         if counted.is_padded:
-            counts.append(along(window_sums(full([counted.size], 1, x.dtype), [counted]), axis, x.rank))
+            counts.append(along(window_sums(full([counted.size], 1, dtype), [counted]), axis, len(sizes)))
         else:
-            counts.append(constant(kernel, x.dtype))
+            counts.append(constant(kernel, dtype))
     return functools.reduce(op.Mul, counts)
 
 
 @decomposition("AveragePool", widen=True)
 def mean_of_taps(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """The sum of strided slices, divided by their number."""
-    return window_sums(x, pool_windows(x, **geometry)) / _divisor(x, count_include_pad, geometry)
+    return window_sums(x, pool_windows(x.shape[2:], **geometry)) / divisor(
+        x.shape[2:], x.dtype, count_include_pad, geometry
+    )
 
 
 @decomposition("AveragePool", widen=True)
 def convolved_with_ones(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """A depthwise convolution sums the windows."""
-    windows, channels = pool_windows(x, **geometry), x.type.size(1)
+    windows, channels = pool_windows(x.shape[2:], **geometry), x.type.size(1)
     if x.dtype != types.FLOAT32 or not channels or not has_static_pads(windows):  # onnxruntime has no float64 Conv
         raise Inapplicable("a convolution needs float32, and static channels and pads")
     ones = constant(np.ones([channels, 1, *geometry["kernel_shape"]]), x.dtype)
-    return op.Conv(x, ones, group=channels, **attributes_of(windows)) / _divisor(x, count_include_pad, geometry)
+    return op.Conv(x, ones, group=channels, **attributes_of(windows)) / divisor(
+        x.shape[2:], x.dtype, count_include_pad, geometry
+    )
 
 
 @decomposition("AveragePool", widen=True)
 def average_of_padded_image(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """An AveragePool of two or more axes, without pads, auto_pad or ceil_mode."""
-    _require_simplification(x, windows := pool_windows(x, **geometry), geometry)
-    correction = math.prod(geometry["kernel_shape"]) / _divisor(x, count_include_pad, geometry)
+    _require_simplification(x, windows := pool_windows(x.shape[2:], **geometry), geometry)
+    correction = math.prod(geometry["kernel_shape"]) / divisor(x.shape[2:], x.dtype, count_include_pad, geometry)
     return _pooled("AveragePool", padded(x, windows), unpadded(windows)) * correction
 
 
@@ -185,7 +192,7 @@ def _norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
 @decomposition("LpPool", widen=True)
 def norm_of_windows(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     """The root of the sum of each window's powers."""
-    return _norm(x, p, lambda powers: window_sums(powers, pool_windows(x, **geometry)))
+    return _norm(x, p, lambda powers: window_sums(powers, pool_windows(x.shape[2:], **geometry)))
 
 
 @decomposition("GlobalLpPool", widen=True)

@@ -6,9 +6,9 @@ from typing import Any
 from prism_passes.dialect import types
 from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, concat, constant, op, vector
-from prism_passes.rules.idioms import product, with_size
+from prism_passes.rewrite.tensor import Tensor, concat, constant, op, vector
 from prism_passes.rules.resize_axes import CROP, given, stretches_of
+from prism_passes.rules.windows import repeated
 
 
 def _asymmetric(x: Tensor, scales: Tensor, mode: str, nearest_mode: str = "floor") -> Tensor:
@@ -76,7 +76,7 @@ _REPEATING = {
 }
 
 
-def repetitions(x: Tensor, scales: Tensor | None, sizes: Tensor | None, how: dict[str, Any]) -> list[int] | None:
+def _repetitions(x: Tensor, scales: Tensor | None, sizes: Tensor | None, how: dict[str, Any]) -> list[int] | None:
     """How often each element is repeated along each axis, if a Resize is known to do no more than that."""
     if how["mode"] != "nearest" or (how["coordinate_transformation_mode"], how["nearest_mode"]) not in _REPEATING:
         return None
@@ -89,23 +89,14 @@ def repetitions(x: Tensor, scales: Tensor | None, sizes: Tensor | None, how: dic
     return counts
 
 
-def in_runs(x: Tensor, axis: int, length: Size, run: Size) -> Tensor:
-    """As [everything up to a run, the run, everything after the axis]."""
-    return x.reshape([product([*x.shape[:axis], length]), run, product(x.shape[axis + 1 :])])
-
-
 @decomposition("Resize", since=11)
 def each_element_repeated(
     x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, **how: Any
 ) -> Tensor:
     """Nearest neighbours at whole scales need no Gather."""
-    if (counts := repetitions(x, scales, sizes, how)) is None or max(counts) == 1:
+    if (counts := _repetitions(x, scales, sizes, how)) is None or max(counts) == 1:
         raise Inapplicable("it does not enlarge by whole, constant scales")
-    for axis, count in reversed(list(enumerate(counts))):
-        if count > 1:
-            runs = in_runs(x, axis, x.shape[axis], 1)
-            x = runs.expand(with_size(runs, 1, count)).reshape(with_size(x, axis, x.shape[axis] * count))
-    return x
+    return repeated(x, counts)
 
 
 @decomposition("Resize", since=11)
@@ -113,6 +104,6 @@ def by_asymmetric_scales(
     x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, **how: Any
 ) -> Tensor:
     """Nearest neighbours at whole scales, in the one spelling that every target and opset has."""
-    if (counts := repetitions(x, scales, sizes, how)) is None:
+    if (counts := _repetitions(x, scales, sizes, how)) is None:
         raise Inapplicable("it does not enlarge by whole, constant scales")
     return _asymmetric(x, constant(counts, types.FLOAT32), "nearest")

@@ -6,7 +6,7 @@ from typing import Any
 
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
-from prism_passes.rules.idioms import is_exactly, product
+from prism_passes.rules.idioms import is_exactly, product, with_size
 
 MOST_SLICED_TAPS = 8
 """A longer window is read by one Gather, which is slower than slices but keeps the graph small."""
@@ -147,11 +147,28 @@ def attributes_of(windows: Sequence[Window]) -> dict[str, Any]:
 
 def padded(x: Tensor, windows: Sequence[Window], value: float | None = None) -> Tensor:
     """Pad the trailing axes, with zeros by default."""
-    if not any(window.is_padded for window in windows):
+    result = reframed(x, [(window.before, window.after) for window in windows], value)
+    return result.sized([*x.shape[: x.rank - len(windows)], *(window.padded_size for window in windows)])
+
+
+def without_margins(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The inverse of `padded`."""
+    result = reframed(x, [(-window.before, -window.after) for window in windows])
+    return result.sized([*x.shape[: x.rank - len(windows)], *(window.size for window in windows)])
+
+
+def reframed(x: Tensor, margins: Sequence[tuple[Size, Size]], value: float | None = None) -> Tensor:
+    """Add elements before and after each trailing axis. A negative margin crops, which fewer targets take from Pad."""
+    kept: list[tuple[Size, Size]] = [(0, 0)] * (x.rank - len(margins))
+    for axis, (before, after) in enumerate(margins, len(kept)):
+        start, stop = (max(-margin, 0) if isinstance(margin, int) else 0 for margin in (before, after))
+        if start or stop:
+            x = x.slice(axis, start, -stop or None)
+        kept.append((before + start, after + stop))
+    pads = [margin for side in zip(*kept, strict=True) for margin in side]
+    if all(is_exactly(pad, 0) for pad in pads):
         return x
-    pads, kept = pads_of(windows), [0] * (x.rank - len(windows))
-    result = op.Pad(x, vector([*kept, *pads[: len(windows)], *kept, *pads[len(windows) :]]), value)
-    return result.sized([*x.shape[: len(kept)], *(window.padded_size for window in windows)])
+    return op.Pad(x, vector(pads), value).sized([size + sum(pair) for size, pair in zip(x.shape, kept, strict=True)])
 
 
 def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -178,25 +195,16 @@ def for_one_row(x: Tensor, geometry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def reframed(x: Tensor, margins: Sequence[tuple[Size, Size]]) -> Tensor:
-    """Zeros before and after each trailing axis. A negative margin crops, which fewer targets take from a Pad."""
-    windows = []
-    for axis, (before, after) in enumerate(margins, x.rank - len(margins)):
-        start, stop = (max(-margin, 0) if isinstance(margin, int) else 0 for margin in (before, after))
-        if start or stop:
-            x = x.slice(axis, start, -stop or None)
-        windows.append(Window(x.shape[axis], 1, before=before + start, after=after + stop))
-    return padded(x, windows)
+def _as_rows(x: Tensor, axis: int) -> Tensor:
+    """With an axis of length 1 after `axis`, and those before and after it merged."""
+    return x.reshape([product(x.shape[: axis + 1]), 1, product(x.shape[axis + 1 :])])
 
 
 def spaced(x: Tensor, axis: int, stride: int) -> Tensor:
     """Each element followed by `stride - 1` zeros."""
     if stride == 1:
         return x
-    sizes = x.shape
-    rows = x.reshape([product(sizes[: axis + 1]), 1, product(sizes[axis + 1 :])])
-    sizes[axis] *= stride
-    return reframed(rows, [(0, stride - 1), (0, 0)]).reshape(sizes)
+    return reframed(_as_rows(x, axis), [(0, stride - 1), (0, 0)]).reshape(with_size(x, axis, x.shape[axis] * stride))
 
 
 def spread(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -214,11 +222,10 @@ def mirrored(windows: Sequence[Window]) -> list[Window]:
     ]
 
 
-def margins_of(windows: Sequence[Window]) -> list[tuple[Size, Size]]:
-    return [(window.before, window.after) for window in windows]
-
-
-def without_margins(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The inverse of `padded`, for pads of either sign."""
-    result = reframed(x, [(-window.before, -window.after) for window in windows])
-    return result.sized([*x.shape[: x.rank - len(windows)], *(window.size for window in windows)])
+def repeated(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Each element so many times along each trailing axis."""
+    for axis, count in reversed(list(enumerate(counts, x.rank - len(counts)))):
+        if count > 1:
+            rows = _as_rows(x, axis)
+            x = rows.expand(with_size(rows, 1, count)).reshape(with_size(x, axis, x.shape[axis] * count))
+    return x
