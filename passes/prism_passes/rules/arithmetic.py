@@ -200,16 +200,3 @@ def minus_rounded_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     require(fmod and not is_integral(a), "only the truncated remainder of floats is approximated")
     multiples = op.Floor(op.Abs(a / b))
     return op.Where(op.Abs(a) < op.Abs(b), a, a - op.Sign(a) * multiples * op.Abs(b))
-
-
-@decomposition("Scaler")
-def shifted_and_scaled(x: Tensor, *, offset: list[float] | None, scale: list[float] | None) -> Tensor:
-    """One offset and one scale, or one for each feature on the last axis."""
-    require(x.type.rank in (1, 2) or len(offset or ()) < 2 > len(scale or ()), "its features' axis is not defined")
-    x = x if x.dtype == types.FLOAT64 else x.cast(types.FLOAT32)
-    return (x - np.squeeze(offset or 0.0)) * np.squeeze(scale or 1.0)
-
-
-@decomposition("Binarizer")
-def above_threshold(x: Tensor, *, threshold: float) -> Tensor:
-    return x > (int(np.floor(threshold)) if is_integral(x) else threshold)

@@ -34,6 +34,10 @@ def zero(dtype: DType) -> Tensor:
     return constant("" if dtype.kind == "O" else 0, dtype)
 
 
+def lowest(dtype: DType) -> Tensor:
+    return constant(np.iinfo(dtype).min if dtype.kind in "iu" else -math.inf, dtype)
+
+
 def scalar(x: Tensor) -> Tensor:
     """Exporters often give one element a shape of [1]."""
     return x.reshape([])

@@ -133,7 +133,7 @@ def decompose(program: Program, request: Request) -> Outcome:
 
 def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | None]:
     """Prepare the program, and find a route for each node that needs one."""
-    file, first_opset = request.target, program.opsets.get("", 1)
+    file, first_opset = request.target, program.opsets.get("", ROOMY_OPSET)  # ai.onnx.ml needs no such import
     opset = request.opset or (min(max(first_opset, file.opsets[0]), file.opsets[-1]) if file else first_opset)
     outcome = Outcome(first_opset, opset)
     loses_functions = bool(request.opset) and opset < _FIRST_OPSET_WITH_FUNCTIONS

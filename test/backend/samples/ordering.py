@@ -1,0 +1,35 @@
+"""Ties, infinities and pivots of zero."""
+
+import numpy as np
+
+from samples import Sample, ints, normal, sampler
+
+
+@sampler("TopK")
+def ties_among_infinities(kind, random):
+    x = np.array([[-np.inf, 2, -np.inf, 2, np.inf], [0, 0, 0, -np.inf, -1]], "f4")
+    for largest in 0, 1:
+        yield Sample(kind, [x, ints(5)], {"largest": largest}, outputs=2)
+        yield Sample(kind, [ints([-(2**63), 3], [2**63 - 1, 3]), ints(2)], {"largest": largest, "axis": 0}, outputs=2)
+
+
+@sampler("Unique")
+def many_repeats(kind, random):
+    for attributes in {"sorted": 0}, {"axis": 0, "sorted": 0}, {"axis": 0}, {}:
+        yield Sample(kind, [random.integers(-1, 2, (30, 2))], attributes, outputs=4)
+
+
+@sampler("NonMaxSuppression")
+def crowded_boxes(kind, random):
+    boxes, scores = random.uniform(0, 1, (2, 9, 4)).astype("f4"), normal(random, 2, 3, 9)
+    thresholds = [np.array([0.1], "f4"), np.array([-0.5], "f4")]
+    for center in 0, 1:
+        yield Sample(kind, [boxes, scores, ints(4), *thresholds], {"center_point_box": center})
+    yield Sample(kind, [boxes, scores])
+
+
+@sampler("Det")
+def needing_pivots(kind, random):
+    yield Sample(kind, [normal(random, 2, 5, 5)])
+    yield Sample(kind, [np.array([np.eye(3)[[1, 2, 0]], np.eye(3)[[1, 0, 2]], [[0, 1, 2]] * 3], "f4")])
+    yield Sample(kind, [normal(random, 1, 1, dtype="f8")])
