@@ -34,12 +34,13 @@ def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     return (a.resized([None, shared, heads // shared * length, None]) @ b).resized([None, heads, length, None])
 
 
+def default_scale(head_size: Size, dtype: types.DType) -> Tensor:
+    return 1 / op.Sqrt(constant(head_size, dtype) if isinstance(head_size, int) else head_size.cast(dtype))
+
+
 def scaled_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
-    if scale is not None:
-        scaled = query if scale == 1 else query * scale
-    else:
-        scaled = query * (1 / op.Sqrt(query.size(3).cast(query.dtype)))
-    return grouped_product(scaled, key.swap(2, 3))
+    factor = default_scale(query.shape[3], query.dtype) if scale is None else scale
+    return grouped_product(query if scale == 1 else query * factor, key.swap(2, 3))
 
 
 def capped(scores: Tensor, softcap: float) -> Tensor:

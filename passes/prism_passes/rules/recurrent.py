@@ -172,10 +172,9 @@ def gated_recurrence(
 
         def cell(given: Tensor, state: Sequence[Tensor]) -> list[Tensor]:
             (h,) = state
-            if linear_before_reset:
-                recurrent = h @ r + biases[1] if biases else h @ r
-            else:
-                recurrent = h @ r_gates
+            recurrent = h @ (r if linear_before_reset else r_gates)
+            if linear_before_reset and biases:
+                recurrent += biases[1]
             gates = f(_clipped(given.slice(1, 0, 2 * size) + recurrent.slice(1, 0, 2 * size), clip))
             update, reset = _parts(gates, 2, size)
             seen = reset * recurrent.slice(1, 2 * size) if linear_before_reset else (reset * h) @ r_candidate

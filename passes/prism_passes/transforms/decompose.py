@@ -20,6 +20,7 @@ from prism_passes.targets.target import TargetFile
 from prism_passes.transforms import input_shapes
 from prism_passes.transforms.accumulators import expose_accumulators
 from prism_passes.transforms.annotations import note_aten_options
+from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
 from prism_passes.transforms.propagation import Knowledge, propagate
@@ -154,6 +155,7 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     input_shapes.fix(program, request.input_shapes)
     infer_shapes(program)
     specialize_functions(program, is_suspect)
+    open_flex_attention(program, target, Planner(Without([]), first_opset))
     needs_only_types = not (file or request.opset) and all(n.operator.kind in LOSSES for n in suspects)
     is_quick = needs_only_types and not request.input_shapes and all(n.operator.is_standard for n in program.walk())
     knowledge = Knowledge(program) if is_quick else propagate(program)

@@ -10,7 +10,7 @@ import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.program import Graph, Node, Program, Value
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
@@ -174,14 +174,19 @@ def propagate(program: Program) -> Knowledge:
 
 
 def _take_branch(node: Node, condition: bool) -> None:
-    program, branch = node.program, node.regions["then_branch" if condition else "else_branch"]
-    values = {operand: operand for inner in branch.walk(structural=True) for operand in inner.operands}
-    builder = Builder(node)
-    for inner in branch.nodes(structural=True)[:-1]:
+    branch = node.regions["then_branch" if condition else "else_branch"]
+    for old, new in zip(node.results, inline_region(branch, [], Builder(node)), strict=True):
+        node.program.replace(old, new)
+    erase_with_dead_producers(node)
+
+
+def inline_region(region: Graph, arguments: Sequence[Value], builder: Builder) -> list[Value]:
+    """Copy a subgraph's nodes, and return its results."""
+    values = {operand: operand for inner in region.walk(structural=True) for operand in inner.operands}
+    values |= zip(region.arguments, arguments, strict=True)
+    for inner in region.nodes(structural=True)[:-1]:
         copy = builder.copy(inner, values)
         copy.is_initializer = False
-        for result in copy.results:  # another branch may use the same names
-            program.names.pop(result, None)
-    for old, result in zip(node.results, branch.results, strict=True):
-        program.replace(old, values[result])
-    erase_with_dead_producers(node)
+        for result in copy.results:  # another subgraph may use the same names
+            region.program.names.pop(result, None)
+    return [values[result] for result in region.results]
