@@ -109,7 +109,8 @@ class PrivateBinding:
         if unknown := sorted(call.attributes.keys() - self.defaults.keys()):
             raise Refusal(f"its rule does not know the attribute '{unknown[0]}'")
         values = self.defaults | {name: attributes.python_value(proto) for name, proto in call.attributes.items()}
-        values |= {name: about(call) for name, about in _ABOUT_THE_CALL.items() if name in values}
+        unset = values.keys() - call.attributes.keys()  # QLinearSoftmax has an attribute called opset
+        values |= {name: about(call) for name, about in _ABOUT_THE_CALL.items() if name in unset}
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise Refusal(f"it needs the attribute '{missing[0]}'")
         return values
