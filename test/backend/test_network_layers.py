@@ -58,7 +58,9 @@ def test_flex_attention_with_subgraphs(modifier):
 def test_flex_attention_reads_the_outer_graph():
     model = parse("""
     m (float[1,2,T,4] q, float[1,1,T,4] k, float[T,T] bias) => (float[1,2,T,4] y) {
-        y = ai.onnx.preview.FlexAttention <score_mod = g (float[1,2,T,T] s) => (float[1,2,T,T] t) { t = Add (s, bias) }> (q, k, k)
+        y = ai.onnx.preview.FlexAttention <
+            score_mod = g (float[1,2,T,T] s) => (float[1,2,T,T] t) { t = Add (s, bias) }
+        > (q, k, k)
     }""")
     model.opset_import.add(domain="ai.onnx.preview", version=1)
     q, k, bias = (feeds := feeds_for(model, T=3)).values()

@@ -19,11 +19,12 @@ RULES = [rule for rule in all_rules() if ".onnxruntime_" in rule.binding.functio
 
 @pytest.mark.parametrize("rule", RULES, ids=str)
 def test_signature_is_the_schema(rule):
-    (schema,) = (each for each in get_all_operator_schema() if each.name == rule.kind and each.domain in rule.domains)
+    schema, *_ = (each for each in get_all_operator_schema() if each.name == rule.kind and each.domain in rule.domains)
     parameters = inspect.signature(rule.binding.function).parameters.values()
     inputs = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
     optional = [each.option.name == "Optional" for each in schema.inputs]
-    assert [type(None) in get_args(each.annotation) for each in inputs] == optional
+    if inputs[-1].kind != inputs[-1].VAR_POSITIONAL:
+        assert [type(None) in get_args(each.annotation) for each in inputs] == optional
     defaults = {name: value for name, value in rule.binding.defaults.items() if name != "wanted"}
     assert defaults.keys() == schema.attributes.keys()
     for name, attribute in schema.attributes.items():

@@ -21,7 +21,7 @@ from prism_passes.rules.attention import (
     within_window,
 )
 
-_MASKED = -10000.0
+MASKED = -10000.0
 
 
 def _parts(x: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
@@ -76,7 +76,7 @@ def attention_of_projections(
     *,
     num_heads: int,
     scale: float = 0.0,
-    mask_filter_value: float = _MASKED,
+    mask_filter_value: float = MASKED,
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Attention over separate or packed projections, with a key-value cache that grows."""
@@ -124,7 +124,7 @@ def projected_self_attention(
     num_heads: int,
     qkv_hidden_sizes: Sequence[int] = (),
     scale: float = 0.0,
-    mask_filter_value: float = _MASKED,
+    mask_filter_value: float = MASKED,
     unidirectional: int = 0,
     do_rotary: int = 0,
     rotary_embedding_dim: int = 0,

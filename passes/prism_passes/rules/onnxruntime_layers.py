@@ -6,6 +6,7 @@ from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, full, op, outputs_of
+from prism_passes.rules.idioms import require
 from prism_passes.rules.normalization import groups_as_instances, root_mean_square
 
 _ALSO_DEFAULT = (MICROSOFT, "")
@@ -224,3 +225,32 @@ def activated_group_norm(
     )
     result = result.move(1, -1) if channels_last else result
     return sigmoid_gate(result, alpha=1) if activation else result
+
+
+@decomposition("SkipGroupNorm", domain=MICROSOFT, widen=True)
+def group_norm_of_sum(
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    skip: Tensor,
+    bias: Tensor | None = None,
+    *,
+    groups: int,
+    activation: int,
+    channels_last: int = 1,
+    epsilon: float = 1e-5,
+) -> tuple[Tensor, Tensor]:
+    require(channels_last, "onnxruntime defines it only with channels_last")
+    total = _skip_sum(x, skip.unsqueeze([1, 2]) if skip.rank == 2 else skip, bias)
+    return activated_group_norm(total, gamma, beta, groups=groups, activation=activation, epsilon=epsilon), total
+
+
+@decomposition("GatedRMSNorm", domain=MICROSOFT, widen=True)
+def gated_rms_norm(
+    x: Tensor, scale: Tensor, gate: Tensor, *, activation: str = "silu", epsilon: float = 1e-5
+) -> Tensor:
+    """Each stretch of the last axis that is as long as the scale is normalised by itself."""
+    require(activation in ("silu", "swish", "sigmoid"), f"its activation {activation} has no rule")
+    groups = x.resized([*[None] * (x.rank - 1), x.shape[-1] // scale.shape[0], scale.shape[0]])
+    normalized = op.RMSNormalization(groups, scale, epsilon=epsilon).resized([*[None] * (x.rank - 1), x.shape[-1]])
+    return normalized * (op.Sigmoid(gate) if activation == "sigmoid" else sigmoid_gate(gate, alpha=1))

@@ -37,7 +37,7 @@ def three_terms(kind, random):
     yield microsoft(kind, inputs, formula=lambda *terms: sum(terms))
 
 
-@sampler("GroupNorm")
+@sampler("GroupNorm", "SkipGroupNorm")
 def channels_last_with_silu(kind, random):
     def formula(x, gamma, beta):
         groups = x.reshape(len(x), 12, 2, 3)
@@ -46,7 +46,16 @@ def channels_last_with_silu(kind, random):
         return y / (1 + np.exp(-y))
 
     inputs = [normal(random, 2, 3, 4, 6), normal(random, 6), normal(random, 6)]
-    yield microsoft(kind, inputs, {"groups": 2, "activation": 1}, formula=formula)
+    attributes = {"groups": 2, "activation": 1}
+    if kind == "GroupNorm":
+        yield microsoft(kind, inputs, attributes, formula=formula)
+        return
+
+    def with_skip(x, gamma, beta, skip, bias):
+        total = x + skip[:, None, None] + bias
+        return formula(total, gamma, beta), total
+
+    yield microsoft(kind, [*inputs, normal(random, 2, 6), normal(random, 6)], attributes, outputs=2, formula=with_skip)
 
 
 @sampler("FusedMatMul")
@@ -103,3 +112,11 @@ def embeddings(kind, random):
     mask = np.array([[1, 1, 1], [1, 0, 0]], "i4")
     yield microsoft(kind, [ids, segments, words, places, kinds, gamma, beta, mask], outputs=3)
     yield microsoft(kind, [ids, None, words, places, None, gamma, beta, None, positions[:1]], outputs=2)
+
+
+@sampler("GatedRMSNorm")
+def gated(kind, random):
+    for activation in "silu", "sigmoid":
+        yield microsoft(
+            kind, [normal(random, 2, 3, 8), normal(random, 4), normal(random, 2, 3, 8)], {"activation": activation}
+        )
