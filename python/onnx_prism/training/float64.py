@@ -12,8 +12,11 @@ from onnx_prism.model import subgraphs
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
 
-MISCOMPUTED = frozenset({"Gelu", "LayerNormalization", "LogSoftmax", "Softmax"})
-"""The evaluator rounds these to float32, or misreads their axis before opset 13. Decompose them first."""
+MISCOMPUTED = frozenset({
+    *("Gelu", "LayerNormalization", "LogSoftmax", "Softmax"),  # rounded to float32, or misread before opset 13
+    *("AveragePool", "ConvTranspose", "MaxPool"),  # with ceil_mode; with groups; with Indices
+})  # fmt: skip
+"""The evaluator gets these wrong. Decompose them first."""
 _NARROW = tuple(map(types.code_of, (*types.HALVES, types.FLOAT32)))
 
 

@@ -38,6 +38,8 @@ class Sample:
     rtol: float = 1e-4
     atol: float = 1e-6
     is_dynamic: bool = False
+    declared: tuple | None = None
+    """The shape that the model states for its first output, whose type is that of the first input."""
     label: str = ""
 
     def model(self):
@@ -51,6 +53,8 @@ class Sample:
         constants = {f"x{index}": self.inputs[index] for index in self.constants}
         constants |= {f"shape{index}": ints(*shape) for index, shape in self.expands.items()}
         outputs = [onnx.ValueInfoProto(name=name) for name in results if name]
+        if self.declared:
+            outputs[0] = declare(outputs[0].name, self.inputs[0].dtype, self.declared)
         model = model_of([*expands, node], inputs, outputs, 22 if self.domain else self.opset, constants)
         if self.domain:
             model.opset_import.append(helper.make_opsetid(self.domain, self.opset if "ai.onnx" in self.domain else 1))

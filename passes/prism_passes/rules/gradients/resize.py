@@ -1,0 +1,104 @@
+"""The gradient of Resize, which is linear along each axis."""
+
+import functools
+from typing import Any
+
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.gradient import gradient
+from prism_passes.rewrite.rule import MICROSOFT, decomposition
+from prism_passes.rewrite.tensor import Tensor, arange, full, op, vector
+from prism_passes.rules.gradients.layout import added_at
+from prism_passes.rules.idioms import along, flat, product, with_size
+from prism_passes.rules.interpolation import Taps
+from prism_passes.rules.resize import Filter, is_outside, moved_axes
+from prism_passes.rules.resize_axes import Stretch, given
+
+_LONGEST_AXIS_BY_MATRIX = 2048
+
+
+def _by_matrix(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
+    """Nearly all its entries are 0, and on an image it is still several times faster than a scatter."""
+    terms = []
+    for index, weight in taps:
+        hot = op.Equal(index.unsqueeze(index.rank), arange(stretch.size)).cast(dy.dtype)
+        term = hot if weight is None else hot * weight.unsqueeze(weight.rank)
+        terms.append(term if index.rank == 1 else term.sum(0, keepdims=False))
+    matrix, axis = functools.reduce(op.Add, terms), stretch.axis
+    if axis == dy.rank - 1:
+        return dy @ matrix
+    columns = dy.reshape([product(dy.shape[:axis]), dy.shape[axis], product(dy.shape[axis + 1 :])])
+    return (matrix.swap(0, 1) @ columns).reshape(with_size(dy, axis, stretch.size))
+
+
+def _by_scatter(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
+    axis = stretch.axis
+    total = full(with_size(dy, axis, stretch.size), 0, dy.dtype)
+    for index, weight in taps:
+        rows = dy if index.rank == 1 else dy.unsqueeze(axis)
+        terms = rows if weight is None else rows * along(weight, axis, dy.rank)
+        updates = terms.reshape(with_size(dy, axis, product(index.shape)))
+        total = added_at(total, along(flat(index), axis, dy.rank).expand_like(updates), updates, axis)
+    return total
+
+
+@gradient("Resize", since=11, widen=True)
+def back_along_each_axis(
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    roi: Tensor | None,
+    scales: Tensor | None,
+    sizes: Tensor | None,
+    *,
+    axes: list[int] | None,
+    keep_aspect_ratio_policy: str,
+    coordinate_transformation_mode: str,
+    extrapolation_value: float,
+    **interpolation: Any,
+) -> Tensor:
+    sampler = Filter(**interpolation)
+    positions = moved_axes(
+        x, roi, scales, sizes, axes, keep_aspect_ratio_policy, coordinate_transformation_mode, sampler
+    )
+    for stretch in sorted(positions, key=lambda stretch: (stretch.axis < 2, -stretch.axis)):
+        if stretch.roi:
+            dy = op.Where(along(is_outside(positions[stretch], stretch), stretch.axis, x.rank), 0, dy)
+        # A signal may be of any length, and the matrix would grow with its square.
+        is_short = stretch.size <= _LONGEST_AXIS_BY_MATRIX if isinstance(stretch.size, int) else x.rank > 3
+        dy = (_by_matrix if is_short else _by_scatter)(dy, stretch, sampler.taps(stretch, positions[stretch]))
+    return dy.sized(x.shape) if positions else op.Identity(dy)
+
+
+@decomposition("ResizeGrad", domain=MICROSOFT, widen=True)
+def resize_gradient(
+    dy: Tensor,
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    *,
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0,
+    antialias: int = 0,
+    keep_aspect_ratio_policy: str = "stretch",
+    axes: list[int] | None = None,
+) -> Tensor:
+    """Along each axis, a product with the matrix of the interpolation's weights."""
+    if given(scales) is None and keep_aspect_ratio_policy != "stretch":
+        raise Refusal("it keeps the aspect ratio, and is not told at which scale")
+    sizes = None if given(scales) is not None else vector([dy.shape[axis] for axis in axes or range(x.rank)])
+    return back_along_each_axis(
+        *(dy, dy, x, roi, scales, sizes),
+        axes=axes,
+        keep_aspect_ratio_policy="stretch",
+        coordinate_transformation_mode=coordinate_transformation_mode,
+        extrapolation_value=extrapolation_value,
+        mode=mode,
+        nearest_mode=nearest_mode,
+        cubic_coeff_a=cubic_coeff_a,
+        antialias=antialias,
+        exclude_outside=exclude_outside,
+    )
