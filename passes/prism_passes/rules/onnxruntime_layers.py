@@ -152,7 +152,8 @@ def layer_norm_of_sum(
     total, count = _skip_sum(x, skip, bias), 3 if any(wanted[1:3]) else 1
     affine = [None if each is None else each.cast(total.dtype) for each in (gamma, beta)]
     result, *statistics = outputs_of("LayerNormalization", count, total, *affine, epsilon=epsilon)
-    return [result.cast(x.dtype), *(statistics or [None, None]), total.cast(x.dtype)]
+    mean, inverse_deviation = statistics if statistics else (None, None)
+    return [result.cast(x.dtype), mean, inverse_deviation, total.cast(x.dtype)]
 
 
 @decomposition("SimplifiedLayerNormalization", domain=_ALSO_DEFAULT)

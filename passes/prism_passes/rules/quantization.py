@@ -75,7 +75,7 @@ def rounded_and_saturated(
         steps += spread(zero_point.cast(steps.dtype), x, axis, block_size)
     if not _is_integer(dtype):
         return op.Cast(steps, to=types.code_of(dtype), saturate=saturate)
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return op.Clip(steps, limits.min, limits.max).cast(dtype)
 
 

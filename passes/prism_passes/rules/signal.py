@@ -109,7 +109,7 @@ def product_with_waves(
 ) -> Tensor:
     """A long transform of a static length is factored. Any other takes memory for the square of its length."""
     if axis is None or axis.constant is not None:
-        place = -2 if axis is None else int(axis.constant.item())
+        place = -2 if axis is None else int(np.ravel(axis.known("its axis"))[0])
         last = x.move(place, -2)
         return _along_last_signal_axis(last, dft_length, inverse=inverse, onesided=onesided).move(-2, place)
     sizes, index, axes = op.Shape(x), from_front(scalar(axis), x.rank), arange(x.rank - 1)
