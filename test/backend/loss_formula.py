@@ -29,3 +29,16 @@ def expected_loss(x, t, w=None, *, reduction="mean", ignore_index=None, normaliz
     with np.errstate(invalid="ignore"):
         loss = {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
     return np.asarray(loss), np.moveaxis(log_prob, -1, 1)
+
+
+def expected_gradient(dy, log_prob, t, w=None, *, reduction="mean", ignore_index=None):
+    """Of the cross-entropy by its scores."""
+    rows, gradient = np.moveaxis(log_prob.astype("f8"), 1, -1), np.zeros((*t.shape, log_prob.shape[1]))
+    counted = [position for position in np.ndindex(t.shape) if t[position] != ignore_index]
+    weights = {position: 1 if w is None else float(w[t[position]]) for position in counted}
+    for position in counted:
+        upstream = float(dy[position] if reduction == "none" else dy)
+        gradient[position] = np.exp(rows[position])
+        gradient[position][t[position]] -= 1
+        gradient[position] *= weights[position] * upstream / (sum(weights.values()) if reduction == "mean" else 1)
+    return np.moveaxis(gradient, -1, 1)

@@ -37,7 +37,8 @@ def with_prefix(arrays, prefix):
 
 
 def assert_same_gradient(actual, expected):
-    assert_close(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max() + 1e-8)
+    """The floor is float32's rounding: the gradient of an attention key's bias is that and nothing else."""
+    assert_close(actual, expected, rtol=1e-4, atol=1e-5 * np.abs(expected).max() + np.finfo("f4").eps)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,15 +1,16 @@
 """Which nodes lie between the parameters and the result, and bringing those down to operators with gradients."""
 
+import functools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import with_outputs
-from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.operators import NEWEST_OPSET, Operator
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.gradient import gradient_for
+from prism_passes.rewrite.gradient import Use, gradient_for
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rules.loss import CROSS_ENTROPY
 from prism_passes.transforms.annotations import STOP_GRADIENT, annotation
@@ -57,6 +58,20 @@ def active_nodes(program: Program, parameters: Collection[Value], result: Value)
     return active[::-1]
 
 
+@functools.lru_cache(maxsize=4096)
+def _has_rule(call: Call) -> bool:
+    """Whether the operator has a gradient rule that takes this call."""
+    if (rule := gradient_for(call.operator)) is None:
+        return False
+    try:
+        whole = replace(call, wanted=(True,) * max(rule.outputs or 0, len(call.wanted)))
+        seeded = tuple(index == 0 for index in range(len(whole.wanted)))
+        rule.trace(Use(whole, tuple(whole.result_types()), seeded, (True,) * len(call.operands)), NEWEST_OPSET)
+    except Refusal:
+        return False
+    return True
+
+
 class _Differentiable:
     """The target of the calls that have a gradient rule, or need none."""
 
@@ -67,7 +82,7 @@ class _Differentiable:
         return True
 
     def objection(self, call: Call) -> str | None:
-        if gradient_for(call.operator) or call.operator.kind in (*_READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS):
+        if _has_rule(call) or call.operator.kind in (*_READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS):
             return None
         may_vary = any(x and x.type.dtype in types.FLOATS and not x.is_constant for x in call.operands)
         is_float = not call.operator.schema or any(x and x.dtype in types.FLOATS for x in call.result_types())
@@ -83,16 +98,15 @@ def make_differentiable(
     """Decompose the nodes that have no gradient rule. Returns why, for those that have to stay."""
     planner, blockers = Planner(_Differentiable(), program.opsets[""], "gather"), {}
     for node in nodes:
-        if node.erased or gradient_for(node.operator):
+        if node.erased:
             continue
         try:
             if node.is_a(*_ENCODING) or any(_is_discrete(program, x) for x in node.operands if x in varied):
                 raise Refusal("it works on quantized values; differentiate the model before it is quantized")
-            plan = planner.plan(varying_call(node, varied, knowledge))
+            if not _has_rule(call := varying_call(node, varied, knowledge)):
+                replace_node(node, planner.plan(call), knowledge=knowledge)
         except Refusal as refusal:
             blockers[node] = str(refusal)
-        else:
-            replace_node(node, plan, knowledge=knowledge)
     return blockers
 
 

@@ -1,4 +1,4 @@
-"""The update of the weights, as part of the graph. Each piece of state NAME is an input, and `NAME.updated` an output."""
+"""The update of the weights, as part of the graph. Each state NAME is an input, and `NAME.updated` an output."""
 
 import functools
 import math

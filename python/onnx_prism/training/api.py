@@ -33,8 +33,8 @@ def grad(
 ) -> ModelProto:
     """A copy of the model with an output `NAME_grad` for each name or glob in `wrt`, by default the weights.
 
-    `of` is the value to differentiate, by default the first output; unless it is a scalar, its gradient is the new input
-    `OF_grad`. With `loss`, that loss of it is differentiated. `optimizer`, "sgd" or "adamw", adds the update.
+    `of` is the value to differentiate, by default the first output. Unless it is a scalar, the new input `OF_grad` is
+    its seed. With `loss`, that loss of it is differentiated. `optimizer`, "sgd" or "adamw", adds the update.
     """
     request = request_of(
         of=of,
@@ -78,7 +78,7 @@ def _listed(option: str, names: object) -> list[str]:
     listed = [*names] if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     if not all(isinstance(name, str) for name in listed):
         raise UsageError(f"{option} must be a name or a list of names")
-    return listed
+    return list(map(str, listed))
 
 
 def differentiate_source(source: Source, request: Request) -> Outcome:
