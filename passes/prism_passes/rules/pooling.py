@@ -136,7 +136,8 @@ def divisor(sizes: Sequence[Size], dtype: DType, count_include_pad: int, geometr
     """
     if count_include_pad and max(geometry["dilations"] or [1]) > 1:
         return constant(math.prod(geometry["kernel_shape"]), dtype)
-    stated, windows = pool_windows(sizes, **geometry | {"ceil_mode": 0}), pool_windows(sizes, **geometry)
+    without_overhang: dict[str, Any] = geometry | {"ceil_mode": 0}
+    stated, windows = pool_windows(sizes, **without_overhang), pool_windows(sizes, **geometry)
     counts = []
     for axis, (kernel, asked, window) in enumerate(zip(geometry["kernel_shape"], stated, windows, strict=True)):
         overhang = 0 if "SAME" in geometry["auto_pad"] else larger(window.after - asked.after, 0)

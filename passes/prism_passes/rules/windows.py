@@ -1,14 +1,15 @@
 """The geometry of sliding windows, which convolutions and pools share. Sizes may be dynamic; strides never are."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
 from prism_passes.rules.idioms import is_exactly, product, with_size
 
-MOST_SLICED_TAPS = 8
+_MOST_SLICED_TAPS = 16
 """A longer window is read by one Gather, which is slower than slices but keeps the graph small."""
 
 
@@ -81,7 +82,7 @@ class Window:
 
     def taps(self, x: Tensor, axis: int) -> list[Tensor] | None:
         """What each tap reads of a padded tensor, or None if there are too many taps to list."""
-        if isinstance(self.kernel, Tensor) or self.kernel > MOST_SLICED_TAPS:
+        if isinstance(self.kernel, Tensor) or self.kernel > _MOST_SLICED_TAPS:
             return None
         if self.kernel == self.stride == 1:
             return [x]
@@ -195,21 +196,36 @@ def for_one_row(x: Tensor, geometry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _as_rows(x: Tensor, axis: int) -> Tensor:
-    """With an axis of length 1 after `axis`, and those before and after it merged."""
-    return x.reshape([product(x.shape[: axis + 1]), 1, product(x.shape[axis + 1 :])])
+def _widened(x: Tensor, axis: int, count: int, fill: Callable[[Tensor], Tensor]) -> Tensor:
+    """`count` elements for each along an axis. `fill` lengthens the last axis but one from 1 to that."""
+    if count == 1:
+        return x
+    outer, inner = product(x.shape[: axis + 1]), product(x.shape[axis + 1 :])
+    # onnxruntime pads and expands an innermost axis ten times more slowly than it transposes.
+    is_last = is_exactly(inner, 1)
+    wide = fill(x.reshape([1, outer])).swap(0, 1) if is_last else fill(x.reshape([outer, 1, inner]))
+    return wide.reshape(with_size(x, axis, x.shape[axis] * count))
 
 
 def spaced(x: Tensor, axis: int, stride: int) -> Tensor:
     """Each element followed by `stride - 1` zeros."""
-    if stride == 1:
-        return x
-    return reframed(_as_rows(x, axis), [(0, stride - 1), (0, 0)]).reshape(with_size(x, axis, x.shape[axis] * stride))
+    return _widened(x, axis, stride, lambda rows: reframed(rows, [(0, stride - 1), (0, 0)]))
+
+
+def repeated(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Each element so many times along each trailing axis."""
+    for axis, count in reversed(list(enumerate(counts, x.rank - len(counts)))):
+        x = _widened(x, axis, count, partial(_copies, count=count))
+    return x
+
+
+def _copies(rows: Tensor, count: int) -> Tensor:
+    return rows.expand(with_size(rows, -2, count))
 
 
 def spread(x: Tensor, windows: Sequence[Window]) -> Tensor:
     """One element for each tight window, laid out so that a mirrored window of stride 1 undoes their movement."""
-    for axis, window in enumerate(windows, x.rank - len(windows)):
+    for axis, window in reversed(list(enumerate(windows, x.rank - len(windows)))):
         x = spaced(x, axis, window.stride)
     return x
 
@@ -220,12 +236,3 @@ def mirrored(windows: Sequence[Window]) -> list[Window]:
         Window(w.count * w.stride, w.kernel, 1, w.dilation, w.extent - 1 - w.before, w.extent - w.stride - w.after)
         for w in windows
     ]
-
-
-def repeated(x: Tensor, counts: Sequence[int]) -> Tensor:
-    """Each element so many times along each trailing axis."""
-    for axis, count in reversed(list(enumerate(counts, x.rank - len(counts)))):
-        if count > 1:
-            rows = _as_rows(x, axis)
-            x = rows.expand(with_size(rows, 1, count)).reshape(with_size(x, axis, x.shape[axis] * count))
-    return x

@@ -5,7 +5,7 @@ from samples import Sample, ints, normal, sampler
 # The shapes of the input and the weights, and the attributes.
 CONVOLUTIONS = [
     ((2, 4, 7, 6), (6, 2, 3, 2), {"group": 2, "strides": [2, 1], "pads": [1, 0, 3, 1], "dilations": [1, 2]}),
-    ((2, 3, 12), (2, 3, 9), {"strides": [2], "pads": [2, 1]}),
+    ((2, 2, 20), (2, 2, 17), {"strides": [2], "pads": [2, 1]}),
     ((1, 2, 5, 4, 5), (4, 1, 2, 3, 2), {"group": 2, "strides": [2, 1, 2], "pads": [1, 1, 0, 0, 1, 1]}),
     ((2, 3, 6, 7), (2, 3, 3, 4), {"strides": [2, 3], "auto_pad": "SAME_LOWER"}),
     ((1, 3, 5, 5), (3, 1, 3, 3), {"group": 3, "auto_pad": "SAME_UPPER"}),

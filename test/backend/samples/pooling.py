@@ -9,7 +9,7 @@ GEOMETRIES = [
     ((2, 2, 9), {"kernel_shape": [3], "strides": [2], "pads": [1, 1]}),
     ((1, 2, 6, 7), {"kernel_shape": [3, 2], "strides": [2, 3], "pads": [1, 1, 1, 1], "ceil_mode": 1}),
     ((1, 2, 7, 8), {"kernel_shape": [4, 3], "strides": [2, 3], "auto_pad": "SAME_LOWER"}),
-    ((1, 2, 13, 7), {"kernel_shape": [10, 2], "dilations": [1, 3], "pads": [2, 0, 0, 1]}),
+    ((1, 2, 19, 5), {"kernel_shape": [17, 2], "dilations": [1, 3], "pads": [2, 0, 0, 1]}),
     ((1, 2, 4, 5, 5), {"kernel_shape": [2, 3, 1], "strides": [2, 1, 2], "auto_pad": "SAME_UPPER"}),
 ]
 

@@ -28,7 +28,7 @@ def affine_grids(kind, random):
     yield Sample(kind, [normal(random, 2, 3, 4), ints(2, 1, 2, 4, 3)], {"align_corners": 1})
 
 
-REGIONS = np.array([[1, 2, 13, 9], [-5, -4, 3.3, 20], [4, 4, 4, 4], [15, 1, 30, 5.2]], "f4")
+REGIONS = np.array([[1, 2, 13, 9], [-5, 3, 3.3, 17], [4, 4, 4, 4], [15, 1, 30, 5.2]], "f4")
 
 
 @sampler("RoiAlign")

@@ -41,6 +41,11 @@ def _by_scatter(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
     return total
 
 
+def _keeps_size(x: Tensor, y: Tensor, axis: int) -> bool:
+    size = x.type.size(axis)
+    return x.has_size_of(y, axis - x.rank) or (size is not None and size == y.type.size(axis))
+
+
 @gradient("Resize", since=11, widen=True)
 def back_along_each_axis(
     dy: Tensor,
@@ -60,13 +65,16 @@ def back_along_each_axis(
     positions = moved_axes(
         x, roi, scales, sizes, axes, keep_aspect_ratio_policy, coordinate_transformation_mode, sampler
     )
-    for stretch in sorted(positions, key=lambda stretch: (stretch.axis < 2, -stretch.axis)):
+    # Sizes that the graph computes say nothing to a rule, but the result's shape may show that an axis stays as it is.
+    is_told_by_shape = given(sizes) is not None and keep_aspect_ratio_policy == "stretch"
+    moved = [each for each in positions if each.roi or not (is_told_by_shape and _keeps_size(x, y, each.axis))]
+    for stretch in sorted(moved, key=lambda stretch: (stretch.axis < 2, -stretch.axis)):
         if stretch.roi:
             dy = op.Where(along(is_outside(positions[stretch], stretch), stretch.axis, x.rank), 0, dy)
         # A signal may be of any length, and the matrix would grow with its square.
         is_short = stretch.size <= _LONGEST_AXIS_BY_MATRIX if isinstance(stretch.size, int) else x.rank > 3
         dy = (_by_matrix if is_short else _by_scatter)(dy, stretch, sampler.taps(stretch, positions[stretch]))
-    return dy.sized(x.shape) if positions else op.Identity(dy)
+    return dy.sized(x.shape) if moved else op.Identity(dy)
 
 
 @decomposition("ResizeGrad", domain=MICROSOFT, widen=True)
