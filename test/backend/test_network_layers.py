@@ -1,10 +1,12 @@
 """What the shared test of rules cannot see of the layers: loops, subgraphs, and changes between opsets."""
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 
 import onnx_prism
+from samples import Sample, normal
 from support import assert_same_outputs, data_of, onnx_cases, operators_in, parse, run_onnxruntime, run_reference
 
 STACKED_LSTM = """
@@ -74,3 +76,17 @@ def test_hamming_window_keeps_its_coefficients(first, second, alpha):
     model = parse("m (int64 n) => (float[N] y) { y = HammingWindow (n) }", first)
     (window,) = run_reference(onnx_prism.decompose(model, opset=second), {"n": np.array(8)})
     assert window[0] == pytest.approx(2 * alpha - 1, rel=1e-5)
+
+
+@pytest.mark.parametrize("rows", [3, 2000], ids=["in the program", "left in the file"])
+@pytest.mark.parametrize(("opset", "stored"), [(13, "INT8"), (23, "INT4")])
+def test_four_bit_weights_are_widened_only_for_older_opsets(rows, opset, stored):
+    random = np.random.default_rng(0)
+    codes, zeros = (random.integers(-8, 8, (rows, width)).astype(ml_dtypes.int4) for width in (32, 2))
+    sample = Sample(
+        "DequantizeLinear", [codes, normal(random, rows, 2), zeros], {"block_size": 16}, 21, constants=(0, 2)
+    )
+    model = sample.model()
+    decomposed = onnx_prism.decompose(model, opset=opset)
+    assert {onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in decomposed.graph.initializer} == {stored}
+    assert_same_outputs(run_onnxruntime(decomposed, sample.feeds()), run_onnxruntime(model, sample.feeds()), rtol=0)

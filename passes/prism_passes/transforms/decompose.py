@@ -23,6 +23,7 @@ from prism_passes.transforms.annotations import note_aten_options
 from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
+from prism_passes.transforms.narrow_weights import widen_narrow_weights
 from prism_passes.transforms.propagation import Knowledge, propagate
 from prism_passes.transforms.shape_inference import infer_shapes
 from prism_passes.transforms.unblock import fuse_to_unblock
@@ -172,6 +173,8 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
         return legalizer.survey(), legalizer
 
     outcome.findings, legalizer = attempt(opset)
+    if widen_narrow_weights(outcome.blocked):
+        outcome.findings, legalizer = attempt(opset)
     if file:
         allowed = range(opset, (request.opset or file.opsets[-1]) + 1)
         opset, outcome.fused = fuse_to_unblock(
