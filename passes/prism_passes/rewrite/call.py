@@ -111,9 +111,12 @@ class Call:
         if problem := next(type_problems(operator.schema, inputs, outputs), None):
             raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
         if operator.schema.deprecated and (first := self.operands[0]):  # onnx will not infer these
-            return [TensorType(first.type.dtype)]
+            return [first.type if operator.kind == "GroupNormalization" else TensorType(first.type.dtype)]
         if operator.kind in ("GreaterOrEqual", "LessOrEqual") and operator.opset < 16:  # onnx infers no shape for these
             return replace(self, operator=operators.operator(operator.kind, "", 16))._infer()
+        if operator.kind == "STFT" and (signal := self.operands[0]) and len(shape := signal.type.shape or ()) == 2:
+            real = Operand(TensorType(signal.type.dtype, (*shape, 1)))  # PyTorch leaves out the axis of the parts
+            return replace(self, operands=(real, *self.operands[1:]))._infer()
         proto = self.node_proto()
         named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
         try:

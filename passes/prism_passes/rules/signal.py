@@ -123,8 +123,12 @@ def product_with_waves(
     return result.reshape([*(op.Gather(result_sizes, each) for each in range(x.rank - 1)), result.shape[-1]])
 
 
+def _with_parts(signal: Tensor) -> Tensor:
+    """PyTorch exports a real signal without its last axis."""
+    return signal.unsqueeze(2) if signal.rank == 2 else signal
+
+
 def _frame_length(signal: Tensor, window: Tensor | None, frame_length: Tensor | None) -> Size:
-    require(signal.rank == 3, "its signal must have rank 3")
     if window is not None and (window.type.is_static or frame_length is None):
         return window.shape[0]
     return signal.shape[1] if frame_length is None else _size(frame_length)
@@ -136,7 +140,7 @@ def transform_of_frames(
 ) -> Tensor:
     length, step = _frame_length(signal, window, frame_length), _size(frame_step)
     starts = arange((signal.shape[1] - length + step) // step) * step
-    frames = op.Gather(signal, starts.unsqueeze(1) + arange(length), axis=1)
+    frames = op.Gather(_with_parts(signal), starts.unsqueeze(1) + arange(length), axis=1)
     frames = frames if window is None else frames * window.unsqueeze(1)
     return _transformed(frames, length, length // 2 + 1 if onesided else length, inverse=0)
 
@@ -146,6 +150,7 @@ def convolution_with_waves(
     signal: Tensor, frame_step: Tensor, window: Tensor | None, frame_length: Tensor | None, *, onesided: int
 ) -> Tensor:
     """Each bin's windowed wave is a filter, so the frames are never stored."""
+    signal = _with_parts(signal)
     length, parts = _frame_length(signal, window, frame_length), signal.static_size(2, "the last axis of its signal")
     require(signal.dtype == FLOAT32, "runtimes lack a convolution in float64")
     require(isinstance(length, int) and length <= _LONGEST_DIRECT_TRANSFORM, "its frames are not known to be short")

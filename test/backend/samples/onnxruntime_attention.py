@@ -3,22 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto
 
 from samples import normal, sampler
-from samples.onnxruntime_layers import microsoft
-from support import run_onnxruntime
+from samples.onnxruntime_layers import microsoft, same_as
 
 
 def int32(*values):
     return np.array(values, "i4")
-
-
-def same_as(sample, inputs):
-    model = sample.model()
-    for output in model.graph.output:  # onnxruntime cannot infer the type of the scores
-        output.type.tensor_type.elem_type = TensorProto.FLOAT
-    return replace(sample, inputs=inputs, expected=run_onnxruntime(model, sample.feeds()))
 
 
 def padding_masks(random, queries, keys):

@@ -1,14 +1,11 @@
 """onnxruntime gives the expected results."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 
 from samples import normal, sampler
-from samples.onnxruntime_layers import microsoft
+from samples.onnxruntime_layers import microsoft, same_as
 from samples.quantization import codes, scales
-from support import run_onnxruntime
 
 
 def quantized(random, *shape, dtype="u1"):
@@ -54,7 +51,9 @@ def gemms(kind, random):
 def pairs(kind, random):
     yield microsoft(kind, [*quantized(random, 2, 3, 4), *quantized(random, 3, 1), *parameters(random, around=0.1)])
     a, b = (quantized(random, 5, dtype="i1")[:2] for _ in range(2))
-    yield microsoft(kind, [*a, None, *b, None, scales(random)])
+    zero, scale = np.array(0, "i1"), scales(random)
+    spelled_out = microsoft(kind, [*a, zero, *b, zero, scale, zero])  # onnxruntime's inference needs the zero points
+    yield same_as(spelled_out, [*a, None, *b, None, scale])
 
 
 @sampler("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool", "QLinearAveragePool")
@@ -122,8 +121,7 @@ def few_bits(kind, random):
     yield sample(4, None, random.integers(0, 3, 48, "i4"))
     # Given each row's block, onnxruntime ignores the zero points, so it is asked about the usual blocks without them.
     plain = sample(4, codes(random, 5, 2))
-    expected = run_onnxruntime(plain.model(), plain.feeds())
-    yield replace(plain, inputs=[*plain.inputs, np.arange(48, dtype="i4") // 16], expected=expected)
+    yield same_as(plain, [*plain.inputs, np.arange(48, dtype="i4") // 16])
     yield sample(4, dtype="f2")
     omitted = sample(4, None, None, normal(random, 5))
     omitted.inputs[1] = codes(random, 0, 3, 8)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from samples import Sample, normal, sampler
-from support import run_onnxruntime
+from samples.onnxruntime_layers import same_as
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 UNUSUAL = {
@@ -31,11 +31,7 @@ def recurrent(kind, random, lengths=None, **attributes):
     weights = [normal(random, count, rows, 2), normal(random, count, rows, 5) / 2, normal(random, count, 2 * rows)]
     initial = [normal(random, count, 3, 5) for _ in range(states)]
     inputs = [normal(random, 4, 3, 2), *weights, lengths, *initial, *[normal(random, count, 15)] * (kind == "LSTM")]
-    return as_onnxruntime(Sample(kind, inputs, {"hidden_size": 5} | attributes, outputs=1 + states, atol=1e-5))
-
-
-def as_onnxruntime(sample):
-    return replace(sample, expected=run_onnxruntime(sample.model(), sample.feeds()))
+    return same_as(Sample(kind, inputs, {"hidden_size": 5} | attributes, outputs=1 + states, atol=1e-5))
 
 
 @sampler(*GATES)
@@ -43,7 +39,7 @@ def every_attribute(kind, random):
     lengths = np.array([4, 0, 2], "i4")
     both = recurrent(kind, random, lengths, direction="bidirectional")
     yield both
-    yield as_onnxruntime(replace(both, inputs=both.inputs[:3], outputs=(False, True), opset=7))
+    yield same_as(replace(both, inputs=both.inputs[:3], outputs=(False, True), opset=7))
     yield recurrent(kind, random, direction="reverse", clip=0.8)
     for attributes in UNUSUAL[kind]:
         yield recurrent(kind, random, direction="bidirectional", **attributes)

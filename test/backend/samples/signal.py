@@ -48,6 +48,9 @@ def frames(kind, random):
 
     step, window = np.array(4), normal(random, 6)
     yield Sample(kind, [normal(random, 2, 21, 1), step, window], formula=formula, atol=1e-5)
+    yield Sample(
+        kind, [normal(random, 2, 21), step, window], formula=lambda x, *rest: formula(x[..., None], *rest), atol=1e-5
+    )
     yield Sample(kind, [normal(random, 2, 18, 2), step, None, np.array(6)], {"onesided": 0}, formula=formula, atol=1e-5)
 
 
