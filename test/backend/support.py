@@ -64,6 +64,10 @@ def run_onnxruntime(model, feeds):
     return onnxruntime_session(model).run(None, feeds)
 
 
+def run_named(model, **feeds):
+    return dict(zip([info.name for info in model.graph.output], run_onnxruntime(model, feeds), strict=True))
+
+
 def run_reference(model, feeds):
     with warnings.catch_warnings(action="ignore"):
         return ReferenceEvaluator(model).run(None, feeds)
