@@ -14,6 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 TORCH = "torch==2.13.0"  # the version that docs/performance.md was measured with
+ORACLE = ["onnxruntime-training-cpu==1.19.2", "numpy<2"]
 
 LIT = ["lit", "--succinct", "--verbose", "test/lit"]
 PYTEST = ["pytest", "--numprocesses=auto", "--dist=worksteal", "--quiet"]
@@ -25,6 +26,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "lit": ("test", [LIT]),
     "backend": ("test", [PYTEST]),
     "slow": ("test", [[*PYTEST, "-m", "slow"]]),
+    "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "benchmark": ("torch", [["python", "tools/benchmark.py"]]),
@@ -44,6 +46,15 @@ def set_up(extra: str | None) -> None:
     stamp.write_text(wanted)
 
 
+def set_up_oracle() -> None:
+    """onnxruntime-training cannot share an environment with onnxruntime. It has no build for Python 3.13 or later."""
+    python = ROOT / "build" / "oracle" / BIN.name / "python"
+    if "ORACLE_PYTHON" not in os.environ:
+        venv.create(python.parents[1], with_pip=True, symlinks=os.name != "nt")
+        run([str(python), "-m", "pip", "install", "--quiet", *ORACLE])
+        os.environ["ORACLE_PYTHON"] = str(python)
+
+
 def run(command: list[str]) -> None:
     environment = os.environ | {"PATH": f"{BIN}{os.pathsep}{os.environ.get('PATH', '')}"}
     if status := subprocess.call([str(BIN / command[0]), *command[1:]], cwd=ROOT, env=environment):
@@ -60,6 +71,8 @@ def main() -> None:
     extra, (*first, last) = TASKS[options.task]
     set_up(extra)
     (ROOT / "build").mkdir(exist_ok=True)
+    if options.task == "oracle":
+        set_up_oracle()
     for command in (*first, [*last, *options.arguments]):
         run(command)
 

@@ -118,7 +118,7 @@ def batch_normalization(kind, random):
             [(running_mean, mean), (running_variance, x.var(axes))],
         )
         expected = [forward(x, scale, bias), *(0.9 * old + 0.1 * new for old, new in running), mean, inverse]
-    yield Private(kind, inputs, outputs=len(expected), expected=expected, atol=1e-5)
+    yield Private(kind, inputs, {"epsilon": 1e-5}, outputs=len(expected), expected=expected, atol=1e-5)
 
 
 @sampler("GatherGrad", "GatherElementsGrad", "GatherNDGrad", "SliceGrad")
