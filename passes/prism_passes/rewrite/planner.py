@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Inapplicable, Refusal
+from prism_passes.rewrite.binding import OLDEST_OPSET
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for
@@ -109,6 +110,8 @@ class Planner:
 
     def plan(self, call: Call) -> Plan:
         """Raises `Refusal` with what blocks the rules."""
+        if self._opset < OLDEST_OPSET:
+            raise Refusal(f"opset {self._opset} is too old to write its replacement in; add --opset 13")
         if call in self._solved:
             return self._solved[call]
         if call in self._failed:

@@ -226,6 +226,7 @@ def _nonnegative_indices(call: Invocation) -> None:
 def _clip_nowhere_by_default(call: Invocation) -> None:
     call.named.setdefault("min", -math.inf)
     call.named.setdefault("max", math.inf)
+    _require(call.known("min") <= call.known("max"))  # onnxruntime will not load the old operator otherwise
 
 
 def _hamming_as_fixed(call: Invocation) -> None:

@@ -1,6 +1,7 @@
 """Arithmetic that is a short formula of other arithmetic."""
 
 import functools
+import math
 import operator
 
 import numpy as np
@@ -9,7 +10,7 @@ from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, assume, constant, op
-from prism_passes.rules.idioms import common, is_integral, require, select
+from prism_passes.rules.idioms import common, is_integral, only_if, select
 
 _LARGEST_UNROLLED_EXPONENT = 64
 
@@ -35,14 +36,14 @@ def with_zero_bias(
     a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
     """Before opset 11, C is required."""
-    require(c is None and a.type.rank == 2, "it has a C already, or is not a product of matrices")
+    only_if(c is None and a.type.rank == 2, "it has a C already, or is not a product of matrices")
     return op.Gemm(a, b, constant([0], a.dtype), alpha=alpha, transA=transA, transB=transB)
 
 
 @decomposition("MatMul")
 def sum_of_integer_products(a: Tensor, b: Tensor) -> Tensor:
     """Exact, where a product in floats would round. It holds all M x K x N products at once."""
-    require(is_integral(a), "only a product of integers has a rule")
+    only_if(is_integral(a), "only a product of integers has a rule")
     if b.rank == 1:
         return (a * b).sum(-1, keepdims=False)
     return (a.unsqueeze(a.rank) * (b if a.rank == 1 else b.unsqueeze(b.rank - 2))).sum(-2, keepdims=False)
@@ -74,6 +75,12 @@ def times_minus_one(x: Tensor) -> Tensor:
     return common(x) * -1
 
 
+@decomposition("Sub")
+def plus_negated(a: Tensor, b: Tensor) -> Tensor:
+    only_if(a.dtype != np.uint64, "no signed type holds its values")
+    return common(a) + -common(b)
+
+
 @decomposition("Abs")
 def negated_unless_positive(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "u" else op.Where(common(x) > 0, common(x), 0 - common(x))
@@ -81,7 +88,7 @@ def negated_unless_positive(x: Tensor) -> Tensor:
 
 @decomposition("Abs")
 def sum_of_both_parts(x: Tensor) -> Tensor:
-    require(not is_integral(x), "only floats are split into their positive and negative parts")
+    only_if(not is_integral(x), "only floats are split into their positive and negative parts")
     return op.Relu(x) + op.Relu(-x)
 
 
@@ -150,22 +157,41 @@ def half_to_even(x: Tensor) -> Tensor:
 
 @decomposition("Pow", widen=True)
 def repeated_squaring(x: Tensor, exponent: Tensor) -> Tensor:
-    """For a constant whole exponent."""
+    """For a small constant exponent that is a multiple of one half."""
     is_one_number = exponent.constant is not None and exponent.type.shape in ((), (1,) * min(x.type.rank or 0, 1))
-    require(is_one_number, "its exponent is not one constant")
+    only_if(is_one_number, "its exponent is not one constant")
     power = np.ravel(exponent.known("the exponent"))[0]
-    require(power in range(1, _LARGEST_UNROLLED_EXPONENT + 1), "its exponent is not a small whole number")
-    result = x
-    for bit in f"{int(power):b}"[1:]:
-        result = result * result * x if bit == "1" else result * result
-    return result
+    only_if(0 < abs(power) <= _LARGEST_UNROLLED_EXPONENT and power % 0.5 == 0, "its exponent is not small and simple")
+    if power < 0 or power % 1:
+        only_if(not is_integral(x), "integers have no roots or reciprocals")
+    factors = [op.Sqrt(x)] if power % 1 else []
+    for bit in reversed(f"{int(abs(power)):b}"):
+        factors += [x] * int(bit)
+        x = x * x
+    result: Tensor = functools.reduce(operator.mul, factors)
+    return result if power > 0 else 1 / result
+
+
+@decomposition("Pow", widen=True, error="one rounding of the logarithm of the result")
+def exp_of_scaled_log(x: Tensor, exponent: Tensor) -> Tensor:
+    """A negative base has a power only if the exponent is whole, and keeps its sign if that is odd."""
+    only_if(not is_integral(x), "integers are not approximated")
+    y = exponent.cast(x.dtype)
+    magnitude = op.Where(op.Equal(y, 0) | op.Equal(op.Abs(x), 1), 1, op.Exp(y * op.Log(op.Abs(x))))
+    sign = op.Where(op.Floor(y) < y, math.nan, op.Where(2 * op.Floor(y / 2) < y, constant(-1, x.dtype), 1))
+    return op.Where(x < 0, sign, 1) * magnitude
+
+
+@decomposition("Sqrt")
+def power_of_one_half(x: Tensor) -> Tensor:
+    return op.Where(x < 0, math.nan, op.Pow(x, constant(0.5, x.dtype)))
 
 
 @decomposition("Pow", widen=True)
 def in_one_float_type(x: Tensor, exponent: Tensor) -> Tensor:
     """Before opset 12, base and exponent are floats of one type."""
     if not is_integral(x):
-        require(x.dtype != exponent.dtype, "its operands have one type already")
+        only_if(x.dtype != exponent.dtype, "its operands have one type already")
         return op.Pow(x, exponent.cast(x.dtype))
     if x.dtype.itemsize == 8:
         assume("integer powers stay below 2^53")
@@ -175,7 +201,7 @@ def in_one_float_type(x: Tensor, exponent: Tensor) -> Tensor:
 @decomposition("Mod", widen=True)
 def minus_whole_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     """For integers, whose Div rounds towards zero."""
-    require(is_integral(a), "a - trunc(a / b) * b is not exact in floats")
+    only_if(is_integral(a), "a - trunc(a / b) * b is not exact in floats")
     is_unsigned, a, b = a.dtype.kind == "u", common(a), common(b)
     if not is_unsigned:  # the lowest integer over -1 overflows
         b = op.Where(op.Equal(b, -1), 1, b)
@@ -190,13 +216,13 @@ def _with_sign_of_divisor(remainder: Tensor, b: Tensor) -> Tensor:
 @decomposition("Mod", widen=True)
 def from_truncated_remainder(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     """Before opset 28, floats have only fmod=1."""
-    require(not fmod and not is_integral(a), "it is a remainder that every opset has")
+    only_if(not fmod and not is_integral(a), "it is a remainder that every opset has")
     remainder = op.Mod(a, b, fmod=1)
     return op.Where(op.Equal(remainder, 0), 0 * op.Sign(b), _with_sign_of_divisor(remainder, b))
 
 
 @decomposition("Mod", widen=True, error="one rounding of the dividend, modulo the divisor")
 def minus_rounded_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
-    require(fmod and not is_integral(a), "only the truncated remainder of floats is approximated")
+    only_if(fmod and not is_integral(a), "only the truncated remainder of floats is approximated")
     multiples = op.Floor(op.Abs(a / b))
     return op.Where(op.Abs(a) < op.Abs(b), a, a - op.Sign(a) * multiples * op.Abs(b))

@@ -6,7 +6,7 @@ from prism_passes.dialect.types import INT32, INT64
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, op
 from prism_passes.rules.arithmetic import mirrored
-from prism_passes.rules.idioms import common, require, select
+from prism_passes.rules.idioms import common, only_if, require, select
 
 _WORD = 2**32
 
@@ -30,9 +30,9 @@ def bits_of_only_one(a: Tensor, b: Tensor) -> Tensor:
 
 @decomposition("BitwiseAnd")
 def remainder_for_low_bits(a: Tensor, b: Tensor) -> Tensor:
-    require(b.type.rank == 0 and b.constant is not None, "its mask is not one constant")
+    only_if(b.type.rank == 0 and b.constant is not None, "its mask is not one constant")
     modulus = b.known("its mask") + 1
-    require(modulus.bit_count() == 1 and 0 < modulus <= _WORD, "its mask is not a run of the lowest bits")
+    only_if(modulus.bit_count() == 1 and 0 < modulus <= _WORD, "its mask is not a run of the lowest bits")
     return op.Mod(a.cast(INT64), modulus)
 
 

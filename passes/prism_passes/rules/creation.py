@@ -8,7 +8,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import FLOAT32, FLOAT64, INT64, Array
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, constant, full, op
-from prism_passes.rules.idioms import along, from_front, is_integral, positions, require, scalar, select, zero
+from prism_passes.rules.idioms import along, from_front, is_integral, only_if, positions, require, scalar, select, zero
 
 
 @decomposition("ConstantOfShape")
@@ -27,14 +27,14 @@ def listed_values(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: in
 @decomposition("Range", since=27)
 def in_stash_type(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
     """Before opset 27, it has no half precision."""
-    require(start.dtype in types.HALVES, "it is not in half precision")
+    only_if(start.dtype in types.HALVES, "it is not in half precision")
     return op.Range(*(x.cast(types.dtype_of(stash_type)) for x in (start, limit, delta)))
 
 
 @decomposition("Range")
 def positions_of_ones(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
     """NonZero counts where there is no Range."""
-    require(start.dtype not in types.HALVES, "it is in half precision")
+    only_if(start.dtype not in types.HALVES, "it is in half precision")
     if is_integral(start):
         first, stop, step = (scalar(x).cast(INT64) for x in (start, limit, delta))
         count = (stop - first + (step - op.Sign(step))) // step

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, concat, full, op, vector
-from prism_passes.rules.idioms import along, flipped, from_front, require, scalar, select, with_size
+from prism_passes.rules.idioms import along, flipped, from_front, only_if, scalar, select, with_size
 from prism_passes.rules.reduction import log_of_shifted_sum
 
 
@@ -40,7 +40,7 @@ def _register(kind: str, pairwise: str, reduction: str, neutral: int) -> None:
     @decomposition(kind)
     def along_the_middle_axis(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         """For an axis that is known only at run time."""
-        require(not axis.is_constant, "its axis is constant already")
+        only_if(not axis.is_constant, "its axis is constant already")
         if x.rank == 1:
             return accumulate(x, 0, exclusive=exclusive, reverse=reverse)
         side = op.Sign(arange(x.rank) - from_front(scalar(axis), x.rank))
@@ -51,7 +51,7 @@ def _register(kind: str, pairwise: str, reduction: str, neutral: int) -> None:
     @decomposition(kind)
     def forward_and_inclusive(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         """Subtracting x from the inclusive result would cancel, so x is moved by one place instead."""
-        require(exclusive or reverse, "it is forward and inclusive already")
+        only_if(exclusive or reverse, "it is forward and inclusive already")
         known = _known_axis(x, axis)
         terms = flipped(x, known) if reverse else x
         if exclusive:

@@ -43,6 +43,25 @@ def corrected_log(x: Tensor) -> Tensor:
     return identity_near_zero(x, result)
 
 
+@decomposition("Log", widen=True)
+def whole_part_plus_series(x: Tensor) -> Tensor:
+    """Square roots bring x near enough to 1 to guess the whole part. The series for the rest reaches full precision."""
+    is_regular = (x > 0) & (x < math.inf)
+    halvings, terms = (10, 16) if x.dtype == FLOAT64 else (7, 7)
+    regular = root = op.Where(is_regular, x, 1)
+    for _ in range(halvings):
+        root = op.Sqrt(root)
+    whole = op.Round(2**halvings * _log_series(root, 4))
+    shrink = op.Exp(-0.5 * whole)
+    edge = op.Abs(op.Sqrt(x))
+    return op.Where(is_regular, whole + _log_series(regular * shrink * shrink, terms), edge - 1 / edge)
+
+
+def _log_series(x: Tensor, terms: int) -> Tensor:
+    ratio = (x - 1) / (x + 1)
+    return ratio * polynomial(ratio * ratio, [2 / (2 * n + 1) for n in range(terms)])
+
+
 @decomposition("Expm1", widen=True)
 def by_half_tanh(x: Tensor) -> Tensor:
     """exp(x) - 1 is tanh(x / 2) (exp(x) + 1), which does not cancel."""

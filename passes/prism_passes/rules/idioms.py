@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from prism_passes.dialect.types import INT32, INT64, DType
-from prism_passes.errors import Refusal
+from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.tensor import Like, Size, Tensor, arange, constant, op
 
 
@@ -117,3 +117,9 @@ def polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 def require(condition: object, otherwise: str) -> None:
     if not condition:
         raise Refusal(otherwise)
+
+
+def only_if(condition: object, otherwise: str) -> None:
+    """Like `require`, for a rule that serves one form of its operator: the user is not told about the others."""
+    if not condition:
+        raise Inapplicable(otherwise)

@@ -11,6 +11,7 @@ from prism_passes.rules.idioms import (
     along,
     flat,
     from_front,
+    only_if,
     per_axis,
     positions,
     product,
@@ -60,7 +61,7 @@ def gather_from_merged_axes(x: Tensor, indices: Tensor, *, batch_dims: int) -> T
 @decomposition("Gather", since=11)
 def counted_from_the_front(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     """Before opset 11, no index is negative."""
-    require(indices.constant is not None and indices.constant.min(initial=0) < 0, "no index is a negative constant")
+    only_if(indices.constant is not None and indices.constant.min(initial=0) < 0, "no index is a negative constant")
     return op.Gather(x, from_front(indices, x.size(axis)), axis=axis)
 
 
@@ -70,7 +71,7 @@ def joined_slices(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis, listed = axis % x.rank, np.ravel(indices.known("its indices")).tolist()
     grouped = itertools.groupby(enumerate(listed), lambda pair: (pair[1] - pair[0], pair[1] < 0))
     runs = [[index for _, index in group] for _, group in grouped]
-    require(0 < len(runs) <= _MOST_SLICES_FOR_A_GATHER, "its indices are not a few runs")
+    only_if(0 < len(runs) <= _MOST_SLICES_FOR_A_GATHER, "its indices are not a few runs")
     joined = concat([x.slice(axis, run[0], run[-1] + 1 or None) for run in runs], axis)
     if indices.rank < 2:
         return joined if indices.rank else joined.squeeze(axis)
@@ -91,7 +92,7 @@ def by_gather_nd(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @decomposition("Gather")
 def one_hot_product(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     """For targets that cannot index at all."""
-    require(x.dtype in FLOATS, "only floats are picked by a product")
+    only_if(x.dtype in FLOATS, "only floats are picked by a product")
     assume("the table of a Gather is finite")
     table = x.move(axis, 0)
     is_hot = op.Equal(flat(from_front(indices, x.size(axis))).unsqueeze(1), arange(x.size(axis)))
@@ -102,7 +103,7 @@ def one_hot_product(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @decomposition("Slice", since=10)
 def along_every_axis(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
     """For axes that are known only at run time."""
-    require(axes is not None and not axes.is_constant, "its axes are constant already")
+    only_if(axes is not None and not axes.is_constant, "its axes are constant already")
     assert axes is not None
     strides = None if steps is None else per_axis(steps, axes, x.rank, 1)
     return op.Slice(x, per_axis(starts, axes, x.rank, 0), per_axis(ends, axes, x.rank, _END), arange(x.rank), strides)
@@ -127,7 +128,7 @@ def gathered_ranges(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None
 
 @decomposition("Slice", since=10)
 def in_batch_of_one(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
-    require(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
+    only_if(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
     shifted = constant([axis + 1 for axis in _sliced_axes(x, starts, axes)], starts.dtype)
     return op.Slice(x.unsqueeze(0), starts, ends, shifted, steps).squeeze(0)
 

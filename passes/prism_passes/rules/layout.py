@@ -8,7 +8,7 @@ import numpy as np
 from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op, outputs_of, vector
-from prism_passes.rules.idioms import common, elements, is_among, is_exactly, product, require, with_size, zero
+from prism_passes.rules.idioms import common, elements, is_among, is_exactly, only_if, product, require, with_size, zero
 
 
 @decomposition("Identity")
@@ -45,7 +45,7 @@ def product_of_shape(x: Tensor) -> Tensor:
 @decomposition("Reshape", since=14)
 def without_allowzero(x: Tensor, shape: Tensor, *, allowzero: int) -> Tensor:
     """Without allowzero, a size of 0 copies the input's."""
-    require(allowzero, "it has no allowzero to remove")
+    only_if(allowzero, "it has no allowzero to remove")
     if 0 in (x.type.shape or ()) or (shape.constant is not None and not shape.constant.all()):
         return op.Expand(zero(x.dtype), op.Max(shape, 0))
     if shape.constant is None and not x.type.is_static:
@@ -116,7 +116,7 @@ def with_listed_sizes(
     x: Tensor, split: Tensor | None, *, axis: int, num_outputs: int | None, wanted: tuple[bool, ...]
 ) -> list[Tensor]:
     """Before opset 18, parts are equal unless their sizes are listed."""
-    require(split is None, "its sizes are listed already")
+    only_if(split is None, "its sizes are listed already")
     return outputs_of("Split", len(wanted), x, vector(_part_sizes(x, split, axis, len(wanted))), axis=axis)
 
 

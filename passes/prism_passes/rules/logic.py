@@ -6,8 +6,8 @@ import numpy as np
 
 from prism_passes.dialect.types import BOOL, FLOAT32, FLOATS, INT32, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, op
-from prism_passes.rules.idioms import common, flat, is_integral, require
+from prism_passes.rewrite.tensor import Tensor, arange, concat, op
+from prism_passes.rules.idioms import common, flat, is_integral, only_if
 
 
 @decomposition("Not")
@@ -46,11 +46,12 @@ def swapped_greater(a: Tensor, b: Tensor) -> Tensor:
 
 
 @decomposition("Less", widen=True)
-def short_of_the_maximum(a: Tensor, b: Tensor) -> Tensor:
+def positive_difference(a: Tensor, b: Tensor) -> Tensor:
     """For targets without comparisons: a cast to bool tells zero from the rest."""
-    if not is_integral(a):
-        assume("compared values are finite")
-    return op.Max(common(a), common(b)) - common(a)
+    if is_integral(a):
+        return op.Max(common(a), common(b)) - common(a)
+    excess = op.Relu(b - a)
+    return excess.cast(BOOL) & ~op.IsNaN(excess)
 
 
 @decomposition("LessOrEqual")
@@ -66,16 +67,15 @@ def swapped_less_or_equal(a: Tensor, b: Tensor) -> Tensor:
 
 @decomposition("Equal", widen=True)
 def neither_less_nor_greater(a: Tensor, b: Tensor) -> Tensor:
-    require(a.dtype in FLOATS, "only floats are compared by their order")
+    only_if(a.dtype in FLOATS, "only floats are compared by their order")
     return ~((a < b) | (b < a) | op.IsNaN(a) | op.IsNaN(b))
 
 
 @decomposition("Equal", widen=True)
 def no_difference(a: Tensor, b: Tensor) -> Tensor:
     """For targets without comparisons."""
-    require(a.dtype != object, "strings have no difference")
-    if not is_integral(a):
-        assume("compared values are finite")
+    is_finite = a.dtype in FLOATS and any(x.constant is not None and np.isfinite(x.constant).all() for x in (a, b))
+    only_if(is_integral(a) or is_finite, "equal infinities, and strings, have no difference")
     return ~(common(a) - common(b)).cast(BOOL)
 
 
@@ -93,6 +93,12 @@ def outside_the_order(x: Tensor) -> Tensor:
     return ~(_comparable(x) < 1) & ~(_comparable(x) > 0)
 
 
+@decomposition("IsNaN", widen=True)
+def surviving_zero(x: Tensor) -> Tensor:
+    """For targets without comparisons. Tanh makes everything else finite."""
+    return op.Tanh(_comparable(x)) * 0
+
+
 @decomposition("IsInf", widen=True)
 def beyond_the_largest(x: Tensor, *, detect_negative: int, detect_positive: int) -> Tensor:
     x = _comparable(x)
@@ -105,7 +111,7 @@ def beyond_the_largest(x: Tensor, *, detect_negative: int, detect_positive: int)
 @decomposition("Where")
 def either_branch(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Bools by logic and integers by arithmetic, which have no NaN to leak from the other branch."""
-    require(is_integral(a), "only integers and bools can be selected by arithmetic")
+    only_if(is_integral(a), "only integers and bools can be selected by arithmetic")
     if a.dtype == BOOL:
         return (condition & a) | (~condition & b)
     flag = condition.cast(common(a).dtype)
@@ -115,6 +121,6 @@ def either_branch(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @decomposition("Where")
 def gathered_from_both(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Selects between the positions of the elements, which are integers."""
-    require(not is_integral(a), "integers and bools are selected by arithmetic")
+    only_if(not is_integral(a), "integers and bools are selected by arithmetic")
     in_a, in_b = (arange(op.Size(x)).reshape_like(x) for x in (a, b))
     return op.Gather(concat([flat(a), flat(b)], 0), either_branch(condition, in_a, in_b + op.Size(a)).cast(INT64))

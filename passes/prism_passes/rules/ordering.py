@@ -1,14 +1,16 @@
 """Operators that order elements, or pick the best of them: TopK, Unique and NonMaxSuppression."""
 
 import math
+from collections.abc import Sequence
 
-from prism_passes.dialect.types import BOOL, FLOAT32, INT64
+from prism_passes.dialect.types import FLOAT32, INT64
+from prism_passes.rewrite.recurrence import recur
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, constant, full, op, outputs_of, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, full, op, outputs_of, vector
 from prism_passes.rules.arithmetic import mirrored
-from prism_passes.rules.idioms import common, flat, is_integral, lowest, positions, product, require, scalar
+from prism_passes.rules.idioms import common, flat, is_integral, lowest, only_if, positions, product, require, scalar
 
-_MOST_ROUNDS = 256
+_MOST_UNROLLED_STEPS = 256
 
 
 def _keys(x: Tensor, axis: int, largest: int) -> Tensor:
@@ -31,7 +33,7 @@ def _picked(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 @decomposition("TopK", since=10, widen=True)
 def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     count = scalar(k).known("its K")
-    require(0 < count <= _MOST_ROUNDS, f"its K is not from 1 to {_MOST_ROUNDS}")
+    only_if(0 < count <= _MOST_UNROLLED_STEPS, f"its K is not from 1 to {_MOST_UNROLLED_STEPS}")
     keys, is_left, found = _keys(x, axis, largest), constant(True), []
     for _ in range(count):
         found.append(_first_best(keys, is_left))
@@ -53,7 +55,7 @@ def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted:
 @decomposition("TopK", since=11, widen=True)
 def largest_of_mirrored(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     """Before opset 11, it takes only the largest, and always sorts."""
-    require(not (largest and sorted), "it takes the largest in order already")
+    only_if(not (largest and sorted), "it takes the largest in order already")
     values, indices = outputs_of("TopK", 2, common(x) if largest else mirrored(common(x)), k, axis=axis)
     return values if largest else mirrored(values), indices
 
@@ -73,7 +75,7 @@ def starts_of_sorted_runs(x: Tensor, *, axis: int | None, sorted: int) -> list[T
     items, count = common(x).move(axis, 0), x.size(axis)
     rows = items.reshape([count, product(items.shape[1:])])
     width = rows.static_size(1, "the size of the slices that it compares")
-    require(width <= _MOST_ROUNDS, f"it compares slices of more than {_MOST_ROUNDS} elements")
+    require(width <= _MOST_UNROLLED_STEPS, f"it compares slices of more than {_MOST_UNROLLED_STEPS} elements")
     order = arange(count)
     for column in reversed(range(width)):
         order = op.Gather(order, _ascending_order(op.Gather(op.Gather(rows, column, axis=1), order)))
@@ -119,24 +121,24 @@ def one_box_a_round(
     """Each round picks the best box that is left, for every image and class at once."""
     most, iou_threshold, score_threshold = map(_if_given, (most, iou_threshold, score_threshold))
     boxes, scores = boxes.sized([-1, -1, 4]), scores.sized([-1] * 3)
-    limit = 0 if most is None else None if most.constant is None else most.known("its limit")
-    rounds = min((n for n in (limit, scores.type.size(2)) if n is not None), default=math.inf)
-    require(rounds <= _MOST_ROUNDS, f"it may keep more than {_MOST_ROUNDS} boxes of a class, each in a step of its own")
-    if most is None or rounds < 1:
+    if most is None:
         return full([0, 3], 0, INT64)
     low, high = _corners(boxes.unsqueeze(1), center_point_box)
     with_none = concat([boxes, full([boxes.size(0), 1, 4], 0, FLOAT32)], 1)
-    is_left, found = constant(True, BOOL) if score_threshold is None else scores > score_threshold, []
-    for _ in range(int(rounds)):
-        found.append(_first_best(scores, is_left))
-        best = op.GatherElements(with_none, found[-1].expand([*scores.shape[:2], 4]), axis=1)
+
+    def pick(_: Size, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        found = _first_best(scores, is_left := state[0])
+        best = op.GatherElements(with_none, found.expand([*scores.shape[:2], 4]), axis=1)
         best_low, best_high = _corners(best.unsqueeze(2), center_point_box)
         shared = _area(op.Max(low, best_low), op.Min(high, best_high))
         overlap = shared / (_area(low, high) + _area(best_low, best_high) - shared)
-        is_gone = (overlap > (0 if iou_threshold is None else iou_threshold)) | op.Equal(
-            positions(scores, 2), found[-1]
-        )
-        is_left = is_left & ~is_gone
-    picks = concat(found, 2)
-    kept = op.NonZero((picks < scores.size(2)) & (arange(int(rounds)) < most)).transpose([1, 0]).sized([-1, 3])
+        is_covered = overlap > (0 if iou_threshold is None else iou_threshold)
+        return [is_left & ~is_covered & ~op.Equal(positions(scores, 2), found)], [found.squeeze(2)]
+
+    is_candidate = constant(True).expand_like(scores) if score_threshold is None else scores > score_threshold
+    most_left = op.Max(is_candidate.cast(INT64).sum(2).max(keepdims=False), 0)
+    rounds = op.Max(op.Min(most, most_left), 0)
+    _, (picks,) = recur(rounds, [is_candidate], pick, [scores.shape[:2]])
+    picks = picks.move(0, 2)
+    kept = op.NonZero(picks < scores.size(2)).transpose([1, 0]).sized([-1, 3])
     return concat([kept.slice(1, 0, 2), op.GatherND(picks, kept).unsqueeze(1)], 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from prism_passes.dialect.types import INT64
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op
-from prism_passes.rules.idioms import elements, is_exactly, per_axis, require, scalar, with_size, zero
+from prism_passes.rules.idioms import elements, is_exactly, only_if, per_axis, scalar, with_size, zero
 
 
 def _for_every_axis(x: Tensor, pads: Tensor, axes: Tensor | None) -> Tensor:
@@ -34,13 +34,13 @@ def _cropped(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
 
 @decomposition("Pad", since=18)
 def over_every_axis(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
-    require(axes is not None, "it pads every axis already")
+    only_if(axes is not None, "it pads every axis already")
     return op.Pad(x, _for_every_axis(x, pads, axes), value, mode=mode)
 
 
 @decomposition("Pad", since=11)
 def between_blocks(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
-    require(mode == "constant", "it does not pad with a constant")
+    only_if(mode == "constant", "it does not pad with a constant")
     filler = zero(x.dtype) if value is None else scalar(value)
     for axis, before, after in _padded_axes(x, pads, axes):
         front, back = (
@@ -54,7 +54,7 @@ def between_blocks(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor |
 @decomposition("Pad", since=11)
 def gathered_from_inside(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
     """For the modes edge, reflect and wrap."""
-    require(mode in ("edge", "reflect", "wrap"), "it does not pad with its own elements")
+    only_if(mode in ("edge", "reflect", "wrap"), "it does not pad with its own elements")
     for axis, before, after in _padded_axes(x, pads, axes):
         x = _cropped(x, axis, before, after)
         size, before, after = x.size(axis), _positive(before), _positive(after)

@@ -10,7 +10,7 @@ from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, concat, constant, op
 from prism_passes.rules.arithmetic import mirrored
-from prism_passes.rules.idioms import common, flipped, is_among, is_integral, positions, product, require
+from prism_passes.rules.idioms import common, flipped, is_among, is_integral, only_if, positions, product
 
 
 def _reducer(kind: str, axes: Tensor | None, noop_with_empty_axes: int) -> Callable[[Tensor, int], Tensor]:
@@ -43,10 +43,10 @@ def _register_for_any_axes(kind: str) -> None:
     def over_constant_axes(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
         """Each axis becomes two, one to keep and one to reduce, and the run-time axes say which has its length."""
         if axes is None or axes.type.shape == (0,):
-            require(axes is not None or noop_with_empty_axes, "it has no axes to settle")
+            only_if(axes is not None or noop_with_empty_axes, "it has no axes to settle")
             return _reducer(kind, axes, noop_with_empty_axes)(x, keepdims)
-        require(not axes.is_constant, "its axes are constant already")
-        require(x.dtype != types.BOOL, "bools are reduced as integers")
+        only_if(not axes.is_constant, "its axes are constant already")
+        only_if(x.dtype != types.BOOL, "bools are reduced as integers")
         axes.static_size(0, "the number of axes")
         is_reduced, shape = is_among(axes, x.rank), op.Shape(x)
         pairs = concat([op.Where(is_reduced, 1, shape).unsqueeze(1), op.Where(is_reduced, shape, 1).unsqueeze(1)], 1)
@@ -81,7 +81,7 @@ def mirrored_max(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_emp
 @decomposition("ReduceMax")
 def in_wider_integers(x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
     """For bools and small integers. The maximum of nothing is the lowest value of the narrow type."""
-    require(common(x).dtype != x.dtype, "its type is a common one already")
+    only_if(common(x).dtype != x.dtype, "its type is a common one already")
     largest = _reducer("ReduceMax", axes, noop_with_empty_axes)(common(x), keepdims)
     return largest > 0 if x.dtype == types.BOOL else op.Max(largest, np.iinfo(x.dtype).min)
 
@@ -121,7 +121,7 @@ def arg_max_of_mirrored(x: Tensor, *, axis: int, keepdims: int, select_last_inde
 def _register_last_index(kind: str) -> None:
     @decomposition(kind, since=12)
     def first_of_flipped(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
-        require(select_last_index, "it selects the first index already")
+        only_if(select_last_index, "it selects the first index already")
         from_the_end: Tensor = getattr(op, kind)(flipped(x, axis), axis=axis, keepdims=keepdims)
         return x.size(axis) - 1 - from_the_end
 

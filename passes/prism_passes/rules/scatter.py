@@ -5,9 +5,20 @@ from collections.abc import Callable
 
 from prism_passes.dialect.types import FLOATS, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import ACTIVE_TRACE, Tensor, arange, assume, concat, full, op
+from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, current_opset, full, op
 from prism_passes.rules.arithmetic import mirrored
-from prism_passes.rules.idioms import along, common, flat, from_front, is_integral, positions, product, require, select
+from prism_passes.rules.idioms import (
+    along,
+    common,
+    flat,
+    from_front,
+    is_integral,
+    only_if,
+    positions,
+    product,
+    require,
+    select,
+)
 from prism_passes.rules.indexing import element_coordinates, linear_index, rows_and_index
 
 _MOST_MASKED_TERMS_OF_A_PRODUCT = 2**20
@@ -48,20 +59,20 @@ def from_write_index_on(cache: Tensor, update: Tensor, starts: Tensor | None, *,
 @decomposition("ScatterElements")
 def by_scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
     # With several threads, onnxruntime's ScatterND loses some of the updates that it should combine.
-    require(reduction == "none", "ScatterND is not trusted to reduce")
+    only_if(reduction == "none", "ScatterND is not trusted to reduce")
     index = linear_index(element_coordinates(x, indices, axis), x.shape)
     return op.ScatterND(flat(x), flat(index).unsqueeze(1), flat(updates)).reshape_like(x)
 
 
 @decomposition("ScatterElements")
 def under_its_old_name(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
-    require(reduction == "none" and ACTIVE_TRACE.get().opset < 11, "Scatter cannot reduce, and ends with opset 10")
+    only_if(reduction == "none" and current_opset() < 11, "Scatter cannot reduce, and ends with opset 10")
     return op.Scatter(x, from_front(indices, x.size(axis)), updates, axis=axis)
 
 
 @decomposition("ScatterElements", since=18, widen=True)
 def mirrored_max(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
-    require(reduction == "min", "it does not take the minimum")
+    only_if(reduction == "min", "it does not take the minimum")
     x, updates = mirrored(common(x)), mirrored(common(updates))
     return mirrored(op.ScatterElements(x, indices, updates, axis=axis, reduction="max"))
 
@@ -69,7 +80,7 @@ def mirrored_max(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, redu
 @decomposition("ScatterElements", since=29, widen=True)
 def sum_over_count(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
     """The element that was there counts as one of the terms."""
-    require(reduction == "mean", "it does not take the mean")
+    only_if(reduction == "mean", "it does not take the mean")
 
     def added(base: Tensor, terms: Tensor) -> Tensor:
         return op.ScatterElements(base, indices, terms, axis=axis, reduction="add")
@@ -108,10 +119,10 @@ class _Updates:
 
     def reduced_into(self, base: Tensor, places: Tensor, reduction: str) -> Tensor:
         """Holds a copy of the updates for every place."""
-        require(reduction in _REDUCTIONS, "it has no plain reduction")
+        only_if(reduction in _REDUCTIONS, "it has no plain reduction")
         sizes = [*(base.type.shape or ()), self.values.type.size(self.axis)]
         is_small = None not in sizes and math.prod(size or 0 for size in sizes) <= _MOST_MASKED_TERMS_OF_A_PRODUCT
-        require(is_small or not self._is_product(reduction), "its terms are too many to hold at once")
+        only_if(is_small or not self._is_product(reduction), "its terms are too many to hold at once")
         pairwise, reduce, neutral = _REDUCTIONS[reduction]
         other = common(base).unsqueeze(self.axis + 1) if neutral is None else neutral
         terms = select(self.hits(places), common(self.values).unsqueeze(self.axis), other)
@@ -120,7 +131,7 @@ class _Updates:
 
     def multiplied_into(self, base: Tensor, places: Tensor, reduction: str) -> Tensor:
         """For whole rows, as in the gradient of an embedding. Holds only a matrix of places by updates."""
-        require(self._is_product(reduction), "it does not add whole rows of floats")
+        only_if(self._is_product(reduction), "it does not add whole rows of floats")
         assume("the updates of a scatter are finite")
         columns = self.repeats_along
         batch = [axis for axis in range(base.rank) if axis != self.axis and axis not in columns]
@@ -154,7 +165,7 @@ class _Updates:
 @decomposition("ScatterElements")
 def gathered_from_old_and_new(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str) -> Tensor:
     """The last update of a place wins."""
-    require(reduction == "none", "it reduces")
+    only_if(reduction == "none", "it reduces")
     new = _Updates(x, indices, updates, axis)
 
     def replaced(old: Tensor, places: Tensor) -> Tensor:

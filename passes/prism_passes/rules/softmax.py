@@ -5,7 +5,7 @@ from collections.abc import Callable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.exponential import log1p_of_finite
-from prism_passes.rules.idioms import positions, product, require
+from prism_passes.rules.idioms import only_if, positions, product
 from prism_passes.rules.reduction import first_position_of_maximum
 
 
@@ -52,19 +52,19 @@ def _register_other_layouts(kind: str) -> None:
     @decomposition(kind, since=13)
     def on_last_axis(x: Tensor, *, axis: int) -> Tensor:
         """Only there does it mean the same in every opset."""
-        require(axis % x.rank != x.rank - 1, "it is on the last axis already")
+        only_if(axis % x.rank != x.rank - 1, "it is on the last axis already")
         return emit(x.swap(axis, -1), axis=x.rank - 1).swap(axis, -1)
 
     @decomposition(kind, until=12)
     def on_merged_axes(x: Tensor, *, axis: int) -> Tensor:
         """Before opset 13, it spans `axis` and every axis after it."""
         axis %= x.rank
-        require(axis != x.rank - 1, "it is on the last axis already")
+        only_if(axis != x.rank - 1, "it is on the last axis already")
         return emit(x.reshape([*x.shape[:axis], product(x.shape[axis:])]), axis=axis).reshape_like(x)
 
     @decomposition(kind, since=13)
     def in_batch_of_one(x: Tensor, *, axis: int) -> Tensor:
-        require(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
+        only_if(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
         return emit(x.unsqueeze(0), axis=axis % x.rank + 1).squeeze(0)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from samples import Sample, ints, normal, sampler
 
-SPECIAL = np.array([0, 1, -1, 2.5, -2.5, np.inf, -np.inf, np.nan], "f4")
+SPECIAL = np.array([0, -0.0, 1, -1, 2.5, -2.5, np.inf, -np.inf, np.nan], "f4")
 
 
 @sampler("Not")
@@ -12,10 +12,42 @@ def flags(kind, random):
     yield Sample(kind, [normal(random, 2, 3) > 0])
 
 
-@sampler("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
-def finite_pairs(kind, random):
-    values = np.array([0, -0.0, 1, -1, 2.5], "f4")
-    yield Sample(kind, [values[:, None], values])
+@sampler("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "Max", "Min", "Sub")
+def special_pairs(kind, random):
+    yield Sample(kind, [SPECIAL[:, None], SPECIAL])
+    yield Sample(kind, [SPECIAL, np.array(1, "f4")])
+    limits = np.array([-(2**31), -1, 0, 2**31 - 1], "i4")
+    yield Sample(kind, [limits[:, None], limits])
+
+
+FORMULAS = {
+    **{kind: getattr(np, kind.lower()) for kind in ("Abs", "Ceil", "Cosh", "Floor", "Log", "Round", "Sign", "Sinh")},
+    **{f"A{name}": getattr(np, f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
+    "IsInf": np.isinf,
+    "IsNaN": np.isnan,
+    "Neg": np.negative,
+    "Sqrt": np.sqrt,
+    "Tanh": np.tanh,
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
+    "Sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "Softplus": lambda x: np.logaddexp(0, x),
+}
+
+
+@sampler(*FORMULAS)
+def every_magnitude(kind, random):
+    """With no absolute tolerance to speak of, so that cancellation near zero shows."""
+    for dtype, exponent, rtol in ("f4", 30, 2e-6), ("f8", 300, 1e-12):
+        magnitudes = [*np.logspace(-exponent, exponent, 61), *np.linspace(0, 4, 33), 0.9999, 1.0001, 15, 80]
+        x = np.concatenate([SPECIAL, magnitudes, np.negative(magnitudes)]).astype(dtype)
+        yield Sample(kind, [x], formula=FORMULAS[kind], rtol=rtol, atol=10.0 ** -(exponent + 7))
+
+
+@sampler("Pow")
+def common_exponents(kind, random):
+    x = np.array([0, 1, -1, 0.3, -2.5, 7, np.inf, np.nan], "f4")
+    for exponent in 0, 0.5, -0.5, -1, 1.5, 2, -3, 6, 0.3:
+        yield Sample(kind, [x, np.array(exponent, "f4")], formula=np.power)
 
 
 @sampler("MatMul")

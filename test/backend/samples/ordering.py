@@ -26,6 +26,8 @@ def crowded_boxes(kind, random):
     for center in 0, 1:
         yield Sample(kind, [boxes, scores, ints(4), *thresholds], {"center_point_box": center})
     yield Sample(kind, [boxes, scores])
+    for most in 0, 2**63 - 1:
+        yield Sample(kind, [boxes, scores, ints(most), thresholds[0]])
 
 
 @sampler("Det")
