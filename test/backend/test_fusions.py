@@ -361,3 +361,13 @@ def test_the_summary_says_what_was_fused(tmp_path, capsys):
     assert "1 Gelu fused from parts" in capsys.readouterr().out
     assert main(["decompose", *arguments, "-o", str(tmp_path / "out.onnx"), "--verify"]) == 0
     assert "opset 11 becomes 20; 1 Gelu fused from parts" in capsys.readouterr().err
+
+
+def test_a_stopped_gradient_is_neither_fused_away_nor_lost_in_another_opset():
+    model = parse(edited(RMS_NORM, "padded = Add(variance,", "stopped = Identity(variance) padded = Add(stopped,"))
+    assert operators_of(recomposed(model)[0]) == ["RMSNormalization"]
+    (stop,) = (node for node in model.graph.node if node.op_type == "Identity")
+    stop.metadata_props.add(key="onnx_prism.stop_gradient", value="1")
+    assert recomposed(model)[0] == model
+    older = onnx_prism.decompose(model, opset=11)
+    assert [node.metadata_props for node in older.graph.node if node.op_type == "Identity"] == [stop.metadata_props]

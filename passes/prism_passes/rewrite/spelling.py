@@ -13,6 +13,7 @@ from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call
+from prism_passes.transforms.annotations import is_annotated
 
 _DEEPEST_CONSTANT, _DEEPEST_PRODUCT, _MOST_FACTORS, _MOST_AXES = 3, 5, 4, 64
 # People write constants to six digits, and the standard's own function bodies hold theirs as float32.
@@ -67,7 +68,8 @@ class Reader:
     def is_conversion(self, node: Node) -> bool:
         """Whether the node changes at most the precision of its operand."""
         is_cast = node.is_a("Cast", "CastLike")
-        return node.is_a("Identity") or (is_cast and all(map(self.float_type, (node.operands[0], *node.results))))
+        is_copy = node.is_a("Identity") and not is_annotated(node)
+        return is_copy or (is_cast and all(map(self.float_type, (node.operands[0], *node.results))))
 
     def source(self, value: Value) -> tuple[Node | None, tuple[Node, ...]]:
         """The node that computes a value, and the conversions after it."""

@@ -13,6 +13,7 @@ from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, Target
 from prism_passes.rewrite.restatement import Restatement
 from prism_passes.rewrite.trace import Step
 from prism_passes.rewrite.versions import keeps_meaning
+from prism_passes.transforms.annotations import is_annotated
 from prism_passes.transforms.local_functions import called_functions
 from prism_passes.transforms.propagation import Knowledge
 
@@ -95,7 +96,7 @@ class Legalizer:
             return None
         call = self._knowledge.call(node)
         try:
-            plan = self._planner.plan(call) if self._planner.objection(call) else None
+            plan = self._plan(node, call) if self._planner.objection(call) else None
         except Refusal as refusal:
             finding = Finding(node, operator, objection, blocker=str(refusal))
         else:
@@ -103,6 +104,12 @@ class Legalizer:
         if node.results[0] in self._knowledge.values and not finding.is_respelled:
             return Finding(node, operator, objection, is_folded=True)
         return finding
+
+    def _plan(self, node: Node, call: Call) -> Plan:
+        if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self._opset:
+            restatement = Restatement(self._opset)  # the cheapest route is to drop it, and its annotation with it
+            return self._planner.follow(restatement, restatement.trace(call, self._opset))
+        return self._planner.plan(call)
 
     def _examine_constant(self, node: Node, moved: Operator) -> Finding | None:
         """Every target has constants. Older opsets have fewer ways to write them."""
