@@ -28,6 +28,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "slow": ("test", [[*PYTEST, "-m", "slow"]]),
     "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
+    "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "benchmark": ("torch", [["python", "tools/benchmark.py"]]),
 }
@@ -41,7 +42,7 @@ def set_up(extra: str | None) -> None:
     print(f"Installing onnx-prism into {VENV}", file=sys.stderr, flush=True)
     if not any(BIN.glob("pip*")):
         venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
-    pins = [TORCH] if extra == "torch" else []
+    pins = [TORCH] if "torch" in (extra or "") else []
     run(["python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]" if extra else ".", *pins])
     stamp.write_text(wanted)
 

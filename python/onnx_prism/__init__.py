@@ -42,7 +42,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use: `--help` needs none of it, and running a module needs no compiler."""
-    if name in ("backend", "rules"):
+    if name in ("backend", "rules", "torch"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
