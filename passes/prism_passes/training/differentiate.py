@@ -77,7 +77,8 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
         program.main.add_result(result, of)
     statistics = optimizers.batch_statistics(program) if optimizer else {}
     chosen = _chosen(program, request, {*stored.frozen, *statistics})
-    _carry(program, statistics)
+    if optimizer:
+        _carry(program, statistics)
     parameters.hide_contents(program, chosen)
     notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
     _remove(program, decomposition.private_operators(program), opset)
@@ -122,11 +123,14 @@ def _chosen(program: Program, request: Request, frozen_by_default: Collection[st
 
 
 def _carry(program: Program, statistics: Mapping[str, Value | None]) -> None:
+    """An initializer with an output `NAME.updated` is state that the forward pass itself changes."""
     stored, ports = parameters.initializers(program), Ports(program)
     for name, updated in statistics.items():
-        if updated is not None and name in stored:
-            optimizers.as_input(program, stored[name])
+        if updated is not None and name in stored and not ports.is_taken(name + optimizers.UPDATED):
             ports.add_output(name + optimizers.UPDATED, updated)
+    for name, value in stored.items():
+        if name + optimizers.UPDATED in program.main.result_names:
+            optimizers.as_input(program, value)
 
 
 def _gradients(emitter: Emitter, of: str, chosen: Mapping[str, bool], new_inputs: list[str]) -> dict[str, Value]:
