@@ -30,6 +30,8 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
+    "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
+    "docs": (None, [["python", "tools/operator_table.py"]]),
     "benchmark": ("torch", [["python", "tools/benchmark.py"]]),
 }
 

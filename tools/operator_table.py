@@ -1,0 +1,60 @@
+"""Write docs/operators.md from the registries of rules, gradients and lowerings, and from the shipped targets."""
+
+from pathlib import Path
+
+import prism_passes.lowering.driver  # noqa: F401  (registers everything)
+from prism_passes.dialect import operators
+from prism_passes.dialect.operators import Operator
+from prism_passes.lowering.registry import lowering_for
+from prism_passes.rewrite.gradient import gradient_for
+from prism_passes.rewrite.rule import Rule, all_rules
+from prism_passes.rewrite.standard_body import has_standard_body
+from prism_passes.targets.files import load_target, shipped_names
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+INTRODUCTION = """# Operators
+
+`python3 tools/dev.py docs` writes this page from the rules and the target files.
+
+- **Routes** are the rules that take the operator apart. The planner chains them; `onnx-prism check` shows the chain for
+  your model. A route marked ~ is an approximation, and needs `--approximate`.
+- **Own** says whether the operator has a gradient rule (G) and a lowering (L) of its own. Without one, `grad` and
+  `compile` go through its routes.
+- **Missing on** names the shipped targets that never take it. The others may take it only under conditions.
+"""
+
+
+def route(rule: Rule) -> str:
+    name = f"`{rule.binding.function.__name__}`"
+    return f"~{name} (error {rule.error})" if rule.error else name
+
+
+def row(operator: Operator, rules: list[Rule]) -> str:
+    routes = list(dict.fromkeys(map(route, rules))) or ["the standard's body"] * has_standard_body(operator)
+    own = ["G"] * bool(gradient_for(operator)) + ["L"] * bool(lowering_for(operator))
+    missing = [name for name in shipped_names() if not load_target(name).lists(operator)]
+    present = sorted(set(shipped_names()) - set(missing))
+    where = ", ".join(missing) if len(present) > 3 else " but ".join(filter(None, ["all", ", ".join(present)]))
+    return f"| {operator} | {', '.join(routes)} | {' '.join(own)} | {where} |"
+
+
+def table(title: str, entries: dict[Operator, list[Rule]]) -> str:
+    rows = [row(operator, entries[operator]) for operator in sorted(entries, key=str)]
+    return "\n".join([f"## {title}\n", "| Operator | Routes | Own | Missing on |", "|---|---|---|---|", *rows, ""])
+
+
+def page() -> str:
+    def newest(kind: str, domain: str) -> Operator:
+        return operators.operator(kind, domain, operators.NEWEST_OPSET)
+
+    domains = operators.standard_domains()
+    standard: dict[Operator, list[Rule]] = {newest(kind, ""): [] for kind, domain in domains.items() if not domain}
+    private: dict[Operator, list[Rule]] = {}
+    for rule in all_rules():
+        for domain in rule.domains or [domains[rule.kind]]:
+            (private if rule.domains else standard).setdefault(newest(rule.kind, domain), []).append(rule)
+    return "\n".join([INTRODUCTION, table("The standard's", standard), table("onnxruntime's", private)])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
