@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -71,7 +70,7 @@ def _run(call: Call, arrays: Sequence[Array | None]) -> Array | None:
     if call.operator.kind in ("Div", "Mod") and (b := arrays[1]) is not None and b.dtype.kind in "iu" and not b.all():
         return None
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with np.errstate(all="ignore"):  # unlike catch_warnings, this holds for one thread
             evaluator = ReferenceEvaluator(proto, opsets={"": call.operator.opset})
             feeds = {name: array for name, array in zip(proto.input, arrays, strict=True) if name}
             return np.asarray(evaluator.run(None, feeds)[0])  # type: ignore[index]

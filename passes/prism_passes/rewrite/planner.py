@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Protocol, TypeVar
 
+from prism_passes import limits
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Inapplicable, Refusal
@@ -65,6 +67,12 @@ class Plan:
             yield from self.subplans[step].final_steps() if step in self.subplans else [step]
             if isinstance(step, PlannedLoop):
                 yield from step.plan.final_steps()
+
+    @cached_property
+    def size(self) -> int:
+        """How many operators it writes, at most."""
+        inner = [*self.subplans.values(), *(step.plan for step in self.steps if isinstance(step, PlannedLoop))]
+        return len(self.steps) - len(self.subplans) + sum(plan.size for plan in inner)
 
     def route(self) -> list[str]:
         """The rules that it applies, in order of first use."""
@@ -162,6 +170,9 @@ class Planner:
 
     def _follow_loop(self, rule: Decomposition, step: Step, body: Trace) -> PlannedLoop:
         if self.objection(step.call):
+            if step.inputs[0] is not None and step.inputs[0].constant is not None:
+                most = f"{limits.MOST_UNROLLED_TURNS:,} steps"
+                raise Refusal(f"its sequence passes the limit of {most}, for lack of a Loop; run it in pieces")
             raise Refusal("the length of its sequence must be static, for lack of a Loop; fix it with --input-shape")
         return PlannedLoop(step.call, step.inputs, step.outputs, plan=self.follow(rule, body))
 

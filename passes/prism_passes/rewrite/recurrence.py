@@ -1,8 +1,9 @@
-"""Repetition in a rule: written out if the count is static, and else a Loop whose body is a trace of its own."""
+"""Repetition in a rule: written out if the count is static and modest, and else a Loop whose body is a trace of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from prism_passes import limits
 from prism_passes.dialect import operators
 from prism_passes.dialect.types import BOOL, INT64, TensorType
 from prism_passes.rewrite.call import Call, Operand
@@ -20,8 +21,8 @@ def recur(
 
     The state keeps its shapes. What is yielded has these `shapes`, and the element type of the state.
     """
-    if isinstance(count, Tensor):
-        last, stacks = _looped(count, state, turn)
+    if isinstance(count, Tensor) or count > limits.MOST_UNROLLED_TURNS:
+        last, stacks = _looped(count if isinstance(count, Tensor) else constant(count), state, turn)
         # After no turn at all, a runtime cannot know the dynamic sizes of what would have been yielded.
         stacked = [[count, *shape] for shape in shapes]
         return last, [op.Reshape(x, vector(sizes)).sized(sizes) for x, sizes in zip(stacks, stacked, strict=True)]

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from onnx.defs import OpSchema
 
+from prism_passes import limits
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
@@ -17,8 +18,6 @@ from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.tensor import ACTIVE_TRACE, Tensor
 from prism_passes.rewrite.versions import Invocation
-
-_LARGEST_FOLDED_CONSTANT = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +101,8 @@ class Trace:
             output.step = step
 
     def _record(self, call: Call, inputs: tuple[Tensor | None, ...], outputs: Sequence[Tensor | None]) -> None:
+        if len(self._steps) >= limits.MOST_OPERATORS_OF_A_RULE:
+            raise Refusal(f"its rule passes the limit of {limits.MOST_OPERATORS_OF_A_RULE:,} operators")
         step = self._steps[call, inputs] = Step(call, inputs, outputs)
         for output in outputs:
             if output is not None:
@@ -122,7 +123,8 @@ class Trace:
         # A fusion finds the constant that a rule was given only behind the Cast that widens it.
         if call.operator.kind == "Cast" and (x := inputs[0]) is not None and x.step is None and x.dtype in types.HALVES:
             return None
-        return evaluation.evaluate(call, [None if x is None else x.constant for x in inputs], _LARGEST_FOLDED_CONSTANT)
+        arrays = [None if x is None else x.constant for x in inputs]
+        return evaluation.evaluate(call, arrays, limits.LARGEST_FOLDED_IN_A_RULE)
 
     def _tensor(self, schema: OpSchema, given: Sequence[Any], index: int) -> Tensor | None:
         """A Python value takes the type of the inputs that it must agree with."""

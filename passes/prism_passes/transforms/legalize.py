@@ -1,8 +1,9 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from prism_passes import limits
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.operators import Operator
@@ -60,7 +61,7 @@ class Legalizer:
                 findings.append(finding)
                 if finding.is_folded:
                     needless.add(node)
-        return findings[::-1]
+        return _within_limit(findings[::-1])
 
     def apply(self, findings: Sequence[Finding]) -> None:
         knowledge = self._knowledge
@@ -139,6 +140,16 @@ class Legalizer:
 
     def _in_opset(self, operator: Operator) -> Operator:
         return operator if operator.domain else operators.operator(operator.kind, "", self._opset)
+
+
+def _within_limit(findings: list[Finding]) -> list[Finding]:
+    """If the routes write too much in all, the longest is blocked."""
+    sizes = [finding.plan.size if finding.plan else 0 for finding in findings]
+    if sum(sizes) > limits.MOST_NODES:
+        longest = sizes.index(max(sizes))
+        blocker = f"the routes take {sum(sizes):,} nodes, past the limit of {limits.MOST_NODES:,}; split the model"
+        findings[longest] = replace(findings[longest], plan=None, blocker=blocker)
+    return findings
 
 
 def _same_inputs(first: Operator, second: Operator) -> bool:

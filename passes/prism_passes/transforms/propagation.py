@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from prism_passes import limits
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.program import Graph, Node, Program, Value
@@ -19,7 +20,6 @@ from prism_passes.rewrite.rule import traced_result_types
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.shape_inference import infer_shapes
 
-_LARGEST_KNOWN_VALUE = 2**16
 _SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
 
 
@@ -36,6 +36,7 @@ class Knowledge:
         self._program = program
         self.values: dict[Value, Array] = {}
         self._partly: dict[Value, _Partly] = {}
+        self._folded_bytes = 0
 
     def call(self, node: Node) -> Call:
         """The node's call, as if each operand with a known value were a constant."""
@@ -75,9 +76,12 @@ class Knowledge:
             self._refine(result, found)
         if node.is_a(*_SHAPE_INPUTS):
             self._refine(node.results[0], self._shaped_by_operand(node, inferred[0]))
+        if self._folded_bytes > limits.MOST_FOLDED_BYTES:
+            return
         arrays = [None if value is None else self._array(value) for value in node.inputs]
-        if (array := evaluation.evaluate(call, arrays, _LARGEST_KNOWN_VALUE)) is not None:
+        if (array := evaluation.evaluate(call, arrays, limits.LARGEST_FOLDED_VALUE)) is not None:
             self.values[node.results[0]] = array
+            self._folded_bytes += array.nbytes
         elif partly := self._evaluate_partly(node, call, arrays):
             if partly.is_known.all():
                 self.values[node.results[0]] = partly.values
@@ -144,7 +148,7 @@ class Knowledge:
             given = [*data, *arrays[count:]]
             operands = [*(Operand.of(TensorType.of_array(array), array) for array in data), *call.operands[count:]]
             other = Call(call.operator, call.serialized_attributes, tuple(operands), call.wanted)
-            return evaluation.evaluate(other, given, _LARGEST_KNOWN_VALUE)
+            return evaluation.evaluate(other, given, limits.LARGEST_FOLDED_VALUE)
 
         try:
             if (result := run([part.values for part in parts])) is None:

@@ -1,0 +1,31 @@
+"""The stated limits, each far above real models. docs/limits.md explains them."""
+
+DEEPEST_BRACKETS = 100
+"""In .mlir text. MLIR's parser recurses without a limit, and overflows a small stack at about twice this."""
+LONGEST_AFFINE_MAP = 400
+"""Characters. Its expressions nest without brackets."""
+LONGEST_ALIAS_EXPANSION = 2**26
+"""Characters that the uses of a text's aliases stand for, in all."""
+DEEPEST_SUBGRAPH = 31
+"""Protobuf reads nothing deeper."""
+DEEPEST_CALL = 64
+"""Local functions that call one another."""
+
+MOST_NODES = 1_000_000
+"""In a model as it is read, with each call of a local function written out, and as rules leave it."""
+
+LARGEST_CONSTANT_BYTES = 2**31
+"""What protobuf holds in one message."""
+MOST_SPLAT_BYTES = 2**26
+"""What a text's splats are written out to, in all. Further ones become ConstantOfShape."""
+
+LARGEST_FOLDED_VALUE = 2**16
+"""Elements. A larger value is left to be computed at run time."""
+LARGEST_FOLDED_IN_A_RULE = 4096
+"""Elements."""
+MOST_FOLDED_BYTES = 2**28
+"""What folding a model holds, in all."""
+
+MOST_UNROLLED_TURNS = 4096
+"""A longer recurrence becomes a Loop."""
+MOST_OPERATORS_OF_A_RULE = 250_000
