@@ -53,6 +53,12 @@ FAMILIES = {
         j = ReduceMax(x)  k = ReduceMin(i, last)  l = ReduceProd(x, last)  m = ArgMax<axis=1>(i)
         n = ArgMin<axis=-1, select_last_index=1, keepdims=0>(i)  o = CumSum(i, one)
         p = CumSum<exclusive=1, reverse=1>(x, one)  q = ReduceSum<noop_with_empty_axes=1>(x)""",
+    "scatters": """
+        s = Shape(x)  c = Unsqueeze(i, last)  rows = Expand(c, s)  u = Exp(x)  k = Slice(u, at0, at1, last)
+        a = ScatterElements<axis=1>(x, c, k)  b = ScatterElements<axis=1, reduction="add">(x, rows, u)
+        d = ScatterElements<axis=-2, reduction="mul">(x, c, k)  e = ScatterElements<axis=1, reduction="min">(i, i, i)
+        j = Gather(c, at0)  planes = Expand(j, s)  f = ScatterElements<axis=1, reduction="max">(x, planes, u)
+        g = Less(i, one)  h = Not(g)  l = ScatterElements<axis=1, reduction="add">(g, i, h)""",
     "products": """
         t = Transpose(z)  a = MatMul(x, t)  b = MatMul(t, x)  v = Gather(z, zero)  c = MatMul(x, v)  d = MatMul(v, t)
         u = Unsqueeze(x, at1)  e = MatMul(a, u)  f = Einsum<equation="abc,bc->ca">(x, z)

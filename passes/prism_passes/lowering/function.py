@@ -109,15 +109,18 @@ class Function:
         kinds = ['"parallel"' if loop < output.rank else '"reduction"' for loop in range(loop_count)]
         operands = [tensor for tensor, _ in reads]
         ins = f"ins({', '.join(t.name for t in operands)} : {', '.join(t.type for t in operands)})" if reads else ""
-        arguments = [self.code.argument(tensor.element) for tensor in (*operands, output)]
-        text, _ = self.code.region(lambda: [body(arguments[-1], *arguments[:-1]).to(output.element)], "linalg.yield")
+        block = self.block([*operands, output], lambda *xs: body(xs[-1], *xs[:-1]).to(output.element), "linalg")
         name = self.code.assign(
             f"linalg.generic {{indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(kinds)}]}} "
-            f"{ins} outs({output.name} : {output.type}) {{\n"
-            f"^bb0({', '.join(f'{argument.name}: {argument.type}' for argument in arguments)}):\n"
-            f"{text}\n}} -> {output.type}"
+            f"{ins} outs({output.name} : {output.type}) {block} -> {output.type}"
         )
         return Tensor(output.dtype, output.shape, name)
+
+    def block(self, operands: Sequence[Tensor], body: Callable[..., Scalar], dialect: str) -> str:
+        """The region of an operation that applies `body` to an element of each operand."""
+        arguments = [self.code.argument(tensor.element) for tensor in operands]
+        text, _ = self.code.region(lambda: [body(*arguments)], f"{dialect}.yield")
+        return f"{{\n^bb0({', '.join(f'{argument.name}: {argument.type}' for argument in arguments)}):\n{text}\n}}"
 
     def position(self, loop: int) -> Scalar:
         return self.code.value(f"linalg.index {loop} : index", INDEX)

@@ -25,6 +25,8 @@ class Tensor:
         self.dtype = dtype
         self.shape = tuple(map(dims.plain, shape))
         self.known = known
+        self.unexpanded: Tensor | None = None
+        """For the result of an Expand: its input, which broadcasts to it."""
         self._name = name
 
     @cached_property

@@ -67,6 +67,15 @@ def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) 
     return Tensor(x.dtype, shape, f.code.assign(text))
 
 
+def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
+    shape, moved = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved):
+        return reshape(f, x, shape)
+    if x.known is not None:
+        return f.known(x.known.transpose(order), x.dtype)
+    return f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+
+
 def broadcast_shape(f: Function, *shapes: Sequence[Dim]) -> list[Dim]:
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:

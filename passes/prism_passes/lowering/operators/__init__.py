@@ -1,5 +1,5 @@
 """Lowerings, by operator family. Importing the package registers them."""
 
-from prism_passes.lowering.operators import contraction, creation, elementwise, gather, layout, loss, reduction, slicing
+from prism_passes.rewrite.rule import import_every_module
 
-__all__ = ["contraction", "creation", "elementwise", "gather", "layout", "loss", "reduction", "slicing"]
+import_every_module(__name__, __path__)

@@ -12,10 +12,10 @@ from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axis
 
-_OUT_OF_RANGE = "an index is outside the tensor it looks into"
+_OUT_OF_RANGE = "an index is outside the tensor it points into"
 
 
-def _check(f: Function, indices: Tensor, size: Dim) -> None:
+def check_indices(f: Function, indices: Tensor, size: Dim) -> None:
     message = f"{_OUT_OF_RANGE}, which has {size} entries on that axis" if dims.is_static(size) else _OUT_OF_RANGE
     if indices.count == 0:
         return
@@ -29,6 +29,10 @@ def _check(f: Function, indices: Tensor, size: Dim) -> None:
     f.forbid(indices, lambda index: (index.to(INDEX) >= limit) | (index.to(INDEX) < -limit), message)
 
 
+def clamped(index: Scalar, size: Scalar) -> Scalar:
+    return (index < 0).select(index + size, index).minimum(size - 1).maximum(0)
+
+
 def _look_up(
     f: Function,
     data: Tensor,
@@ -38,12 +42,9 @@ def _look_up(
 ) -> Tensor:
     """Along the axes in `indices` the position comes from a tensor, and along each other axis from a loop."""
     for axis, (tensor, _) in indices.items():
-        _check(f, tensor, data.shape[axis])
+        check_indices(f, tensor, data.shape[axis])
     if data.count == 0:
         return f.empty(data.dtype, shape)
-
-    def clamped(index: Scalar, size: Scalar) -> Scalar:
-        return (index < 0).select(index + size, index).minimum(size - 1).maximum(0)
 
     def body(*values: Scalar) -> Scalar:
         given = {a: clamped(v.to(INDEX), f.host.scalar(data.shape[a])) for a, v in zip(indices, values, strict=True)}
@@ -56,7 +57,7 @@ def _look_up(
 def gather(f: Function, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = checked_axis(axis, data.rank)
     if data.known is not None and indices.constant is not None:
-        _check(f, indices, data.shape[axis])
+        check_indices(f, indices, data.shape[axis])
         return f.known(np.asarray(np.take(data.known, indices.constant, axis), data.known.dtype), data.dtype)
     shape = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
     read = indices, range(axis, axis + indices.rank)
@@ -66,14 +67,17 @@ def gather(f: Function, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 @lowers("GatherElements")
 def gather_elements(f: Function, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     axis = checked_axis(axis, data.rank)
-    if indices.rank != data.rank:
-        raise Refusal("its data and indices differ in rank")
+    require_within(f, indices, data, axis)
+    return _look_up(f, data, indices.shape, {axis: (indices, range(indices.rank))}, lambda other: other)
+
+
+def require_within(f: Function, indices: Tensor, data: Tensor, axis: int) -> None:
+    f.host.require(int(indices.rank == data.rank), "its data and indices differ in rank")
     for other in range(data.rank):
         if other != axis:
             f.host.require(
                 dims.at_most(indices.shape[other], data.shape[other]), "its indices are larger than its data"
             )
-    return _look_up(f, data, indices.shape, {axis: (indices, range(indices.rank))}, lambda other: other)
 
 
 @lowers("GatherND")

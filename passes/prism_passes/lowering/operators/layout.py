@@ -87,10 +87,7 @@ def transpose(f: Function, x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
     order = list(range(x.rank))[::-1] if perm is None else checked_axes(perm, x.rank)
     if len(order) != x.rank:
         raise Refusal(f"perm has {len(order)} entries for a tensor of rank {x.rank}")
-    if x.known is not None:
-        return f.known(x.known.transpose(order), x.dtype)
-    loops = [order.index(axis) for axis in range(x.rank)]
-    return f.compute(x.dtype, [x.shape[axis] for axis in order], lambda value: value, [(x, loops)])
+    return views.transpose(f, x, order)
 
 
 @lowers("Expand")
@@ -98,7 +95,9 @@ def expand(f: Function, x: Tensor, shape: Tensor) -> Tensor:
     full = views.broadcast_shape(f, x.shape, [f.host.as_size(size) for size in f.integers(shape, "the shape")])
     if x.known is not None and all(map(dims.is_static, full)) and dims.product(full) <= LARGEST_INLINE_CONSTANT:
         return f.known(np.broadcast_to(x.known, full), x.dtype)
-    return views.elementwise(f, x.dtype, lambda value: value, x, shape=full)
+    expanded = views.elementwise(f, x.dtype, lambda value: value, x, shape=full)
+    expanded.unexpanded = x.unexpanded or x
+    return expanded
 
 
 @lowers("Tile")

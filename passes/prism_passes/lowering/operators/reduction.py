@@ -112,12 +112,11 @@ def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reve
 
     terms = f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype))
     sums, carry = f.empty(terms.dtype, shape), f.full(terms.dtype, shape[::2], 0)
-    so_far, term = f.code.argument(terms.element), f.code.argument(terms.element)
-    body, _ = f.code.region(lambda: [so_far + term], "iree_linalg_ext.yield")
+    block = f.block([terms, terms], operator.add, "iree_linalg_ext")
     name = f.code.fresh()
     f.code.lines.append(
         f"{name}, {f.code.fresh()} = iree_linalg_ext.scan dimension(1) inclusive({str(not exclusive).lower()}) "
-        f"ins({terms.name} : {terms.type}) outs({sums.name}, {carry.name} : {sums.type}, {carry.type}) {{\n"
-        f"^bb0({so_far.name}: {so_far.type}, {term.name}: {term.type}):\n{body}\n}} -> {sums.type}, {carry.type}"
+        f"ins({terms.name} : {terms.type}) outs({sums.name}, {carry.name} : {sums.type}, {carry.type}) "
+        f"{block} -> {sums.type}, {carry.type}"
     )
     return views.reshape(f, in_order(f.cast(Tensor(terms.dtype, shape, name), x.dtype)), x.shape)
