@@ -27,6 +27,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "backend": ("test", [PYTEST]),
     "slow": ("test", [[*PYTEST, "-m", "slow"]]),
     "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
+    "core": ("test", [["python", "test/backend/core_coverage.py"]]),
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from core_coverage import maths_cases, verdict
+from core_coverage import CORE, maths_cases, verdict
 from support import operators_in
 
 SAMPLED = 120
@@ -19,6 +19,11 @@ def assert_coverage(names):
         assert outcome == "right" or any(kind in reason for kind in operators_in(case.model)), f"{name}: {reason}"
         reached += outcome == "right"
     assert reached >= 0.9 * len(names)
+
+
+def test_the_core_is_small():
+    assert "Constant" in CORE
+    assert len(CORE) <= 50
 
 
 def test_a_sample():
