@@ -4,11 +4,12 @@ import warnings
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pytest
 
 import onnx_prism
 from samples import Sample, ints, normal, samples_of
-from support import assert_close, operators_in, run_onnxruntime
+from support import assert_close, operators_in, parse, run_onnxruntime
 from test_every_rule import as_exported, disagreement, opinions, run_anywhere
 
 KINDS = [
@@ -92,3 +93,23 @@ def test_one_gradient_graph_serves_every_remainder_of_a_stride(size):
     attributes = {"strides": [3, 2], "pads": [0, 1, 1, 0], "group": 2}
     sample = Sample("Conv", [normal(random, 2, 2, size, size), normal(random, 4, 1, 2, 3)], attributes, constants=(1,))
     assert set(onnx_prism.check_grad(replace(sample, is_dynamic=True).model(), sample.feeds())) == {"x0", "x1"}
+
+
+@pytest.mark.parametrize("is_inferred", [False, True])
+def test_ceil_mode_drops_a_window_in_the_padding_whatever_onnx_infers(is_inferred):
+    model = parse(
+        """g (float[1,2,5,5] x) => (float[?,?] y) {
+            pooled = MaxPool<kernel_shape=[2,2], strides=[2,2], pads=[1,1,1,1], ceil_mode=1>(x)
+            again = AveragePool<kernel_shape=[1,1], strides=[3,3], ceil_mode=1>(pooled)
+            mean = GlobalAveragePool(pooled)
+            scaled = Mul(again, mean)
+            y = Flatten(scaled)
+        }""",
+        opset=17,
+    )
+    feeds = {"x": normal(np.random.default_rng(0), 1, 2, 5, 5)}
+    (expected,) = run_onnxruntime(model, feeds)
+    model = onnx.shape_inference.infer_shapes(model) if is_inferred else model
+    assert_close(run_onnxruntime(onnx_prism.decompose(model, target="core"), feeds)[0], expected, rtol=1e-5)
+    _, gradient = run_onnxruntime(onnx_prism.grad(model, wrt="x"), feeds | {"y_grad": np.ones_like(expected)})
+    assert_close(np.sum(gradient * feeds["x"]), 2 * expected.sum(), rtol=1e-4)  # y is homogeneous of degree 2

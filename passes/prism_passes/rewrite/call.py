@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper, shape_inference
 
-from prism_passes.dialect import operators, types
+from prism_passes.dialect import ceil_mode, operators, types
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Node, Value
 from prism_passes.dialect.types import Array, TensorType
@@ -118,6 +118,8 @@ class Call:
             real = Operand(TensorType(signal.type.dtype, (*shape, 1)))  # PyTorch leaves out the axis of the parts
             return replace(self, operands=(real, *self.operands[1:]))._infer()
         proto = self.node_proto()
+        if ceil_mode.is_miscounted(operator):
+            ceil_mode.spell_as_padding(proto)
         named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
         try:
             inferred = shape_inference.infer_node_outputs(

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_inference
 
-from prism_passes.dialect import protos, types
+from prism_passes.dialect import ceil_mode, protos, types
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
-from prism_passes.errors import ModelError, first_line
+from prism_passes.errors import ModelError, Refusal, first_line
+from prism_passes.rewrite.call import Call
 
 _FAILURE = re.compile(r"node name: n(\d+)\): (?:\[\w+\] )?((?:(?!node name: ).)*)$", re.MULTILINE)
 
@@ -23,6 +24,8 @@ def infer_shapes(program: Program, *, strict: bool = False) -> None:
 def infer_function(function: Function, *, strict: bool = False) -> None:
     """With `strict`, a node whose shapes cannot be right is an error; otherwise its types stay as they are."""
     program = function.program
+    for node in filter(_is_declared_too_large, function.body.walk()):
+        _forget_sizes_after(node)
     writer = _SkeletonWriter(program)
     skeleton = writer.model(function)
     try:
@@ -37,6 +40,28 @@ def infer_function(function: Function, *, strict: bool = False) -> None:
     for info in _value_infos(inferred.graph):
         if info.name in writer.values and (spelling := types.spell(info.type)) != types.UNKNOWN:
             program.set_type(writer.values[info.name], spelling)
+
+
+def _is_declared_too_large(node: Node) -> bool:
+    """Exporters copy what onnx's inference says of a pool into the model."""
+    if not ceil_mode.is_miscounted(node.operator) or not node.attribute("ceil_mode"):
+        return False
+    try:
+        found, declared = Call.of_node(node).result_types()[0], node.program.tensor_type(node.results[0])
+    except Refusal:
+        return False
+    sizes = zip(found.shape or (), declared.shape or (), strict=False) if found and declared else ()
+    return any(size is not None and told == size + 1 for size, told in sizes)
+
+
+def _forget_sizes_after(pool: Node) -> None:
+    program, pending, seen = pool.program, list(pool.results), set()
+    while pending:
+        if (value := pending.pop()) not in seen:
+            seen.add(value)
+            if (old := program.tensor_type(value)) and old.rank:
+                program.set_type(value, str(types.TensorType(old.dtype, (None,) * old.rank)))
+            pending += [result for user in program.users(value) for result in user.results]
 
 
 def size_names(function: Function) -> dict[Value, tuple[str, ...]]:
@@ -98,6 +123,8 @@ class _SkeletonWriter(protos.ProtoWriter):
 
     def node(self, node: Node) -> NodeProto:
         proto = super().node(node)
+        if ceil_mode.is_miscounted(node.operator):
+            ceil_mode.spell_as_padding(proto)
         proto.name = f"n{len(self._nodes)}"
         self._nodes.append(node)
         return proto
