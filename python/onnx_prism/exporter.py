@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
-from prism_passes.dialect import operators, protos, types
+from prism_passes.dialect import ceil_mode, operators, protos, types
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.errors import ModelError
 
@@ -60,7 +60,9 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
     program = main.program
     arguments = {program.names[argument]: argument for argument in main.body.arguments}
     declared = {info.name: types.spell(info.type) for info in graph.input}
-    if any(
+    # While such a pool remains, a runtime's own inference insists on the wrong sizes.
+    corrects = program.has_corrected_sizes and not any(ceil_mode.is_miscounted(x.operator) for x in program.walk())
+    if corrects or any(
         declared.get(name, spelling) != spelling for name, x in arguments.items() for spelling in [program.spelling(x)]
     ):
         values = {name: value for value, name in program.names.items()} | arguments

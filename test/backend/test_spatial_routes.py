@@ -111,5 +111,7 @@ def test_ceil_mode_drops_a_window_in_the_padding_whatever_onnx_infers(is_inferre
     (expected,) = run_onnxruntime(model, feeds)
     model = onnx.shape_inference.infer_shapes(model) if is_inferred else model
     assert_close(run_onnxruntime(onnx_prism.decompose(model, target="core"), feeds)[0], expected, rtol=1e-5)
-    _, gradient = run_onnxruntime(onnx_prism.grad(model, wrt="x"), feeds | {"y_grad": np.ones_like(expected)})
+    with pytest.warns(UserWarning, match="needs opset 22"):
+        differentiated = onnx_prism.grad(model, wrt="x")
+    _, gradient = run_onnxruntime(differentiated, feeds | {"y_grad": np.ones_like(expected)})
     assert_close(np.sum(gradient * feeds["x"]), 2 * expected.sum(), rtol=1e-4)  # y is homogeneous of degree 2

@@ -3,12 +3,14 @@
 from onnx import NodeProto, helper
 
 from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node
 
+CORRECTED_IN = 22
 _POOLS = ("AveragePool", "LpPool", "MaxPool")
 
 
 def is_miscounted(operator: Operator) -> bool:
-    return operator.kind in _POOLS and not operator.domain and operator.opset < 22
+    return operator.kind in _POOLS and not operator.domain and operator.opset < CORRECTED_IN
 
 
 def spell_as_padding(pool: NodeProto) -> None:
@@ -26,4 +28,22 @@ def spell_as_padding(pool: NodeProto) -> None:
     del pool.attribute[:]
     pool.attribute.extend(
         helper.make_attribute(*item) for item in (given | {"pads": pads[:rank] + after}).items() if item[1] != []
+    )
+
+
+def drops_a_window(pool: Node) -> bool:
+    """Whether the static sizes of a pool in ceil_mode leave the end of a padded axis outside every window."""
+    x, y = (pool.program.tensor_type(value) for value in (pool.operands[0], pool.results[0]))
+    given = {name: helper.get_attribute_value(attribute) for name, attribute in pool.attributes.items()}
+    if not (x and x.shape and y and y.shape):
+        return False
+    rank = len(x.shape) - 2
+    strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = given.get("pads") or [0] * 2 * rank
+    axes = zip(
+        x.shape[2:], y.shape[2:], given.get("kernel_shape", ()), strides, dilations, pads, pads[rank:], strict=False
+    )
+    return any(
+        size and count and (count - 1) * stride + (taps - 1) * dilation + 1 < before + size + after
+        for size, count, taps, stride, dilation, before, after in axes
     )

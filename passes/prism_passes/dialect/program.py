@@ -82,6 +82,8 @@ class Program:
         self.weights: list[Weight] = []
         self.names: dict[Value, str] = {}
         self.frozen_inputs: list[str] = []
+        self.has_corrected_sizes = False
+        """Whether the model declared sizes that no runtime computes; see ceil_mode.py."""
         self.is_retargeted = False
         """Whether the opset was chosen, so that the IR version and the imports should follow it."""
         self.warnings: list[Diagnostic] = []

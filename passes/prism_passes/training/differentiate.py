@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import prism_passes.training.standard_losses  # noqa: F401  (registers them)
+from prism_passes.dialect import ceil_mode
 from prism_passes.dialect.program import Program, Value
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place
@@ -20,6 +21,7 @@ from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.shape_inference import infer_shapes
 
 GRAD = "_grad"
 
@@ -59,6 +61,8 @@ class Outcome:
 def differentiate(read: Callable[[], Program], request: Request, stored: Stored) -> Outcome:
     """The model keeps its opset, unless that lacks what its gradient needs."""
     program = read()
+    if _has_miscounted_pool(program):  # a runtime's own inference would reject the sizes in the gradient
+        return _differentiate(program, request, stored, ceil_mode.CORRECTED_IN)
     is_old = program.opsets.get("", 1) < decomposition.ROOMY_OPSET
     try:
         return _differentiate(program, request, stored, None)
@@ -66,6 +70,13 @@ def differentiate(read: Callable[[], Program], request: Request, stored: Stored)
         if not is_old:
             raise
     return _differentiate(read(), request, stored, decomposition.ROOMY_OPSET)
+
+
+def _has_miscounted_pool(program: Program) -> bool:
+    pools = [node for node in program.walk() if ceil_mode.is_miscounted(node.operator) and node.attribute("ceil_mode")]
+    if pools:
+        infer_shapes(program)
+    return any(map(ceil_mode.drops_a_window, pools))
 
 
 def _differentiate(program: Program, request: Request, stored: Stored, opset: int | None) -> Outcome:

@@ -56,6 +56,7 @@ def _is_declared_too_large(node: Node) -> bool:
 
 def _forget_sizes_after(pool: Node) -> None:
     program, pending, seen = pool.program, list(pool.results), set()
+    program.has_corrected_sizes = True
     while pending:
         if (value := pending.pop()) not in seen:
             seen.add(value)
