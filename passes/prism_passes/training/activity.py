@@ -84,6 +84,8 @@ class _Differentiable:
     def objection(self, call: Call) -> str | None:
         if _has_rule(call) or call.operator.kind in (*_READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS):
             return None
+        if call.operator.kind == "Loop":  # its body may read what varies, whatever its operands
+            return "has no gradient rule"
         may_vary = any(x and x.type.dtype in types.FLOATS and not x.is_constant for x in call.operands)
         is_float = not call.operator.schema or any(x and x.dtype in types.FLOATS for x in call.result_types())
         return "has no gradient rule" if may_vary and (is_float or call.operator.kind in _ENCODING) else None
