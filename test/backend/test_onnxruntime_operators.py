@@ -1,6 +1,7 @@
 """onnxruntime's private inference operators: their schemas, and the graphs that its optimisers write."""
 
 import inspect
+import warnings
 from typing import get_args
 
 import numpy as np
@@ -12,7 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 import onnx_prism
 from prism_passes.dialect.attributes import python_value
 from prism_passes.rewrite.rule import all_rules
-from support import MODELS, assert_same_outputs, operators_in, run_onnxruntime
+from samples import normal
+from samples.quantization import codes, scales
+from support import MODELS, assert_same_outputs, operators_in, parse, run_onnxruntime
 
 RULES = [rule for rule in all_rules() if ".onnxruntime_" in rule.binding.function.__module__]
 
@@ -46,3 +49,41 @@ def test_optimised_model_becomes_standard(name, tmp_path):
     assert all(onnx.defs.has(node.op_type, node.domain) for node in decomposed.graph.node)
     feeds = {info.name: np.load(MODELS / f"{name}.npz")[info.name] for info in session.get_inputs()}
     assert_same_outputs(run_onnxruntime(decomposed, feeds), session.run(None, feeds), rtol=1e-4, atol=1e-5)
+
+
+DECODER = """
+m (int64[B,S] ids, int64[B,T] mask, float[B,1,P,16] past_key, float[B,1,P,16] past_value,
+   uint8[9,16] table, float[9,2] table_scales, uint8[64,2,8] qkv, float[64,2] qkv_scales,
+   float[32] gamma, float[20,8] cos, float[20,8] sin)
+=> (float[B,S,32] y, float[B,1,T,16] key, float[B,1,T,16] value) {
+    one = Constant <value = int64[1] {1}> ()
+    counts = ReduceSum (mask, one)
+    last = Sub (counts, one)
+    seqlens = Cast <to = 6> (last)
+    length = Shape <start = 1> (mask)
+    total = Cast <to = 6> (length)
+    x = com.microsoft.GatherBlockQuantized <block_size = 16> (table, ids, table_scales)
+    normed = SimplifiedLayerNormalization (x, gamma)
+    packed = com.microsoft.MatMulNBits <K = 32, N = 64, block_size = 16, bits = 4> (normed, qkv, qkv_scales)
+    attended, key, value = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 1, do_rotary = 1> (
+        packed, , , past_key, past_value, seqlens, total, cos, sin)
+    y = com.microsoft.SkipSimplifiedLayerNormalization (attended, x, gamma)
+}"""
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "core", "opset": 11}], ids=str)
+def test_decoder_reads_a_prompt_and_generates(options):
+    """Laid out as onnxruntime's builder of language models does, with no declared types between the operators."""
+    model, random = parse(DECODER), np.random.default_rng(0)
+    with warnings.catch_warnings(action="ignore"):  # at opset 11, that no dimension is empty
+        decomposed = onnx_prism.decompose(model, **options)
+    assert all(onnx.defs.has(node.op_type, node.domain) for node in decomposed.graph.node)
+    feeds = {"table": codes(random, 9, 16), "table_scales": scales(random, 9, 2), "gamma": normal(random, 32)}
+    feeds |= {"qkv": codes(random, 64, 2, 8), "qkv_scales": scales(random, 64, 2)}
+    feeds |= {"cos": normal(random, 20, 8), "sin": normal(random, 20, 8)}
+    cache = [np.zeros((2, 1, 0, 16), "f4")] * 2
+    for tokens in 4, 1, 1:
+        mask = np.ones((2, cache[0].shape[2] + tokens), "i8")
+        feeds |= {"ids": random.integers(0, 9, (2, tokens)), "mask": mask, "past_key": cache[0], "past_value": cache[1]}
+        _, *cache = expected = run_onnxruntime(model, feeds)
+        assert_same_outputs(run_onnxruntime(decomposed, feeds), expected, rtol=1e-4, atol=1e-5)

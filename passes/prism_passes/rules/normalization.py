@@ -79,7 +79,9 @@ def groups_as_instances(
     groups = _reshaped_samples(_at_least(x, stash_type), [num_groups, math.prod(x.shape[1:]) // num_groups])
     is_per_group = opset < 21  # scale and bias have been per channel since
     affine = (scale, bias) if is_per_group else (constant([1] * num_groups), constant([0] * num_groups))
-    normalized = op.InstanceNormalization(groups, *(each.cast(groups.dtype) for each in affine), epsilon=epsilon)
+    # onnxruntime has no InstanceNormalization in float64.
+    normalize = standardized_channels if groups.dtype == types.FLOAT64 else op.InstanceNormalization
+    normalized = normalize(groups, *(each.cast(groups.dtype) for each in affine), epsilon=epsilon)
     result = _reshaped_samples(normalized, x.shape[1:]).cast(x.dtype)
     return result if is_per_group else result * _per_channel(scale, x) + _per_channel(bias, x)
 

@@ -185,7 +185,7 @@ def bits_of_groups_as_words(
     x: Tensor, *, axis: int, bits: int | None, radix: int | None, group_size: int | None, output_type: int
 ) -> Tensor:
     radix, group_size, width = _layout(bits, radix, group_size)
-    groups = _joined(x.move(axis, -1).cast(INT64), radix, group_size)
+    groups = _joined(x.cast(INT64).move(axis, -1), radix, group_size)
     return _joined(_split(groups, 2, width), 2, 8 * dtype_of(output_type).itemsize).move(-1, axis)
 
 
@@ -194,5 +194,5 @@ def bits_of_words_as_groups(
     x: Tensor, count: Tensor, *, axis: int, bits: int | None, radix: int | None, group_size: int | None
 ) -> Tensor:
     radix, group_size, width = _layout(bits, radix, group_size)
-    groups = _joined(_split(x.move(axis, -1).cast(INT64), 2, 8 * x.dtype.itemsize), 2, width)
+    groups = _joined(_split(x.cast(INT64).move(axis, -1), 2, 8 * x.dtype.itemsize), 2, width)
     return _split(groups, radix, group_size).slice(x.rank - 1, 0, count).move(-1, axis)

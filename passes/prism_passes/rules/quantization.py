@@ -10,7 +10,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import FLOAT32, FLOAT64, INT32, DType
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, constant, op
-from prism_passes.rules.idioms import along, product, require, scalar
+from prism_passes.rules.idioms import along, only_if, product, require, scalar
 
 _UINT8 = np.dtype(np.uint8)
 _EXACT_IN_FLOAT32 = 2**24
@@ -52,6 +52,20 @@ def centered_and_scaled(
     return centered(x, zero_point, axis, FLOAT32, block_size) * spread(scale.cast(FLOAT32), x, axis, block_size)
 
 
+def _in_steps(
+    x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block_size: int, precision: int, *, is_whole: bool
+) -> Tensor:
+    """The quotient is rounded to the scale's precision first, which decides ties."""
+    exact = types.dtype_of(precision) if precision else scale.dtype
+    exact = exact if exact in types.FLOATS else FLOAT64 if exact == INT32 else FLOAT32
+    dividend, divisor = (each.cast(exact).cast(types.widened(exact)) for each in (x, scale))
+    quotient = (dividend / spread(divisor, x, axis, block_size)).cast(exact).cast(dividend.dtype)
+    steps = op.Round(quotient) if is_whole else quotient
+    if zero_point is None or _is_zero(zero_point):
+        return steps
+    return steps + spread(zero_point.cast(steps.dtype), x, axis, block_size)
+
+
 @decomposition("QuantizeLinear", since=10)
 def rounded_and_saturated(
     x: Tensor,
@@ -64,19 +78,37 @@ def rounded_and_saturated(
     precision: int,
     saturate: int,
 ) -> Tensor:
-    """The quotient is rounded to the scale's precision first, which decides ties."""
-    exact = types.dtype_of(precision) if precision else scale.dtype
-    exact = exact if exact in types.FLOATS else FLOAT64 if exact == INT32 else FLOAT32
-    dividend, divisor = (each.cast(exact).cast(types.widened(exact)) for each in (x, scale))
-    quotient = (dividend / spread(divisor, x, axis, block_size)).cast(exact).cast(dividend.dtype)
     dtype = types.dtype_of(output_dtype) if output_dtype else _UINT8 if zero_point is None else zero_point.dtype
-    steps = op.Round(quotient) if _is_integer(dtype) else quotient
-    if zero_point is not None and not _is_zero(zero_point):
-        steps += spread(zero_point.cast(steps.dtype), x, axis, block_size)
+    steps = _in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=_is_integer(dtype))
     if not _is_integer(dtype):
         return op.Cast(steps, to=types.code_of(dtype), saturate=saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return op.Clip(steps, limits.min, limits.max).cast(dtype)
+
+
+@decomposition("QuantizeLinear", since=10)
+def shifted_before_saturation(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None,
+    *,
+    axis: int,
+    block_size: int,
+    output_dtype: int,
+    precision: int,
+    saturate: int,
+) -> Tensor:
+    """For targets on which only a QuantizeLinear with the zero point 0 writes int8."""
+    only_if(zero_point is not None and zero_point.dtype == np.int8 and not _is_zero(zero_point), "it is symmetric")
+    steps = _in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=True)
+    return op.QuantizeLinear(steps.cast(FLOAT32), constant(1, FLOAT32), constant(0, np.int8))
+
+
+@decomposition("Cast")
+def dequantized_with_scale_one(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    """For targets on which DequantizeLinear is the only reader of int8."""
+    only_if(x.dtype == np.int8 and types.dtype_of(to) in (*types.FLOATS, INT32), "it does not widen int8")
+    return op.DequantizeLinear(x, constant(1, FLOAT32))
 
 
 @decomposition("DynamicQuantizeLinear", since=11)

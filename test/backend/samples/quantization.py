@@ -1,4 +1,5 @@
 import numpy as np
+from onnx import TensorProto
 
 from samples import Sample, normal, sampler
 
@@ -27,6 +28,12 @@ def granularities(kind, random):
     yield Sample(kind, [codes(random, 2, 3, 4), scales(random, 2), codes(random, 2)], {"axis": 0}, opset=13)
     yield Sample(kind, [codes(random, 3, dtype="i4"), scales(random, 1)], opset=10)
     yield Sample(kind, [codes(random, 2, 5), scales(random, 2, 3), codes(random, 2, 3)], {"axis": -1, "block_size": 2})
+
+
+@sampler("Cast")
+def from_int8(kind, random):
+    for to in TensorProto.FLOAT16, TensorProto.INT32:
+        yield Sample(kind, [codes(random, 2, 3, dtype="i1")], {"to": to})
 
 
 @sampler("DynamicQuantizeLinear")
