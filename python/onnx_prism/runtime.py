@@ -20,6 +20,7 @@ from prism_passes.module_format import Port, Signature
 
 _ALIGNMENT = 64
 _LARGEST_COPIED_OUTPUT = 2**20
+_MOST_POOLED_SHAPES = 2
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
 _RECOMPILE = "compile the model again with `onnx-prism compile`"
 
@@ -40,7 +41,8 @@ class Compiled:
         self._file = file
         self._contents = _aligned(np.frombuffer(contents, np.uint8))
         self._lock = threading.Lock()
-        self._device = iree.get_device("local-task")
+        self._device = iree.get_driver("local-task").create_default_device(allocators=["caching"])
+        self._pooled_shapes: set[object] = set()
         instance = iree.VmInstance()
         try:
             module = iree.VmModule.wrap_buffer(instance, self._contents)
@@ -80,6 +82,7 @@ class Compiled:
             arguments.push_ref(self._borrow(array))
         try:
             with self._lock:
+                self._bound_the_pool(arrays)
                 self._context.invoke(self._function, arguments, results)
         except (RuntimeError, ValueError, IndexError, MemoryError) as error:
             check = _FAILED_CHECK.search(str(error))
@@ -87,8 +90,16 @@ class Compiled:
         outputs: list[Array] = []
         for index, port in enumerate(self._signature.outputs):
             view = results.get_as_object(index, iree.HalBufferView)
-            outputs.append(_to_array(view, types.dtype_of(port.element_type), [*arrays, *outputs]))
+            outputs.append(_to_array(self._device, view, types.dtype_of(port.element_type), [*arrays, *outputs]))
         return outputs
+
+    def _bound_the_pool(self, arrays: Sequence[Array]) -> None:
+        """The allocator keeps each block that is dropped, for a later call with the same sizes."""
+        shapes = tuple(array.shape for array in arrays)
+        if shapes not in self._pooled_shapes and len(self._pooled_shapes) == _MOST_POOLED_SHAPES:
+            self._device.allocator.trim()
+            self._pooled_shapes.clear()
+        self._pooled_shapes.add(shapes)
 
     def _feeds_among(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Without the arrays that are not meant as inputs, such as recorded results."""
@@ -127,12 +138,16 @@ class Compiled:
 
     def _borrow(self, array: Array) -> Any:
         """The array as an IREE buffer, without a copy. IREE asks for writable memory, but never writes to an input."""
-        memory = (ctypes.c_char * max(array.nbytes, 1)).from_address(array.ctypes.data)
-        memory.owner = array  # type: ignore[attr-defined]
         buffer = self._device.allocator.import_host_allocation(
-            memory, iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT
+            _memory_of(array, owner=array), iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT
         )
         return iree.HalBufferView(buffer, array.shape, _element_type(array.dtype)).ref
+
+
+def _memory_of(array: Array, *, owner: object) -> Any:
+    memory = (ctypes.c_char * max(array.nbytes, 1)).from_address(array.ctypes.data)
+    memory.owner = owner  # type: ignore[attr-defined]
+    return memory
 
 
 def _element_type(dtype: DType) -> Any:
@@ -155,10 +170,12 @@ def _aligned(array: Array, dtype: DType | None = None) -> Array:
     return copy
 
 
-def _to_array(view: Any, dtype: DType, others: Sequence[Array]) -> Array:
+def _to_array(device: Any, view: Any, dtype: DType, others: Sequence[Array]) -> Array:
     if 0 in view.shape:
         return np.empty(view.shape, dtype)
-    array: Array = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}")).view(dtype)
+    mapped = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}"))
+    # A tuple drops its items last first, so the block goes back to an allocator that still exists.
+    array: Array = np.ndarray(view.shape, dtype, _memory_of(mapped, owner=(device, mapped)))
     # IREE returns one buffer for equal outputs, and for an input that is passed through.
     is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, given) for given in others)
     return array if is_own else array.copy()
