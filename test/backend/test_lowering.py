@@ -96,6 +96,17 @@ def test_every_lowering_is_in_a_family():
     assert set(lowered_kinds()) - covered == {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 
 
+def test_a_scatter_leaves_its_input_alone():
+    model = parse("g (float[N] x, int64[K] i, float[K] u) => (y) { y = ScatterElements(x, i, u) }")
+    storage = np.zeros(32, "f4")
+    x = storage[-storage.ctypes.data % 64 // 4 :][:3]  # aligned, so that it is not copied
+    assert compiled(model).run({"x": x, "i": np.array([1]), "u": np.ones(1, "f4")})[0].tolist() == [0, 1, 0]
+    assert not x.any()
+    for stray in 3, -4, 2**40:
+        with pytest.raises(onnx_prism.Error, match="ScatterElements.*outside"):
+            compiled(model).run({"x": x, "i": np.array([stray]), "u": np.ones(1, "f4")})
+
+
 def test_a_graph_that_irees_optimiser_fails_on_still_compiles(monkeypatch):
     monkeypatch.setattr(iree_compiler, "_FAST", ["--a-flag-that-fails"])
     module = onnx_prism.compile(parse("g (float[2] x) => (y) { y = Neg(x) }"))
@@ -229,7 +240,7 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[n] y = Det(x)", "'n'.*no lowering and no rule"),
+        ("[n] y = RandomUniformLike(x)", "'n'.*no lowering and no rule"),
         ("[n] y = ReduceSum(x, axes)", "'n'.*axes must be constant"),
         ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
         ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis 2"),

@@ -148,6 +148,13 @@ class Function:
 
     # Operands of other operations.
 
+    def with_shape(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        """A value whose dynamic sizes IREE cannot trace, and has to be told."""
+        x = Tensor(dtype, shape, name)
+        if dims.is_static(x.count) and x.count != 0:
+            return x
+        return Tensor(dtype, shape, self.code.assign(f"flow.tensor.tie_shape {name} : {self.shaped_type(x)}"))
+
     def dynamic_sizes(self, shape: Sequence[Dim]) -> str:
         return ", ".join(self.host.scalar(size).name for size in shape if not dims.is_static(size))
 

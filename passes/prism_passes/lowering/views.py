@@ -23,9 +23,8 @@ def reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return f.empty(x.dtype, shape)
     result = Tensor(x.dtype, shape, "")
     if not dims.same(x.count, result.count):
-        text = f"flow.tensor.reshape {x.name} : {f.shaped_type(x)} -> {f.shaped_type(result)}"
-        return Tensor(x.dtype, shape, f.code.assign(text))
-    # Unlike the operation above, collapse_shape and expand_shape let IREE fuse across them.
+        return opaque_reshape(f, x, shape)
+    # collapse_shape and expand_shape let IREE fuse across them.
     source_groups, result_groups = _common_groups(x.shape, shape)
     middle = spell_tensor(x.element, [dims.product(x.shape[axis] for axis in group) for group in source_groups])
     name = x.name
@@ -64,6 +63,15 @@ def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) 
         return f.empty(x.dtype, shape)
     where = f"{f.mixed(starts)} {f.mixed(shape)} {[1] * x.rank}"
     text = f"tensor.extract_slice {x.name}{where} : {x.type} to {spell_tensor(x.element, shape)}"
+    return Tensor(x.dtype, shape, f.code.assign(text))
+
+
+def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """A reshape that IREE fuses nothing across, if the rank changes.
+
+    `util.optimization_barrier` will not do for that: it hides from IREE that a tensor updated in place is still in use.
+    """
+    text = f"flow.tensor.reshape {x.name} : {f.shaped_type(x)} -> {f.shaped_type(Tensor(x.dtype, shape, ''))}"
     return Tensor(x.dtype, shape, f.code.assign(text))
 
 

@@ -1,15 +1,16 @@
 """Scatters. Updates are applied in order, so indices may repeat; they are clamped and reported as in a look-up."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prism_passes.codegen.scalars import INDEX, Scalar
+from prism_passes.codegen.scalars import I32, INDEX, Scalar
 from prism_passes.dialect import types
-from prism_passes.dialect.types import BOOL, INT64
+from prism_passes.dialect.types import BOOL, INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.operators.gather import check_indices, clamped, require_within
 from prism_passes.lowering.registry import lowers
@@ -24,23 +25,34 @@ _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 }
 
 
-def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, reduction: str = "none") -> Tensor:
-    """Combine each of `rows` with the row of `table` at its place. Nothing checks the places."""
+def _own_copy(f: Function, x: Tensor) -> Tensor:
+    """IREE scatters in place even into the caller's array, and removes any copy that it recognises as one."""
+    hidden = f.code.value(f"util.optimization_barrier {f.code.constant(1, I32).name} : i32", I32)
+    return f.compute(x.dtype, x.shape, lambda value: hidden.equals(1).select(value, 0), [(x, range(x.rank))])
+
+
+def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, width: Dim, reduction: str) -> Tensor:
+    """Read `table` and `rows` as rows of this width, and combine each with the one at its place, which is unchecked."""
     if 0 in (table.count, rows.count):
         return table
-    dtype = table.dtype
-    if dtype == BOOL:
+    if table.dtype == BOOL:
         wide, reduction = np.dtype(np.uint8), "max" if reduction == "add" else reduction
     else:
-        wide = dtype if reduction == "none" else types.widened(dtype)
-    table, rows = f.cast(table, wide), f.cast(rows, wide)
-    block = f.block([rows, table], _COMBINE[reduction], "iree_linalg_ext")
+        wide = table.dtype if reduction == "none" else types.widened(table.dtype)
+
+    def matrix(x: Tensor, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        """What IREE fuses into a scatter goes on the stack, however large."""
+        return views.opaque_reshape(f, views.reshape(f, f.cast(x, dtype), [x.count]), shape)
+
+    old = matrix(_own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
+    new, at = matrix(rows, wide, [places.count, width]), matrix(places, INT64, [places.count, 1])
     name = f.code.assign(
         f"iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
-        f"ins({rows.name}, {places.name} : {rows.type}, {places.type}) outs({table.name} : {table.type}) "
-        f"{block} -> {table.type}"
+        f"ins({new.name}, {at.name} : {new.type}, {at.type}) outs({old.name} : {old.type}) "
+        f"{f.block([new, old], _COMBINE[reduction], 'iree_linalg_ext')} -> {old.type}"
     )
-    return f.cast(Tensor(wide, table.shape, name), dtype)
+    flat = views.opaque_reshape(f, Tensor(wide, old.shape, name), [table.count])
+    return f.cast(views.reshape(f, flat, table.shape), table.dtype)
 
 
 @lowers("ScatterElements")
@@ -77,9 +89,6 @@ def scatter_elements(
 
     source = views.reshape(f, source, [source.shape[a] for a in outer])
     places = f.compute(INT64, sizes, place, [views.broadcast_read(f, source, sizes, range(len(outer)))])
-    width = [dims.product(data.shape[a] for a in inner)] if inner else []
-    table = views.reshape(f, views.transpose(f, data, order), [dims.product(data.shape[a] for a in outer), *width])
-    rows = views.reshape(f, views.transpose(f, updates, order), [places.count, *width])
-    table = scatter_rows(f, table, views.reshape(f, places, [places.count]), rows, reduction)
-    moved = views.reshape(f, table, [data.shape[a] for a in order])
+    table, rows = views.transpose(f, data, order), views.transpose(f, updates, order)
+    moved = scatter_rows(f, table, places, rows, dims.product(data.shape[a] for a in inner), reduction)
     return views.transpose(f, moved, [order.index(a) for a in range(data.rank)])
