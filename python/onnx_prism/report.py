@@ -70,6 +70,7 @@ def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
         "supported": is_supported(outcome),
         "reachable": not outcome.blocked and not outcome.obstacles,
         "inlined_functions": outcome.inlined_functions,
+        "resolved_sequence_reads": outcome.resolved_sequence_reads,
         "fused": dict(outcome.fused),
         "obstacles": [obstacle.message for obstacle in outcome.obstacles],
         "unsupported": [asdict(row) for row in rows(outcome)],
@@ -78,7 +79,7 @@ def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
 
 def is_supported(outcome: Outcome) -> bool:
     has_work = outcome.findings or outcome.obstacles or outcome.inlined_functions or outcome.fused
-    return not has_work and outcome.opset == outcome.first_opset
+    return not (has_work or outcome.resolved_sequence_reads) and outcome.opset == outcome.first_opset
 
 
 def as_table(file: str, goal: str, outcome: Outcome) -> str:
@@ -134,6 +135,8 @@ def gradient_summary(outcome: differentiate.Outcome, file: str) -> list[str]:
 def _whole_model_changes(outcome: Outcome) -> list[str]:
     changes = [f"opset {outcome.first_opset} becomes {outcome.opset}"] * (outcome.opset != outcome.first_opset)
     changes += [f"{count} {kind} fused from parts that the target lacks" for kind, count in outcome.fused.items()]
+    if reads := outcome.resolved_sequence_reads:
+        changes.append(f"{_count(reads, 'read')} of a sequence replaced by tensors")
     return changes + [f"{_count(outcome.inlined_functions, 'local function')} inlined"] * bool(
         outcome.inlined_functions
     )

@@ -92,6 +92,6 @@ def log_add_exp_by_doubling(x: Tensor, *, axis: int) -> Tensor:
 
 @decomposition("LogCumSumExp", widen=True)
 def log_sum_exp_of_prefixes(x: Tensor, *, axis: int) -> Tensor:
-    """Spelled out, since onnxruntime's ReduceLogSumExp overflows on terms that include minus infinity."""
+    """Spelled out, since from opset 28 onnxruntime runs ReduceLogSumExp by the standard's body, which overflows."""
     prefixes = _prefixes(x, axis % x.rank, -math.inf)
     return log_of_shifted_sum(prefixes, vector([axis % x.rank + 1]), keepdims=0, noop_with_empty_axes=0)

@@ -25,10 +25,12 @@ from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions
 from prism_passes.transforms.narrow_weights import widen_narrow_weights
 from prism_passes.transforms.propagation import Knowledge, propagate
+from prism_passes.transforms.sequences import resolve_sequences
 from prism_passes.transforms.shape_inference import infer_shapes
 from prism_passes.transforms.unblock import fuse_to_unblock
 
 OLDEST_TARGET_OPSET = 10
+_FIRST_OPSET_WITH_SEQUENCES = 11
 _FIRST_OPSET_WITH_FUNCTIONS = 15
 ROOMY_OPSET = 18
 
@@ -95,6 +97,7 @@ class Outcome:
     obstacles: list[Diagnostic] = field(default_factory=list)
     """What blocks the model as a whole, rather than one node."""
     inlined_functions: int = 0
+    resolved_sequence_reads: int = 0
     fused: Counter[str] = field(default_factory=Counter)
     """The operators that were rebuilt, because the target lacks a part of each."""
 
@@ -157,6 +160,11 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     infer_shapes(program)
     specialize_functions(program, is_suspect)
     open_flex_attention(program, target, Planner(Without([]), first_opset))
+    outcome.resolved_sequence_reads = resolve_sequences(
+        program,
+        lambda each: opset >= _FIRST_OPSET_WITH_SEQUENCES and target.lists(each),
+        Planner(Without([]), first_opset),
+    )
     needs_only_types = not (file or request.opset) and all(n.operator.kind in LOSSES for n in suspects)
     is_quick = needs_only_types and not request.input_shapes and all(n.operator.is_standard for n in program.walk())
     knowledge = Knowledge(program) if is_quick else propagate(program)

@@ -1,0 +1,134 @@
+"""Sequences that are only built to be read again, as PyTorch's split, unbind and stack export them, become tensors."""
+
+import contextlib
+from collections.abc import Callable
+
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.types import INT64
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op
+from prism_passes.rewrite.trace import Trace
+from prism_passes.rules.idioms import from_front, require, scalar
+from prism_passes.transforms.canonicalize import erase_with_dead_producers
+from prism_passes.transforms.legalize import emit_plan
+from prism_passes.transforms.shape_inference import infer_shapes
+
+_READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
+_EDITORS = ("Identity", "SequenceErase", "SequenceInsert")
+
+
+def resolve_sequences(program: Program, is_taken: Callable[[Operator], bool], planner: Planner) -> int:
+    """Returns how many reads it replaced. The planner is one that takes every operator of the program's opset."""
+    count = 0
+    for node in list(program.walk()):
+        if node.erased or not node.is_a(*_READERS) or all(is_taken(each.operator) for each in _history(node)):
+            continue
+        read = _Read(node)
+        with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
+            plan = planner.follow(read, read.trace(None, program.opsets[""]))
+            (result,) = emit_plan(plan, read.values, Builder(node), node.name)
+            assert result is not None
+            program.replace(node.results[0], result)
+            erase_with_dead_producers(node)
+            count += 1
+    if count:
+        infer_shapes(program)
+    return count
+
+
+def _history(reader: Node) -> list[Node]:
+    """The nodes that made and changed a sequence, ending with the one that reads it."""
+    nodes = [reader]
+    while (producer := reader.program.producer(nodes[-1].operands[0])) is not None:
+        nodes.append(producer)
+        if not producer.is_a(*_EDITORS):
+            break
+    return nodes[::-1]
+
+
+class _Read:
+    """What a node reads from a sequence, traced from the tensors that went into it, which become `values`."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._inputs: dict[Value, Tensor] = {}
+
+    @property
+    def values(self) -> list[Value]:
+        return list(self._inputs)
+
+    def trace(self, call: Call | None, opset: int) -> Trace:
+        with Trace(opset, ()).active() as trace:
+            trace.outputs = [self._result()]
+        trace.inputs = list(self._inputs.values())
+        return trace
+
+    def _tensor(self, value: Value) -> Tensor:
+        program = self._node.program
+        if (tensor_type := program.tensor_type(value)) is None:
+            raise Refusal("the type of an element is unknown")
+        return self._inputs.setdefault(value, Tensor(tensor_type, program.constant(value)))
+
+    def _result(self) -> Tensor:
+        *makers, reader = _history(self._node)
+        if len(makers) == 1 and makers[0].is_a("SplitToSequence") and not reader.is_a("ConcatFromSequence"):
+            pieces = self._pieces(makers[0])  # their number may be dynamic
+            return pieces.at(self._tensor(reader.operands[1])) if reader.is_a("SequenceAt") else pieces.count
+        require(makers, "the sequence is an input")
+        items = self._made_by(makers[0])
+        for editor in makers[1:]:
+            if editor.is_a("SequenceInsert"):
+                items.insert(self._position(editor, 2, len(items), len(items)), self._tensor(editor.operands[1]))
+            elif editor.is_a("SequenceErase"):
+                del items[self._position(editor, 1, len(items), len(items) - 1)]
+        if reader.is_a("SequenceLength"):
+            return constant(len(items), INT64)
+        if reader.is_a("SequenceAt"):
+            return items[self._position(reader, 1, len(items), len(items) - 1)]
+        require(items, "the sequence is empty")
+        axis = reader.attribute("axis")
+        return concat([x.unsqueeze(axis) for x in items] if reader.attribute("new_axis") else items, axis)
+
+    def _made_by(self, node: Node) -> list[Tensor]:
+        if node.is_a("SplitToSequence"):
+            pieces = self._pieces(node)
+            return [pieces.at(constant(index, INT64)) for index in range(pieces.count.known("the number of pieces"))]
+        require(node.is_a("SequenceConstruct", "SequenceEmpty"), "its elements are not listed")
+        return list(map(self._tensor, node.operands))
+
+    def _position(self, node: Node, index: int, length: int, last: int) -> int:
+        given = [*node.inputs, None][index]
+        position: int = last if given is None else scalar(self._tensor(given)).known("the position")
+        position += length * (position < 0)
+        require(0 <= position <= last, "the position is outside the sequence")
+        return position
+
+    def _pieces(self, node: Node) -> "_Pieces":
+        x, split = self._tensor(node.operands[0]), [*node.inputs, None][1]
+        sizes = None if split is None else self._tensor(split).cast(INT64)
+        return _Pieces(x, sizes, node.attribute("axis") or 0, keeps_axis=node.attribute("keepdims") != 0)
+
+
+class _Pieces:
+    """Of a SplitToSequence: single slices, pieces of one size but for the last, or pieces of listed sizes."""
+
+    def __init__(self, x: Tensor, sizes: Tensor | None, axis: int, *, keeps_axis: bool) -> None:
+        self._x, self._axis = x, axis
+        self._keeps_axis = keeps_axis or sizes is not None
+        self._sizes = constant(1, INT64) if sizes is None else sizes
+        self.count = self._sizes.size(0) if self._sizes.rank else (x.size(axis) + self._sizes - 1) // self._sizes
+
+    def at(self, position: Tensor) -> Tensor:
+        position, sizes = scalar(position).cast(INT64), self._sizes
+        if position.constant is None or position.constant < 0:
+            position = from_front(position, self.count)
+        if not self._keeps_axis:
+            return op.Gather(self._x, position, axis=self._axis)
+        if not sizes.rank:
+            return self._x.slice(self._axis, position * sizes, (position + 1) * sizes)
+        start = op.Where(arange(self.count) < position, sizes, 0).sum(keepdims=False)
+        return self._x.slice(self._axis, start, start + op.Gather(sizes, position))

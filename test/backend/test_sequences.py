@@ -1,0 +1,51 @@
+"""Sequences between tensors, for targets and opsets that have none."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_prism
+from support import assert_same_outputs, operators_in, parse, run_onnxruntime
+
+BODIES = {
+    "unbind": "s = SplitToSequence<axis = 1, keepdims = 0>(x) a = SequenceAt(s, last) y = Unsqueeze(a, axes)",
+    "dynamic chunks": "s = SplitToSequence(x, two) y = SequenceAt(s, last)",
+    "run-time position": "s = SplitToSequence<axis = -1>(x, sizes) y = SequenceAt(s, i)",
+    "single slices": "s = SplitToSequence(x) y = SequenceAt(s, i)",
+    "length": "s = SplitToSequence(x, two) n = SequenceLength(s) f = Cast<to = 1>(n) y = Mul(x, f)",
+    "stack": "s = SplitToSequence<axis = 1, keepdims = 0>(x) y = ConcatFromSequence<axis = 0, new_axis = 1>(s)",
+    "one element": "s = SequenceConstruct(x) y = SequenceAt(s, last)",
+    "edited": """
+        e = SequenceEmpty() m = Neg(x) q = Mul(x, x)
+        a = SequenceInsert(e, x) b = SequenceInsert(a, m) c = SequenceInsert(b, q, last) d = SequenceInsert(c, x)
+        f = SequenceErase(d) g = SequenceErase(f, zero) y = ConcatFromSequence<axis = -1>(g)
+    """,
+    "chained": "s = SplitToSequence(x) a = SequenceAt(s, last) t = SplitToSequence<axis = 1>(a) y = SequenceAt(t, two)",
+}
+CONSTANTS = "int64 zero = {0}, int64 two = {2}, int64 last = {-1}, int64[1] axes = {0}, int64[2] sizes = {1, 3}"
+
+
+def model_of(body):
+    return parse(f"g (float[N, 4] x, int64 i) => (float[A, B] y) <{CONSTANTS}> {{ {body} }}")
+
+
+@pytest.mark.parametrize("goal", [{"target": "core"}, {"opset": 10}], ids=str)
+@pytest.mark.parametrize("name", BODIES)
+def test_reads_become_tensors(name, goal):
+    model = model_of(BODIES[name])
+    decomposed = onnx_prism.decompose(model, **goal)
+    assert not any("Sequence" in kind for kind in operators_in(decomposed))
+    onnx.checker.check_model(decomposed, full_check=True)
+    for rows, position in (3, 1), (6, -2):
+        feeds = {"x": np.arange(rows * 4, dtype="f4").reshape(rows, 4), "i": np.array(position)}
+        assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=0)
+
+
+def test_a_target_that_has_sequences_keeps_them():
+    assert "SequenceAt" in operators_in(onnx_prism.decompose(model_of(BODIES["unbind"]), target="onnxruntime"))
+
+
+@pytest.mark.parametrize("position", ["i", "two"])
+def test_an_unknown_or_impossible_position_in_a_list_is_refused_by_name(position):
+    with pytest.raises(onnx_prism.Error, match="SequenceAt"):
+        onnx_prism.decompose(model_of(f"s = SequenceConstruct(x, x) y = SequenceAt(s, {position})"), target="core")
