@@ -21,8 +21,11 @@ DYNAMIC_GOALS, STATIC_GOALS = ("core", 13, 11, 10, "onnx-mlir", "tensorrt"), ("q
 
 
 def decomposed(sample, goal):
+    options = {"opset": goal} if isinstance(goal, int) else {"target": goal}
+    if goal == "qnn":  # it names no opset, and onnxruntime does not load the newest
+        options["opset"] = 21
     with warnings.catch_warnings(action="ignore"):
-        return onnx_prism.decompose(sample.model(), **{"opset" if isinstance(goal, int) else "target": goal})
+        return onnx_prism.decompose(sample.model(), **options)
 
 
 def assert_reaches(sample, goal):

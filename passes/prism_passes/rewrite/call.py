@@ -117,6 +117,10 @@ class Call:
         if operator.kind == "STFT" and (signal := self.operands[0]) and len(shape := signal.type.shape or ()) == 2:
             real = Operand(TensorType(signal.type.dtype, (*shape, 1)))  # PyTorch leaves out the axis of the parts
             return replace(self, operands=(real, *self.operands[1:]))._infer()
+        if operator.kind == "MaxUnpool" and len(self.operands) > 2 and (x := self.operands[0]):
+            told = self.operands[2].constant if self.operands[2] else None
+            if told is not None and told.ndim == 1 and told.min(initial=0) >= 0:  # onnx does not read output_shape
+                return [TensorType(x.type.dtype, tuple(told.tolist()))]
         proto = self.node_proto()
         if ceil_mode.is_miscounted(operator):
             ceil_mode.spell_as_padding(proto)
