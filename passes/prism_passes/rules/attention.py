@@ -69,7 +69,8 @@ def as_bias(conditions: Sequence[Tensor], bias: Tensor | None, dtype: types.DTyp
 
 def softmax_or_zeros(scores: Tensor, bias: Tensor) -> Tensor:
     """A row without any visible key gives zeros. Its bias is dropped first, or the gradient would be NaN."""
-    is_blind = bias.max(-1) < float(np.finfo(bias.dtype).min)
+    # Not the maximum of the bias itself, which OpenVINO never lets fall to minus infinity.
+    is_blind = op.Where(bias < float(np.finfo(bias.dtype).min), constant(0, bias.dtype), 1).max(-1) < 1
     return op.Where(is_blind, 0, op.Softmax(scores + op.Where(is_blind, 0, bias), axis=3))
 
 
