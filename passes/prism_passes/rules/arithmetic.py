@@ -49,6 +49,26 @@ def sum_of_integer_products(a: Tensor, b: Tensor) -> Tensor:
     return (a.unsqueeze(a.rank) * (b if a.rank == 1 else b.unsqueeze(b.rank - 2))).sum(-2, keepdims=False)
 
 
+@decomposition("MatMul", widen=True)
+def dot_product(a: Tensor, b: Tensor) -> Tensor:
+    only_if(a.rank == b.rank == 1, "its operands are not both vectors")
+    return (a * b).sum(0, keepdims=False)
+
+
+@decomposition("MatMul")
+def of_expanded_batches(a: Tensor, b: Tensor) -> Tensor:
+    """For a target that does not broadcast a batch axis of size 1."""
+
+    def expanded(x: Tensor, other: Tensor) -> Tensor:
+        shared = range(-min(x.rank, other.rank), -2)
+        axes = [axis for axis in shared if x.type.size(axis) == 1 != other.type.size(axis)]
+        return x.expand([(other if axis in axes else x).shape[axis] for axis in range(-x.rank, 0)]) if axes else x
+
+    left, right = expanded(a, b), expanded(b, a)
+    only_if(left is not a or right is not b, "it broadcasts no batch axis")
+    return op.MatMul(left, right)
+
+
 @decomposition("Sum", widen=True)
 def chain_of_additions(*terms: Tensor) -> Tensor:
     return functools.reduce(operator.add, terms)

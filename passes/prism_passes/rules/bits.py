@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from prism_passes.dialect import types
 from prism_passes.dialect.types import INT32, INT64
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, op
@@ -9,6 +10,15 @@ from prism_passes.rules.arithmetic import mirrored
 from prism_passes.rules.idioms import common, only_if, require, select
 
 _WORD = 2**32
+
+
+@decomposition("Cast")
+def through_signed_of_same_width(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    """Both casts keep the low bits."""
+    unsigned = types.dtype_of(to)
+    signed = np.dtype(f"i{unsigned.itemsize}")
+    only_if(unsigned.kind == "u" and x.dtype.kind in "bi" and x.dtype != signed, "it makes no integer unsigned")
+    return x.cast(signed).cast(unsigned)
 
 
 @decomposition("BitwiseNot")

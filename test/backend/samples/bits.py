@@ -31,3 +31,9 @@ def every_distance(kind, random):
         places = np.arange(-1, np.iinfo(dtype).bits + 2).astype(dtype)
         for direction in "LEFT", "RIGHT":
             yield Sample(kind, [any_bits(random, dtype)[:, None], places], {"direction": direction}, opset=28)
+
+
+@sampler("Cast")
+def to_unsigned(kind, random):
+    for x, to in (np.array([-1, 256, 70_000, 5], "i4"), 2), (np.array([-1, 5], "i1"), 12), (np.array([0, 1], "?"), 2):
+        yield Sample(kind, [x], {"to": to})
