@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper
 
 TIME_LIMIT = 300
@@ -23,8 +24,9 @@ class RuntimeFailure(Exception):
     pass
 
 
-def is_installed(target):
-    return bool(shutil.which(target) if target == "onnx-mlir" else importlib.util.find_spec(target))
+def needs(target):
+    found = shutil.which(target) if target == "onnx-mlir" else importlib.util.find_spec(target)
+    return pytest.mark.skipif(not found, reason=f"{target} is not installed")
 
 
 def run_on(target, model, *feeds):

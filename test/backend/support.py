@@ -15,6 +15,7 @@ from onnx.reference import ReferenceEvaluator
 import onnx_prism
 from onnx_prism.model_files import Source
 from prism_passes.lowering.driver import lower
+from runtimes import run_on
 
 ROOT = Path(__file__).parents[2]
 MODELS = ROOT / "test" / "models"
@@ -88,7 +89,10 @@ def compiled(model):
 
 
 def run_route(route, model, feeds):
-    """Run a model by one of the ways to compute its loss: a decomposed form, or "compiled"."""
+    """Run a model by one of the ways to compute its loss: a decomposed form, "compiled", or "onnx-mlir FORM"."""
+    if route.startswith("onnx-mlir"):
+        target, form = route.split()
+        return run_on(target, onnx_prism.decompose(model, target=target, loss_form=form), feeds)[0]
     if route == "compiled":
         return compiled(model).run(feeds)
     decomposed = onnx_prism.decompose(model, loss_form=route)

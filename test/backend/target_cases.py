@@ -54,9 +54,19 @@ def node_tests():
             if graph.node[0].op_type in ("DFT", "STFT"):  # a zero is what is left of sums as large as the largest bin
                 atol = 1e-6 * float(np.abs(expected[0]).max())
             rtol = 2**-6 if expected[0].dtype == BFLOAT16 else test.rtol  # as ONNX's own runner allows
-            case = Case(test.model, feeds, expected, rtol, max(test.atol, atol))
+            case = within_range(Case(test.model, feeds, expected, rtol, max(test.atol, atol)))
             cases[name.removeprefix("test_")] = in_numpy_types(case)
     return cases
+
+
+def within_range(case):
+    """The standard leaves a float undefined that its integer type cannot hold, yet these tests cast some."""
+    (name, x), y = next(iter(case.feeds.items()), (None, None)), case.expected[0]
+    if case.kind not in ("Cast", "CastLike") or x.dtype.kind != "f" or "int" not in y.dtype.name:
+        return case
+    limits = ml_dtypes.iinfo(y.dtype)
+    fits = (limits.min <= x) & (x <= limits.max)
+    return replace(case, feeds=case.feeds | {name: x * fits}, expected=[(y.astype("i8") * fits).astype(y.dtype)])
 
 
 def in_numpy_types(case):

@@ -84,6 +84,12 @@ def special_values():
         yield f"{kind}_special", trap(kind, special, floats(NAN, INF, 0, NAN, INF))
     for kind in "Sigmoid", "Tanh", "Erf":
         yield f"{kind}_infinite", trap(kind, floats(INF, -INF, 0))
+    for kind in "Relu", "Abs", "Sign", "Floor", "Round", "LeakyRelu":
+        yield f"{kind}_special", trap(kind, floats(INF, -INF, 0, 2.5, -3.5, 3e9, 8388609))
+    for kind in "ReduceMax", "ReduceMin":
+        yield f"{kind}_infinite", trap(kind, floats([-INF, -INF], [INF, INF], [-1, -2]), [1])
+    yield "Erf_small", trap("Erf", np.linspace(-4, 4, 101, dtype="f4"))
+    yield "Erf_float64", trap("Erf", np.linspace(-4, 4, 101))
     yield "Exp_range", trap("Exp", floats(-INF, -200, -80, 0, 80, 88))
     yield "Log_range", trap("Log", floats(0, 1e-30, 1, 1e30))
     yield "Pow_negative_base", trap("Pow", floats(-2, -2, 0, 4), floats(2, 3, 0, -0.5))
@@ -102,6 +108,15 @@ def shapes_and_indices():
     yield "Add_ones_broadcast", trap("Add", normal(3, 1), normal(1, 4))
     yield "Where_ones_broadcast", trap("Where", normal(3, 1) > 0, normal(1, 4), normal(1, 1))
     yield "MatMul_ones_broadcast", trap("MatMul", normal(2, 1, 3, 4), normal(1, 3, 4, 2))
+    yield "MatMul_vector", trap("MatMul", normal(2, 3, 4), normal(4))
+    yield "Max_ones_broadcast", trap("Max", normal(3, 1), normal(1, 4), normal(1, 1))
+    yield "Gemm_column_bias", trap("Gemm", x, normal(4, 2), normal(3, 1))
+    yield "Pad_with_axes", trap("Pad", x, [1, 2], 5.0, [-1])
+    yield "Pad_at_run_time", trap("Pad", x, np.array([1, -1, 0, 2]), oracle=run_onnxruntime)
+    yield "Reshape_copies_a_size", trap("Reshape", normal(2, 3, 4), [0, -1])
+    yield "Slice_to_nothing", trap("Slice", x, [3], [1], [1])
+    yield "Split_unevenly", trap("Split", normal(2, 7), axis=1, num_outputs=3, outputs=3)
+    yield "CumSum_backwards", trap("CumSum", normal(2, 5, 3), -2, exclusive=1, reverse=1)
     yield "Expand_ones", trap("Expand", normal(3, 1), np.array([2, 1, 4]))
     yield "Flatten_at_the_end", trap("Flatten", x, axis=2)
     yield "Gather_negative", trap("Gather", x, np.array([-1, 0, -4]), axis=1)
@@ -137,6 +152,12 @@ def layers():
     yield "ConvTranspose_bias", trap("ConvTranspose", image, weight(4, 3, 3, 3), weight(3), **options)
     yield "MaxPool_negative", trap("MaxPool", image - 9, kernel_shape=[3, 3], **options)
     yield "AveragePool_ceil", trap("AveragePool", image, kernel_shape=[3, 2], ceil_mode=1, **options)
+    for kind in "MaxPool", "AveragePool":
+        window = {"kernel_shape": [2, 3], "oracle": run_onnxruntime}
+        yield f"{kind}_dilated", trap(kind, image, dilations=[2, 2], pads=[1, 1, 1, 2], **window)
+        yield f"{kind}_same", trap(kind, image, auto_pad="SAME_LOWER", strides=[2, 2], **window)
+    options = {"strides": [2, 3], "output_padding": [1, 2], "dilations": [1, 2], "oracle": run_onnxruntime}
+    yield "ConvTranspose_grouped", trap("ConvTranspose", image, weight(4, 3, 3, 2), weight(6), group=2, **options)
     yield "LRN_even", trap("LRN", normal(4, 4, 2, 2), size=2, alpha=0.5)
     yield "PRelu_by_channel", trap("PRelu", normal(2, 3, 3, 3), weight(3, 1, 1))
     yield "PRelu_by_column", trap("PRelu", normal(2, 3, 3, 3), weight(3))
@@ -179,6 +200,9 @@ def resizes():
         name = f"Resize_{rounding or mode}_{grid}"
         yield f"{name}_sizes", trap("Resize", normal(1, 2, 4, 6), None, None, [1, 2, 8, 3], **options)
         yield f"{name}_scales", trap("Resize", normal(1, 2, 4, 8), None, [1, 1, 2.5, 0.5], **options)
+    for (kind, opset), mode in itertools.product((("Upsample", 9), ("Resize", 10)), ("nearest", "linear")):
+        options = {"mode": mode, "opset": opset, "oracle": run_onnxruntime}
+        yield f"{kind}_{mode}_opset{opset}", trap(kind, normal(1, 2, 4, 4), [1, 1, 1.5, 2], **options)
     yield "Resize_linear_1d", trap("Resize", normal(1, 2, 4), None, [1, 1, 2.0], mode="linear")
     yield "Resize_linear_3d", trap("Resize", normal(1, 2, 2, 3, 2), None, [1, 1, 2.0, 2, 2], mode="linear")
 

@@ -1,4 +1,4 @@
-"""The inputs on which other implementations of the loss go wrong, in both forms and compiled."""
+"""The inputs on which other implementations of the loss go wrong, in both forms, compiled, and through onnx-mlir."""
 
 import math
 
@@ -7,9 +7,11 @@ import pytest
 
 import onnx_prism
 from loss_formula import RTOL, expected_loss
+from runtimes import needs
 from support import BFLOAT16, FORMS, NLL, SCE, assert_close, compiled, loss_model, run_route
 
-pytestmark = pytest.mark.parametrize("route", [*FORMS, "compiled"])
+THROUGH_ONNX_MLIR = [pytest.param(f"onnx-mlir {form}", marks=needs("onnx-mlir")) for form in FORMS]
+pytestmark = pytest.mark.parametrize("route", [*FORMS, "compiled", *THROUGH_ONNX_MLIR])
 REDUCTIONS = ("none", "sum", "mean")
 # The kernel walks rank 2 one way and higher ranks another.
 TRAILING = pytest.mark.parametrize("trailing", [(), (3,)], ids=["rows", "columns"])
@@ -97,7 +99,11 @@ def test_every_label_ignored(route, reduction, expected, trailing):
 @pytest.mark.parametrize("shape", [(100_000, 4), (3, 70_000)], ids=["rows", "classes"])
 def test_half_precision_accumulates_in_float32(route, shape, dtype):
     x, t = sample(*shape)
-    assert np.isfinite(check(route, (x / 100).astype(dtype), t).astype("f4"))
+    if route.startswith("onnx-mlir") and dtype == BFLOAT16:
+        with pytest.raises(onnx_prism.Error, match=r"the_loss.*not supported for bfloat16"):
+            loss_of(route, x.astype(dtype), t)
+    else:
+        assert np.isfinite(check(route, (x / 100).astype(dtype), t).astype("f4"))
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -143,6 +149,9 @@ def test_unknown_rank_is_rewritten_or_refused_by_name(route, trailing):
     if route == "compiled":
         with pytest.raises(onnx_prism.Error, match=r"the_loss.*known rank"):
             compiled(model)
+    elif route.startswith("onnx-mlir"):
+        with pytest.raises(onnx_prism.Error, match=r"the_loss.*rank"):
+            run_route(route, model, {})
     else:
         (loss,) = run_route(route, model, {"x": x, "t": t, "w": w})
         assert_close(loss, expected_loss(x, t, w, ignore_index=1)[0], rtol=RTOL["float32"])

@@ -1,5 +1,7 @@
 """The format of target files: what each condition means, and what each mistake says."""
 
+import re
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -8,7 +10,7 @@ from prism_passes.dialect import operators
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.targets.entries import split_name
+from prism_passes.targets.entries import CONDITION_KEYS, split_name
 from prism_passes.targets.files import load_target, shipped_names
 from support import ROOT
 
@@ -114,6 +116,22 @@ def stored():
 @pytest.mark.parametrize(("given", "objection"), OBJECTIONS, ids=[str(given.operator) for given, _ in OBJECTIONS])
 def test_conditions(stored, given, objection):
     assert stored.objection(given) == objection
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "is_taken"),
+    [
+        (tensor(1, 2, 3), tensor(4, 3, 2), False),
+        (tensor(5, None, 2, 3), tensor(1, 3, 2), False),
+        (UNRANKED, tensor(4, 3, 2), False),
+        (tensor(5, 1, 2, 3), tensor(1, 3, 1), True),
+        (tensor(None, 1, 3), tensor(None, 3, 2), True),
+        (tensor(1, 3), tensor(4, 3, 2), True),
+    ],
+)
+def test_a_batch_axis_that_is_broadcast(tmp_path, a, b, is_taken):
+    target = load(tmp_path, '[[accept]]\noperators = ["MatMul"]\nbroadcasts_batch = false')
+    assert (target.objection(call("MatMul", a, b)) is None) == is_taken
 
 
 def test_header(stored):
@@ -242,3 +260,13 @@ def test_a_shipped_target_says_where_it_comes_from(name):
     assert target.name == name
     assert target.description
     assert target.source
+
+
+def test_the_docs_page(tmp_path):
+    page = (ROOT / "docs" / "target-files.md").read_text()
+    extension, own = (load(tmp_path, text) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL))
+    assert extension.lists(operator("Conv")) and not extension.lists(operator("Einsum"))
+    assert "always takes the last axis" in own.objection(call("Softmax", X, axis=0))
+    shipped = dict(re.findall(r"^\| `([\w-]+)` .* \| (run|read) \|$", page, re.MULTILINE))
+    assert shipped == {name: load_target(name).checked for name in shipped_names()}
+    assert not [key for key in CONDITION_KEYS if f"`{key} = " not in page]

@@ -1,4 +1,5 @@
 import os
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -14,3 +15,5 @@ config.test_exec_root = str(root / "build" / "lit")
 config.environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + config.environment["PATH"]
 config.substitutions += [("FileCheck", "filecheck"), ("%{models}", str(root / "test" / "models"))]
 config.environment["PYTHONPATH"] = os.pathsep.join([str(root / "passes"), str(root / "python")])  # this checkout's own
+
+config.available_features |= {program for program in ("onnx-mlir", "onnx-mlir-opt") if shutil.which(program)}

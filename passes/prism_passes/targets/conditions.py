@@ -201,6 +201,20 @@ class EqualShapes:
 
 
 @dataclass(frozen=True)
+class BroadcastBatch:
+    """Before the last two axes, a static size of 1 in one input faces another size in the next."""
+
+    wanted: bool
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        shapes = list(_shapes(call, None))
+        batches = [shape[-3::-1] for shape in shapes if shape is not None]
+        does = any(1 in sizes and set(sizes) != {1} for sizes in zip(*batches, strict=False))
+        needs = f"is {'supported only' if self.wanted else 'not supported'} with a batch axis that is broadcast"
+        yield Finding(None if None in shapes else does == self.wanted, needs)
+
+
+@dataclass(frozen=True)
 class LastAxis:
     wanted: bool
 

@@ -17,7 +17,7 @@ from prism_passes.targets.parameters import Side
 # In the order of checking, so that the objection is the most basic one.
 CONDITION_KEYS = (
     *("opsets", "types", "input_count", "absent", "present", "ranks", "constant", "attributes"),
-    *("last_axis", "static", "sizes", "equal_shapes"),
+    *("last_axis", "static", "sizes", "equal_shapes", "broadcasts_batch"),
 )
 _SPAN = re.compile(r"(-?\d{1,19})?\.\.(-?\d{1,19})?")
 _QUALIFIED = re.compile(r"[\w-]+(\.[\w-]+)+")
@@ -112,6 +112,8 @@ class _Reader:
                 yield from (conditions.StaticShape(name, True) for name in self._list(item, _TENSORS))
             case "equal_shapes":
                 yield conditions.EqualShapes(item.expect(bool))
+            case "broadcasts_batch":
+                yield conditions.BroadcastBatch(item.expect(bool))
             case "last_axis":
                 for operator in self._operators:
                     known = parameters.known_names(*split_name(operator), _ANY_SIDE)
