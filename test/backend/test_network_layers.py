@@ -7,7 +7,16 @@ import pytest
 
 import onnx_prism
 from samples import Sample, normal
-from support import assert_same_outputs, data_of, onnx_cases, operators_in, parse, run_onnxruntime, run_reference
+from support import (
+    assert_same_outputs,
+    compiled,
+    data_of,
+    onnx_cases,
+    operators_in,
+    parse,
+    run_onnxruntime,
+    run_reference,
+)
 
 STACKED_LSTM = """
 m (float[T,B,2] x, float[2,12,2] w, float[2,12,3] r, float[1,9,6] w2, float[1,9,3] r2) => (float[T,1,B,3] y) {
@@ -90,3 +99,13 @@ def test_four_bit_weights_are_widened_only_for_older_opsets(rows, opset, stored)
     decomposed = onnx_prism.decompose(model, opset=opset)
     assert {onnx.TensorProto.DataType.Name(tensor.data_type) for tensor in decomposed.graph.initializer} == {stored}
     assert_same_outputs(run_onnxruntime(decomposed, sample.feeds()), run_onnxruntime(model, sample.feeds()), rtol=0)
+
+
+def test_compiled_attention_tells_the_forms_of_its_mask_apart_at_run_time():
+    """Whether the mask also has starts follows from a comparison of dynamic sizes."""
+    random, attributes = np.random.default_rng(0), {"num_heads": 2}
+    for mask in [3, 2], [3, 2, 1, 0]:
+        inputs = [normal(random, 2, 3, 5), normal(random, 5, 24), normal(random, 24), np.array(mask, "i4")]
+        sample = Sample("Attention", inputs, attributes, domain="com.microsoft", constants=(1, 2), is_dynamic=True)
+        model, feeds = sample.model(), sample.feeds()
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)

@@ -49,6 +49,9 @@ class Function:
             return self.empty(dtype, array.shape).name
         if array.dtype != object:
             return self.code.assign(f'arith.constant dense<"0x{array.tobytes().hex()}"> : {spelled}')
+        if dtype == types.BOOL:  # IREE cannot put a tensor.from_elements of i1 into a kernel
+            words = self._spell_known(array, types.INT32)
+            return self.code.assign(f"arith.trunci {words} : {spell_tensor(I32, array.shape)} to {spelled}")
         names = [self.host.scalar(dim).to(element).name for dim in array.flat]
         return self.code.assign(f"tensor.from_elements {', '.join(names)} : {spelled}")
 
