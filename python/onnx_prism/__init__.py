@@ -10,7 +10,7 @@ from prism_passes.errors import Error
 
 if TYPE_CHECKING:
     from onnx_prism import backend, rules
-    from onnx_prism.api import compile, decompose
+    from onnx_prism.api import compile, decompose, save
     from onnx_prism.runtime import Compiled, load
     from onnx_prism.training.api import attach_loss, grad
     from onnx_prism.training.checker import check_grad
@@ -29,11 +29,12 @@ __all__ = [
     "grad",
     "load",
     "rules",
+    "save",
 ]
 
 _HOMES = {
     **dict.fromkeys(("Compiled", "load"), "runtime"),
-    **dict.fromkeys(("compile", "decompose"), "api"),
+    **dict.fromkeys(("compile", "decompose", "save"), "api"),
     **dict.fromkeys(("attach_loss", "grad"), "training.api"),
     "check_grad": "training.checker",
     "Trainer": "training.trainer",

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import ModelProto
 
-from onnx_prism import report
+from onnx_prism import report, saving
 from onnx_prism.files import PathLike
+from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect.program import Program
@@ -46,6 +47,15 @@ def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> Mod
     if result.folder is not None:
         result.embed_external_data()
     return result.proto
+
+
+def save(model: ModelLike, path: PathLike) -> None:
+    """Write the model as the commands do: atomically, in the extension's format, with a data file if need be."""
+    source = Source.open(model).model()
+    copy = Model(ModelProto(), source.file, source.folder)
+    copy.proto.CopyFrom(source.proto)
+    for warning in saving.save(copy, path):
+        warnings.warn(str(warning), stacklevel=2)
 
 
 def compile(model: ModelLike, *, device: str = "cpu") -> Compiled:

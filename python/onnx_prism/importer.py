@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 
 from onnx import (
@@ -18,6 +17,7 @@ from onnx import (
 )
 
 from onnx_prism.model import Model
+from onnx_prism.ordering import in_order
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.program import (
@@ -31,16 +31,35 @@ from prism_passes.dialect.program import (
 )
 from prism_passes.dialect.protos import OVERLOAD
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import ModelError
+from prism_passes.errors import ModelError, Refusal
 
-_Scope = ChainMap[str, Value]
+
+class _Scope(dict[str, Value]):
+    """The values that one graph defines. Looking up any other asks the graph around it."""
+
+    def __init__(self, outer: "_Scope | None" = None) -> None:
+        self._outer = outer
+
+    def __missing__(self, name: str) -> Value:
+        if self._outer is None:
+            raise _Undefined(name)
+        return self._outer[name]
+
+
+class _Undefined(Exception):
+    """A name is read before anything defines it."""
 
 
 def import_model(model: Model, *, freeze_defaults: bool = False) -> Program:
     try:
-        return _Importer(model, freeze_defaults).run()
+        try:
+            return _Importer(model, freeze_defaults, sorts=False).run()
+        except _Undefined:
+            return _Importer(model, freeze_defaults, sorts=True).run()
     except (KeyError, TypeError, UnicodeError):  # protobuf hands over bytes for text that is not UTF-8
         raise ModelError.about(model.file, "a name or a type in it is malformed; get the file again") from None
+    except Refusal as refusal:
+        raise ModelError.about(model.file, str(refusal)) from None
 
 
 def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -53,7 +72,8 @@ def _declared_types(infos: Iterable[ValueInfoProto]) -> dict[str, str]:
 
 
 class _Importer:
-    def __init__(self, model: Model, freeze_defaults: bool) -> None:
+    def __init__(self, model: Model, freeze_defaults: bool, *, sorts: bool) -> None:
+        self._sorts = sorts
         self._model = model
         self._freeze_defaults = freeze_defaults
         self._in_function = False
@@ -82,7 +102,7 @@ class _Importer:
         for info in (*graph.output, *inputs):
             sizes = enumerate(info.type.tensor_type.shape.dim)
             main.dim_names[info.name] = {axis: dim.dim_param for axis, dim in sizes if dim.dim_param not in ("", "?")}
-        self._graph(graph, main.body, inputs, ChainMap(), "onnx.Return")
+        self._graph(graph, main.body, inputs, None, "onnx.Return")
         self._in_function = True
         for function in proto.functions:
             self._function(function)
@@ -102,9 +122,7 @@ class _Importer:
         scope, builder = _Scope(), Builder(function.body)
         self._define(scope, proto.input, function.body.arguments)
         self._nodes(proto.node, builder, scope, _declared_types(proto.value_info))
-        builder.terminate(
-            "onnx.Return", [self._look_up(scope, name, f"function '{proto.name}'") for name in proto.output]
-        )
+        builder.terminate("onnx.Return", self._look_up(scope, proto.output, f"function '{proto.name}'"))
 
     def _check_opsets_agree(self, function: FunctionProto) -> None:
         own = _opsets(function.opset_import)
@@ -118,13 +136,16 @@ class _Importer:
                 raise self._error(f"function '{function.name}' {problem}; give both the same opset")
 
     def _graph(
-        self, proto: GraphProto, graph: Graph, inputs: Sequence[ValueInfoProto], outer: _Scope, terminator: str
+        self, proto: GraphProto, graph: Graph, inputs: Sequence[ValueInfoProto], outer: _Scope | None, terminator: str
     ) -> None:
         graph.source = proto
-        scope, builder = outer.new_child(), Builder(graph)
+        scope, builder = _Scope(outer), Builder(graph)
         self._define(scope, [info.name for info in inputs], graph.arguments)
         overridable = {info.name for info in inputs}
         constants = {t.name: self._tensor(t, builder) for t in proto.initializer if t.name not in overridable}
+        for default in (tensor for tensor in proto.initializer if tensor.name in overridable):
+            self._check_tensor(default)
+            self._model.check_data(default)
         for sparse in proto.sparse_initializer:
             if sparse.values.name not in overridable:
                 spelling = types.spell(helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims))
@@ -134,26 +155,31 @@ class _Importer:
             node.is_initializer = True
             self._define(scope, [name], node.results)
         self._nodes(proto.node, builder, scope, _declared_types((*proto.value_info, *proto.output)))
-        builder.terminate(terminator, [self._look_up(scope, info.name, "the graph's output") for info in proto.output])
+        builder.terminate(terminator, self._look_up(scope, [info.name for info in proto.output], "the graph's output"))
 
     @property
     def _constant(self) -> operators.Operator:
         return self._program.operator("Constant")
 
-    def _tensor(self, tensor: TensorProto, builder: Builder) -> Node:
+    def _check_tensor(self, tensor: TensorProto) -> None:
         if types.spell_element(tensor.data_type) is None or any(size < 0 for size in tensor.dims):
             raise self._error(f"tensor '{tensor.name}' has an unknown element type or a negative size")
+
+    def _tensor(self, tensor: TensorProto, builder: Builder) -> Node:
+        self._check_tensor(tensor)
         tensor_type = TensorType(types.dtype_of(tensor.data_type), tuple(tensor.dims))
         # Shape inference cannot see a weight from inside a function.
-        if math.prod(tensor.dims) > LARGEST_INLINE_CONSTANT and not self._in_function:
+        is_large = math.prod(tensor.dims) > LARGEST_INLINE_CONSTANT and not self._in_function
+        if is_large or not self._model.is_at_hand(tensor):
+            self._model.check_data(tensor)
             return builder.weight(Weight(tensor_type, functools.partial(self._model.array, tensor)))
         return builder.add(self._constant, [], [str(tensor_type)], [self._tensor_attribute("value", tensor)])
 
     def _tensor_attribute(self, name: str, tensor: TensorProto) -> AttributeProto:
         return helper.make_attribute(name, numpy_helper.from_array(self._model.array(tensor)))
 
-    def _nodes(self, protos: Iterable[NodeProto], builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> None:
-        for proto in protos:
+    def _nodes(self, protos: Sequence[NodeProto], builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> None:
+        for proto in in_order(protos) if self._sorts else protos:
             node = self._node(proto, builder, scope, declared)
             node.source = node.origin = proto
             self._define(scope, proto.output, node.results)
@@ -174,10 +200,9 @@ class _Importer:
                 return node
             else:
                 plain.append(self._tensor_attribute(attribute.name, attribute.t))
-        reader = f"node '{proto.name or next(iter(proto.output), '')}' ({proto.op_type})"
         node = builder.add(
             operator,
-            [self._look_up(scope, name, reader) if name else None for name in proto.input],
+            self._look_up(scope, proto.input, proto),
             [declared.get(name, types.UNKNOWN) if name else types.NONE for name in proto.output],
             plain,
             name=proto.name,
@@ -191,13 +216,19 @@ class _Importer:
 
     def _define(self, scope: _Scope, names: Iterable[str], values: Sequence[Value]) -> None:
         for name, value in zip(names, values, strict=False):
-            if name in scope.maps[0]:
+            if name in scope:
                 raise self._error(f"'{name}' is defined twice; give each value a name of its own")
             if name:
                 scope[name] = value
                 self._program.names[value] = name
 
-    def _look_up(self, scope: _Scope, name: str, reader: str) -> Value:
-        if name not in scope:
-            raise self._error(f"{reader} reads '{name}', which nothing before it defines; define it, or sort the nodes")
-        return scope[name]
+    def _look_up(self, scope: _Scope, names: Iterable[str], reader: NodeProto | str) -> list[Value | None]:
+        """Only a node may leave a name empty."""
+        try:
+            return [scope[name] if name or isinstance(reader, str) else None for name in names]
+        except _Undefined as undefined:
+            if not self._sorts:
+                raise
+            if isinstance(reader, NodeProto):
+                reader = f"node '{reader.name or next(iter(reader.output), '')}' ({reader.op_type})"
+            raise self._error(f"{reader} reads '{undefined}', which nothing defines; correct that name") from None

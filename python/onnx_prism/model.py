@@ -1,20 +1,27 @@
 """An ONNX model, with the weights that it keeps in other files."""
 
 import math
-import shutil
+import os
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
-from prism_passes.errors import ModelError, first_line
+from prism_passes.errors import ModelError, Refusal, first_line
+from prism_passes.reading import impostor
 
-_PAGE = 4096
+_SMALLEST_MAPPED_BYTES = 2**20  # each map keeps a file open
+_BITS_OF_PACKED_TYPES: dict[int, int] = {
+    **dict.fromkeys((TensorProto.INT2, TensorProto.UINT2), 2),
+    **dict.fromkeys((TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1), 4),
+    **dict.fromkeys((TensorProto.FLOAT6E2M3, TensorProto.FLOAT6E3M2), 6),
+}
 
 
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
@@ -22,23 +29,35 @@ def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _tensors_of_graph(graph: GraphProto) -> Iterator[TensorProto]:
-    yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from _tensors_of_nodes(graph.node)
-
-
-def _tensors_of_nodes(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
+def _with_inner_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
-        for attribute in node.attribute:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-        for graph in subgraphs(node):
-            yield from _tensors_of_graph(graph)
+        yield node
+        for graph in subgraphs(node) if node.attribute else ():
+            yield from _with_inner_nodes(graph.node)
+
+
+def nodes_in(model: ModelProto) -> Iterator[NodeProto]:
+    for owner in (model.graph, *model.functions):
+        yield from _with_inner_nodes(owner.node)
+
+
+def graphs_in(model: ModelProto) -> Iterator[GraphProto]:
+    yield model.graph
+    yield from (graph for node in nodes_in(model) for graph in subgraphs(node))
+    for training in model.training_info:
+        yield from (training.initialization, training.algorithm)
+
+
+def byte_count(tensor: TensorProto) -> int:
+    """Of its raw data."""
+    if types.spell_element(tensor.data_type) is None:
+        return 0
+    bits = _BITS_OF_PACKED_TYPES.get(tensor.data_type) or 8 * types.dtype_of(tensor.data_type).itemsize
+    return -(-math.prod(tensor.dims) * bits // 8)
 
 
 @dataclass(frozen=True)
-class _Extent:
+class Extent:
     path: Path
     offset: int
     length: int
@@ -51,11 +70,34 @@ class Model:
     """What to call the model in messages."""
     folder: Path | None = None
     """Where its external data is, if it came from a file."""
+    _data_files: dict[str, tuple[Path, int]] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def tensors(self) -> list[TensorProto]:
+        graphs = list(graphs_in(self.proto))
+        attributes = [each for node in nodes_in(self.proto) for each in node.attribute]
+        attributes += [each for function in self.proto.functions for each in function.attribute_proto]
+        sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
+        sparse += [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
+        return [
+            *(tensor for graph in graphs for tensor in graph.initializer),
+            *(tensor for each in attributes for tensor in ([each.t] if each.HasField("t") else each.tensors)),
+            *(part for tensor in sparse for part in (tensor.values, tensor.indices)),
+        ]
 
     def external_tensors(self) -> list[TensorProto]:
-        in_functions = (tensor for function in self.proto.functions for tensor in _tensors_of_nodes(function.node))
-        everything = (*_tensors_of_graph(self.proto.graph), *in_functions)
-        return [tensor for tensor in everything if tensor.data_location == TensorProto.EXTERNAL]
+        return [tensor for tensor in self.tensors() if tensor.data_location == TensorProto.EXTERNAL]
+
+    def is_at_hand(self, tensor: TensorProto) -> bool:
+        """False for external data that was not loaded with a ModelProto."""
+        return self.folder is not None or tensor.data_location != TensorProto.EXTERNAL
+
+    def check_data(self, tensor: TensorProto) -> None:
+        """That it is all there, without reading any file."""
+        if tensor.data_location == TensorProto.EXTERNAL:
+            if self.folder is not None:
+                self.extent(tensor)
+        elif not tensor.HasField("raw_data") or len(tensor.raw_data) != byte_count(tensor):
+            self.array(tensor)
 
     def array(self, tensor: TensorProto) -> Array:
         try:
@@ -78,68 +120,58 @@ class Model:
             tensor.ClearField("data_location")
             del tensor.external_data[:]
 
-    def data_files(self) -> set[Path]:
-        return {self._extent(tensor).path for tensor in self.external_tensors()}
-
-    def move_external_data(self, destination: BinaryIO | None, location: str) -> None:
-        """Copy the data files one after another, and point the tensors there. With no destination, it has them already.
-
-        A single file is copied byte for byte, so any other model that refers to the destination's old copy stays right.
-        """
-        starts: dict[Path, int] = {}
-        for tensor in self.external_tensors():
-            extent = self._extent(tensor)
-            if extent.path not in starts and destination is not None:
-                destination.write(bytes(-destination.tell() % _PAGE))
-                starts[extent.path] = destination.tell()
-                with extent.path.open("rb") as source:
-                    shutil.copyfileobj(source, destination, 2**24)
-            del tensor.external_data[:]
-            place = {
-                "location": location,
-                "offset": starts.get(extent.path, 0) + extent.offset,
-                "length": extent.length,
-            }
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
-
     def _raw_data(self, tensor: TensorProto) -> Array:
-        extent = self._extent(tensor)
+        extent = self.extent(tensor)
         if extent.length == 0:
             return np.empty(0, np.uint8)
+        if extent.length < _SMALLEST_MAPPED_BYTES:
+            return np.fromfile(extent.path, np.uint8, extent.length, offset=extent.offset)
         return np.asarray(np.memmap(extent.path, np.uint8, "c", extent.offset, extent.length))
 
-    def _extent(self, tensor: TensorProto) -> _Extent:
+    def extent(self, tensor: TensorProto) -> Extent:
         fields = {entry.key: entry.value for entry in tensor.external_data}
-        location = Path(fields.get("location", ""))
+        location, needed = fields.get("location", ""), byte_count(tensor)
+        try:
+            if location not in self._data_files:
+                self._data_files[location] = self._find(location)
+            path, available = self._data_files[location]
+            if not all(re.fullmatch("[0-9]{1,19}", str(fields.get(key, 0))) for key in ("offset", "length")):
+                raise Refusal("at an offset or length that is not a number")
+            offset, length = int(fields.get("offset", 0)), int(fields.get("length", 0)) or needed
+            if length < needed:
+                raise Refusal(f"as {length} bytes, but its type and shape need {needed}; export the model again")
+            if offset + length > available:
+                raise Refusal(f"which is too short at {available} bytes; {_remedy_for_short_file(path)}")
+        except Refusal as problem:
+            raise ModelError.about(self.file, f"tensor '{tensor.name}' is stored in '{location}', {problem}") from None
+        return Extent(path, offset, needed)
 
-        def error(problem: str) -> ModelError:
-            return ModelError.about(self.file, f"tensor '{tensor.name}' is stored in '{location}', {problem}")
-
+    def _find(self, location: str) -> tuple[Path, int]:
+        """The real path and the size of a data file."""
         if self.folder is None:
-            raise error("which cannot be found from a ModelProto; pass the model's path, or load it with its data")
-        path = self.folder / location
-        if location.is_absolute() or ".." in location.parts or not self._may_read(path):
-            raise error("which is outside the model's folder; move the data beside the model")
-        if not path.is_file():
-            raise error("which is missing; copy that file beside the model")
-        if not all(fields.get(key, "0").isdecimal() for key in ("offset", "length")):
-            raise error("at an offset or length that is not a number")
-        offset, available = int(fields.get("offset", 0)), path.stat().st_size
-        length = int(fields.get("length", _byte_count(tensor) or available - offset))
-        if not 0 <= length <= available - offset:
-            raise error(f"which is too short at {available} bytes; copy or download that file again")
-        return _Extent(path.resolve(), offset, length)
+            raise Refusal("which cannot be found from a ModelProto; pass the model's path, or load it with its data")
+        if not isinstance(location, str) or "\0" in location:
+            raise Refusal("which is not the name of a file; get the model again")
+        relative = Path(os.path.normpath(location))
+        path = Path(os.path.realpath(self.folder / relative))
+        if relative.is_absolute() or ".." in relative.parts or not any(map(path.is_relative_to, self._homes)):
+            raise Refusal("which is outside the model's folder; move the data beside the model")
+        if not os.path.isfile(path):
+            raise Refusal("which is missing; copy that file beside the model")
+        if not os.access(path, os.R_OK):
+            raise Refusal("which you may not read; change its permissions")
+        return path, path.stat().st_size
 
-    def _may_read(self, path: Path) -> bool:
-        """A link may lead to where the model file itself leads, as in a Hugging Face cache."""
+    @cached_property
+    def _homes(self) -> list[Path]:
+        """Where links may lead: into the model's folder, and to the blobs of a Hugging Face cache that holds it."""
         assert self.folder is not None
-        homes = self.folder.resolve(), (self.folder / Path(self.file).name).resolve().parent
-        return any(path.resolve().is_relative_to(home) for home in homes)
+        folder = self.folder.resolve()
+        repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+        blobs = [root / "blobs" for repository in repositories for root in (repository, repository.parent)]
+        return [folder, (folder / Path(self.file).name).resolve().parent, *blobs]
 
 
-def _byte_count(tensor: TensorProto) -> int | None:
-    """None for the types whose elements may be packed."""
-    dtype = types.dtype_of(tensor.data_type) if types.spell_element(tensor.data_type) else None
-    is_plain = dtype is not None and (dtype.isbuiltin == 1 or dtype.itemsize > 1)
-    return math.prod(tensor.dims) * dtype.itemsize if dtype is not None and is_plain else None
+def _remedy_for_short_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return impostor(file.read(1024)) or "copy or download that file again"

@@ -3,7 +3,6 @@
 import os
 import re
 import warnings
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -23,7 +22,9 @@ from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, first
 
 ModelLike: TypeAlias = ModelProto | files.PathLike
 
-MLIR, BINARY = "mlir", "protobuf"
+MLIR, BINARY, ONNX_TEXT = "mlir", "protobuf", "onnxtxt"
+_PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+_CONTROL_CHARACTER = re.compile(rb"[\x00-\x08]")
 _PARSE_ERRORS = (message.DecodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
 
 
@@ -73,9 +74,9 @@ class Source:
 
 
 def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
-    if not data:
+    if not data.strip():
         raise ModelError.about(file, "the file is empty; export or download the model again")
-    if data.startswith((b"PK\x03\x04", b"\x80\x02")):
+    if data.startswith((b"PK\x03\x04", *_PICKLES)):
         raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
     try:
         with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
@@ -83,34 +84,16 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
             return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
     except _PARSE_ERRORS as error:
         if file_format == BINARY:
-            raise ModelError.about(file, "this is not an ONNX model, or it is truncated; get the file again") from None
+            raise ModelError.about(file, _why_not_binary(data)) from None
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         position = re.search(r"line:? (\d+) column:? (\d+)|^(\d+):(\d+)", reason)
         place = Place(file, *(int(number) for number in position.groups() if number)) if position else Place(file)
         raise ModelError(Diagnostic(place, first_line(reason.strip().splitlines()[-1]))) from None
 
 
-def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
-    """Write the model in the format of the path's extension, and its external data beside it.
-
-    This edits the model. Returns warnings about what the format cannot hold.
-    """
-    file_format = format_of(path)
-    if file_format == MLIR:
-        program = import_model(model, freeze_defaults=True)
-        files.write_bytes(path, text.print_program(program).encode())
-        frozen = "has a default value, and is a constant in .mlir; write .onnx to keep it an input"
-        return [
-            Diagnostic(Place(str(path)), f"input '{name}' {frozen}", "warning") for name in program.frozen_inputs[:1]
-        ]
-    with ExitStack() as outputs:
-        file = outputs.enter_context(files.replacing(path))
-        if sources := model.data_files():
-            data_path = Path(f"{path}.data")
-            is_in_place = sources == {data_path.resolve()}
-            data_file = None if is_in_place else outputs.enter_context(files.replacing(data_path))
-            model.move_external_data(data_file, data_path.name)
-        with warnings.catch_warnings(action="ignore"):
-            file.write(serialization.registry.get(file_format).serialize_proto(model.proto))
-        file.flush()  # a full disk must show before the data file is replaced
-    return []
+def _why_not_binary(data: bytes) -> str:
+    if data[8:10] == b'{"':
+        return "this is a safetensors file, which holds only weights; export the model to ONNX"
+    if not _CONTROL_CHARACTER.search(data):
+        return "this is text, not an ONNX model in binary; if it is a model, name it .onnxtext, .json or .mlir"
+    return "this is not an ONNX model, or it is truncated; get the file again"

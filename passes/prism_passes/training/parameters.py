@@ -12,6 +12,8 @@ from prism_passes.dialect.types import FLOATS, Array, TensorType
 from prism_passes.errors import Diagnostic, Place, UsageError, printable, suggestion
 from prism_passes.training.ports import named_values
 
+_SAMPLED_LINES = 48
+
 
 def initializers(program: Program) -> dict[str, Value]:
     """An input with a default value is one too."""
@@ -79,15 +81,16 @@ def split_pairs(
     for name, value in values.items():
         if name in loaders and (tensor := _float_type(program, value)) and tensor.shape and len(tensor.shape) == 2:
             groups.setdefault((tensor.dtype, frozenset(tensor.shape)), []).append(name)
+    samples = {name: _sample(loaders[name]()) for group in groups.values() if len(group) > 1 for name in group}
     by_corners: dict[object, list[str]] = {}
     for key, group in groups.items():
-        for name in group if len(group) > 1 else ():
+        for name in filter(samples.__contains__, group):
             # Weights that start out as one number, such as 0, are equal without being tied.
-            if (array := loaders[name]()).size and (array != array.flat[0]).any():
+            if (array := samples[name]).size and (array != array.flat[0]).any():
                 by_corners.setdefault((key, array.flat[0].item(), array.flat[-1].item()), []).append(name)
     warnings = []
     for first, second in (pair for group in by_corners.values() for pair in itertools.combinations(group, 2)):
-        a, b = loaders[first](), loaders[second]()
+        a, b = samples[first], samples[second]
         if (first in names or second in names) and (np.array_equal(a, b) or np.array_equal(a, b.T)):
             message = (
                 f"'{first}' and '{second}' look like one tied weight that the exporter split, so each gets only its "
@@ -95,3 +98,9 @@ def split_pairs(
             )
             warnings.append(Diagnostic(Place(program.file), message, "warning"))
     return warnings
+
+
+def _sample(matrix: Array) -> Array:
+    """A grid of its elements, so that a weight in a file is hardly read."""
+    rows, columns = (np.linspace(0, size - 1, min(size, _SAMPLED_LINES)).astype(int) for size in matrix.shape)
+    return matrix[np.ix_(rows, columns)]

@@ -114,7 +114,8 @@ class Outcome:
         for first, *others in groups.values():
             why = "" if first.objection == "is to be removed" else f"it {first.objection}, and "
             more = f" (and {len(others)} more like it)" if others else ""
-            diagnostics.append(first.node.diagnostic(f"cannot be {verb}: {why}{first.blocker}{more}"))
+            hint = _meant(first.operator)
+            diagnostics.append(first.node.diagnostic(f"cannot be {verb}: {why}{first.blocker}{more}{hint}"))
         if diagnostics:
             raise ModelError(*diagnostics)
 
@@ -220,8 +221,15 @@ def private_operators(program: Program) -> set[str]:
             else:
                 without_rule.setdefault(str(operator), node)
     stays = "this operator is not in the standard and has no rule, so it stays"
-    program.warnings += [node.diagnostic(stays, "warning") for node in without_rule.values()]
+    program.warnings += [node.diagnostic(stays + _meant(node.operator), "warning") for node in without_rule.values()]
     return names
+
+
+def _meant(operator: Operator) -> str:
+    """A suggestion for a standard operator's name in the wrong case."""
+    if operator.is_standard or operator.domain:
+        return ""
+    return suggestion(operator.kind, [x for x in operators.standard_domains() if x.lower() == operator.kind.lower()])
 
 
 def _checked_names(ops: Iterable[str]) -> frozenset[str]:

@@ -5,7 +5,7 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from onnx_prism import api, model_files, npz, report, runtime
+from onnx_prism import api, model_files, npz, report, runtime, saving
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
@@ -28,7 +28,7 @@ def decompose(options: Namespace) -> int:
     result = source.export(program)
     if options.verify:
         _verify(options, _with_input_shapes(source, options), result, options.model)
-    for warning in model_files.save(result, options.output):
+    for warning in saving.save(result, options.output):
         print(warning, file=sys.stderr)
     changes, *notes = report.summary(outcome)
     _say(f"{changes}; wrote {options.output}")
@@ -82,7 +82,7 @@ def grad(options: Namespace) -> int:
         optimizer_options=dict(options.optimizer_option or ()),
     )
     outcome = training.differentiate_source(source, request)
-    for warning in (*outcome.program.warnings, *model_files.save(source.export(outcome.program), options.output)):
+    for warning in (*outcome.program.warnings, *saving.save(source.export(outcome.program), options.output)):
         print(warning, file=sys.stderr)
     print("\n".join(map(printable, outcome.parameters)), flush=True)
     for line in report.gradient_summary(outcome, options.output):

@@ -84,7 +84,8 @@ def _listed(option: str, names: object) -> list[str]:
 def differentiate_source(source: Source, request: Request) -> Outcome:
     if isinstance(model := source.contents, str):
         return differentiate(source.program, request, Stored())
-    loaders = {tensor.name: functools.partial(model.array, tensor) for tensor in model.proto.graph.initializer}
+    at_hand = filter(model.is_at_hand, model.proto.graph.initializer)
+    loaders = {tensor.name: functools.partial(model.array, tensor) for tensor in at_hand}
     listed = next((entry.value for entry in model.proto.metadata_props if entry.key == FROZEN), "[]")
     try:
         frozen = _listed(FROZEN, json.loads(listed))

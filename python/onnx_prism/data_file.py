@@ -1,0 +1,128 @@
+"""The data file of an output: which tensors go into it, where, and the copy itself."""
+
+import functools
+import io
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from onnx import TensorProto, numpy_helper
+
+from onnx_prism.model import Extent, Model, byte_count
+from onnx_prism.progress import progress
+from prism_passes.errors import ModelError
+
+LARGEST_EMBEDDED_BYTES = 2 * 10**9
+"""Protobuf's limit is 2 GiB, which leaves room for the graph."""
+_SMALLEST_MOVED_BYTES = 1024  # runtimes want shapes and axes in the model itself
+_CHUNK_BYTES = 2**22
+_PAGE, _CACHE_LINE = 2**16, 64
+
+
+class DataFile:
+    """The model's external tensors, and its own large ones if there are too many for one file."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._sources: list[tuple[TensorProto, Extent | None]] = []
+        embedded = []
+        for tensor in model.tensors():
+            if tensor.data_location == TensorProto.EXTERNAL:
+                self._sources.append((tensor, model.extent(tensor)))
+            elif tensor.data_type != TensorProto.STRING:
+                embedded.append(tensor)
+        if sum(map(byte_count, embedded)) > LARGEST_EMBEDDED_BYTES:
+            self._sources += [(tensor, None) for tensor in embedded if byte_count(tensor) >= _SMALLEST_MOVED_BYTES]
+        self._pieces: dict[int, Extent | TensorProto] = {}
+        self._offsets: dict[Extent | int, int] = {}
+        self.size = 0
+        self._lay_out()
+
+    def __bool__(self) -> bool:
+        return bool(self._sources)
+
+    def _lay_out(self) -> None:
+        """Tensors keep their order and alignment, so a file never grows by being saved again."""
+        ranks = {path: rank for rank, path in enumerate(self.source_files())}
+        extents = dict.fromkeys(extent for _, extent in self._sources if extent)
+        for extent in sorted(extents, key=lambda extent: (ranks[extent.path], extent.offset)):
+            self._offsets[extent] = self._append(extent, extent.offset, extent.length)
+        for index, (tensor, source) in enumerate(self._sources):
+            if source is None:
+                self._offsets[index] = self._append(tensor, 0, byte_count(tensor))
+
+    def _append(self, piece: Extent | TensorProto, old_offset: int, length: int) -> int:
+        if length == 0:
+            return self.size
+        alignment = _PAGE if length >= 16 * _PAGE else _CACHE_LINE
+        offset = self.size + (old_offset - self.size) % alignment
+        self._pieces[offset], self.size = piece, offset + length
+        return offset
+
+    def source_files(self) -> list[Path]:
+        return list(dict.fromkeys(extent.path for _, extent in self._sources if extent))
+
+    def is_all_in(self, path: Path) -> bool:
+        """Whether the model's tensors are in that very file already."""
+        in_one_file = self.source_files() == [path.resolve()] and not path.is_symlink()
+        return in_one_file and all(extent for _, extent in self._sources)
+
+    def equals(self, path: Path) -> bool:
+        if path.is_symlink() or not path.is_file() or (path.stat().st_size, path.stat().st_nlink) != (self.size, 1):
+            return False
+        with path.open("rb") as file, progress(f"comparing {path.name}", self.size) as advance:
+            for chunk in self._chunks():
+                if file.read(len(chunk)) != chunk:
+                    return False
+                advance(len(chunk))
+        return True
+
+    def write(self, file: BinaryIO, name: str) -> None:
+        with progress(f"writing {name}", self.size) as advance:
+            for chunk in self._chunks():
+                if chunk == _zeros():  # a sparse file stays sparse
+                    file.seek(len(chunk), io.SEEK_CUR)
+                else:
+                    file.write(chunk)
+                advance(len(chunk))
+            file.truncate()
+
+    def point_tensors_at(self, location: str, *, in_place: bool = False) -> None:
+        """This edits the model. Tensors that it held itself are then gone, so write the file first."""
+        for index, (tensor, extent) in enumerate(self._sources):
+            place = {
+                "location": location,
+                "offset": extent.offset if in_place and extent else self._offsets[extent or index],
+                "length": extent.length if extent else byte_count(tensor),
+            }
+            for field in "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data":
+                tensor.ClearField(field)  # type: ignore[arg-type]
+            tensor.data_location = TensorProto.EXTERNAL
+            del tensor.external_data[:]
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+
+    def _chunks(self) -> Iterator[bytes]:
+        position = 0
+        for offset, piece in self._pieces.items():
+            yield bytes(offset - position)
+            if isinstance(piece, Extent):
+                yield from self._read(piece)
+                position = offset + piece.length
+            else:
+                yield piece.raw_data or numpy_helper.from_array(self._model.array(piece)).raw_data
+                position = offset + byte_count(piece)
+
+    def _read(self, extent: Extent) -> Iterator[bytes]:
+        with extent.path.open("rb") as file:
+            file.seek(extent.offset)
+            for start in range(0, extent.length, _CHUNK_BYTES):
+                wanted = min(_CHUNK_BYTES, extent.length - start)
+                if len(chunk := file.read(wanted)) != wanted:
+                    raise ModelError.about(self._model.file, f"{extent.path} changed while it was read; try again")
+                yield chunk
+
+
+@functools.cache
+def _zeros() -> bytes:
+    return bytes(_CHUNK_BYTES)

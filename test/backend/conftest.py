@@ -1,0 +1,18 @@
+import pytest
+
+from onnx_prism.cli.main import main
+
+
+@pytest.fixture
+def prism(tmp_path, monkeypatch, capsys):
+    """Runs the command in an empty folder, and gives its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
