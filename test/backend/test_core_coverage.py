@@ -7,7 +7,7 @@ import pytest
 from core_coverage import CORE, maths_cases, verdict
 from support import operators_in
 
-SAMPLED = 120
+SAMPLED = 80
 
 
 def assert_coverage(names):

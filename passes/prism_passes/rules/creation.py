@@ -18,7 +18,9 @@ def expanded_value(shape: Tensor, *, value: Array | None) -> Tensor:
 
 @decomposition("Range")
 def listed_values(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
-    first, stop, step = (np.ravel(x.known("each of its operands"))[0].item() for x in (start, limit, delta))
+    is_known = all(x.constant is not None for x in (start, limit, delta))
+    require(is_known, "its bounds must be constants; fix the sizes that they come from with --input-shape")
+    first, stop, step = (np.ravel(x.known("its bounds"))[0].item() for x in (start, limit, delta))
     require(step, "its delta is 0")
     count = len(range(first, stop, step)) if is_integral(start) else math.ceil((stop - first) / step)
     return constant(first + np.arange(max(count, 0)) * step, start.dtype)

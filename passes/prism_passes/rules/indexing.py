@@ -128,7 +128,7 @@ def gathered_ranges(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None
 
 @decomposition("Slice", since=10)
 def in_batch_of_one(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
-    only_if(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
+    only_if(x.type.size(0) != 1, "its batch size is 1 already")
     shifted = constant([axis + 1 for axis in _sliced_axes(x, starts, axes)], starts.dtype)
     return op.Slice(x.unsqueeze(0), starts, ends, shifted, steps).squeeze(0)
 

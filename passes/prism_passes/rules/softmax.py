@@ -64,7 +64,7 @@ def _register_other_layouts(kind: str) -> None:
 
     @decomposition(kind, since=13)
     def in_batch_of_one(x: Tensor, *, axis: int) -> Tensor:
-        only_if(x.static_size(0, "the batch size") != 1, "its batch size is 1 already")
+        only_if(x.type.size(0) != 1, "its batch size is 1 already")
         return emit(x.unsqueeze(0), axis=axis % x.rank + 1).squeeze(0)
 
 
