@@ -4,10 +4,12 @@ DEEPEST_BRACKETS = 100
 """In .mlir text. MLIR's parser recurses without a limit, and overflows a small stack at about twice this."""
 LONGEST_AFFINE_MAP = 400
 """Characters. Its expressions nest without brackets."""
-LONGEST_ALIAS_EXPANSION = 2**26
+LONGEST_ALIAS_EXPANSION = 2**28
 """Characters that the uses of a text's aliases stand for, in all."""
 DEEPEST_SUBGRAPH = 31
 """Protobuf reads nothing deeper."""
+DEEPEST_TYPE = 16
+"""Sequences, optionals and maps in one another."""
 DEEPEST_CALL = 64
 """Local functions that call one another."""
 
@@ -16,6 +18,8 @@ MOST_NODES = 1_000_000
 
 LARGEST_CONSTANT_BYTES = 2**31
 """What protobuf holds in one message."""
+HIGHEST_RANK = 64
+"""Of a constant. NumPy holds no more."""
 MOST_SPLAT_BYTES = 2**26
 """What a text's splats are written out to, in all. Further ones become ConstantOfShape."""
 

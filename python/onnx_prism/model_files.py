@@ -19,6 +19,7 @@ from prism_passes.dialect import text
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, first_line
+from prism_passes.transforms.standardize import standardize
 
 ModelLike: TypeAlias = ModelProto | files.PathLike
 
@@ -61,6 +62,8 @@ class Source:
         else:
             program = import_model(self.contents, freeze_defaults=freeze_defaults)
         verify(program)
+        if isinstance(self.contents, str) and (obstacles := standardize(program)):
+            raise ModelError(*obstacles)
         return program
 
     def export(self, program: Program) -> Model:

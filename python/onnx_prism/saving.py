@@ -14,6 +14,7 @@ from onnx_prism.model import Model, graphs_in, nodes_in
 from onnx_prism.model_files import MLIR, ONNX_TEXT, Source, format_of
 from prism_passes.dialect import text
 from prism_passes.errors import Diagnostic, Error, ModelError, Place, UsageError, printable
+from prism_passes.transforms.standardize import prepare_for_text
 
 
 def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
@@ -27,6 +28,7 @@ def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
     losses = _lost_in_onnx_text(model) if format_of(path) == ONNX_TEXT else []
     if format_of(path) == MLIR:
         program = import_model(model, freeze_defaults=True)
+        prepare_for_text(program)
         files.write_bytes(path, text.print_program(program).encode())
         frozen = "has a default value, and is a constant in .mlir; write .onnx to keep it an input"
         losses = [f"input '{name}' {frozen}" for name in program.frozen_inputs[:1]]

@@ -1,18 +1,21 @@
 """Attributes: between AttributeProto, MLIR and plain Python values."""
 
+import json
 import math
 import re
 from typing import Any
 
 import numpy as np
 from iree.compiler import ir
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import AttributeProto, SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx.checker import ValidationError
 
+from prism_passes import limits
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 
-# What MLIR has no spelling for (sparse tensors, references inside functions) is kept as a serialised AttributeProto.
+# What MLIR has no spelling for (such as references inside functions) is kept as a serialised AttributeProto.
 _OPAQUE = "onnx.proto"
 _LISTS = {
     AttributeProto.INT: AttributeProto.INTS,
@@ -20,7 +23,6 @@ _LISTS = {
     AttributeProto.STRING: AttributeProto.STRINGS,
 }
 _COMPLEX = (TensorProto.COMPLEX64, TensorProto.COMPLEX128)  # the bindings raise on reading such an attribute
-_LARGEST_CONSTANT_BYTES = 2**31
 
 
 def python_value(proto: AttributeProto) -> Any:
@@ -78,9 +80,25 @@ def _spelled(proto: AttributeProto, operator_kind: str, context: ir.Context) -> 
             return ir.ArrayAttr.get([ir.StringAttr.get(text, context) for text in proto.strings], context)
         case AttributeProto.TENSOR if proto.t.data_type not in _COMPLEX:
             return _dense(numpy_helper.to_array(proto.t), context)
+        case AttributeProto.SPARSE_TENSOR:
+            return _sparse(proto.sparse_tensor, context)
         case AttributeProto.TYPE_PROTO:
             return ir.TypeAttr.get(ir.Type.parse(types.spell(proto.tp), context), context)
     return None
+
+
+def _sparse(sparse: SparseTensorProto, context: ir.Context) -> ir.Attribute | None:
+    """None for what MLIR would not read back as it is."""
+    try:
+        values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+        rows = np.transpose(np.unravel_index(indices, sparse.dims)) if indices.ndim == 1 else indices
+        if values.dtype.kind not in "biuf" or rows.size == 0:
+            return None
+        listed = str(_dense(values, context)).removeprefix("dense<").rpartition("> : ")[0]
+        tensor = TensorType(values.dtype, tuple(sparse.dims))
+        return ir.Attribute.parse(f"sparse<{rows.tolist()}, {listed}> : {tensor}", context)
+    except (ir.MLIRError, OSError, TypeError, ValueError, ValidationError):
+        return None
 
 
 def _dense(array: Array, context: ir.Context) -> ir.Attribute:
@@ -103,9 +121,12 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
         proto = AttributeProto.FromString(attribute[_OPAQUE].value_bytes)
         proto.name = name
         return proto
-    is_strings = type(attribute) is ir.Attribute and str(attribute).startswith("dense<")
-    if is_strings or isinstance(attribute, ir.DenseElementsAttr):
+    if _is_dense(attribute):
         return from_python(name, _array(attribute), AttributeProto.TENSOR)
+    if type(attribute) is ir.Attribute and str(attribute).startswith("sparse<"):
+        return helper.make_attribute(name, _read_sparse(attribute))
+    if isinstance(attribute, ir.DenseResourceElementsAttr):
+        raise Refusal(f"the data of attribute '{name}' is elided or in a resource; print the model with it inline")
     if isinstance(attribute, ir.TypeAttr):
         spelling = str(attribute.value)
         if (value := types.read_element(spelling) or types.read(spelling)) is not None:
@@ -120,6 +141,35 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
     elif scalar := _scalar(attribute):
         return from_python(name, scalar[1], scalar[0])
     raise Refusal(f"attribute '{name}' is not a number, string, tensor, type or list that ONNX can hold")
+
+
+def _is_dense(attribute: ir.Attribute) -> bool:
+    is_strings = type(attribute) is ir.Attribute and str(attribute).startswith("dense<")
+    return is_strings or isinstance(attribute, ir.DenseElementsAttr)
+
+
+def splat_bytes(attribute: ir.Attribute) -> int:
+    """What one value that stands for a whole tensor takes when it is written out; 0 for any other attribute."""
+    if not _is_dense(attribute) or (tensor := types.read_tensor(str(attribute.type))) is None:
+        return 0
+    count = math.prod(attribute.type.shape)
+    if isinstance(attribute, ir.DenseElementsAttr):
+        return int(count * tensor.dtype.itemsize) if attribute.is_splat else 0
+    text = str(attribute)
+    return 0 if text.startswith("dense<[") else int(count * len(text))
+
+
+def _read_sparse(attribute: ir.Attribute) -> SparseTensorProto:
+    """The bindings give only its text."""
+    shape, element, text = attribute.type.shape, attribute.type.element_type, str(attribute)
+    parts = re.fullmatch(r"sparse<(?:(\d+|\[\[.*?\]\]|\[[\d, ]*\]), (.*))?> : .*", text)
+    if parts is None or not shape:
+        raise Refusal("ONNX has no sparse tensor of rank 0")
+    listed = json.loads(parts[1] or "[]")
+    indices = np.array([listed] * len(shape) if isinstance(listed, int) else listed, np.int64).reshape(-1, len(shape))
+    values = ir.Attribute.parse(f"dense<{parts[2] or ''}> : tensor<{len(indices)}x{element}>", attribute.context)
+    indices, first = np.unique(indices, axis=0, return_index=True)  # ONNX wants them in order
+    return helper.make_sparse_tensor(*map(numpy_helper.from_array, (_array(values)[first], indices)), shape)
 
 
 def _scalar(attribute: ir.Attribute) -> tuple[AttributeProto.AttributeType, Any] | None:
@@ -137,8 +187,10 @@ def _array(attribute: ir.Attribute) -> Array:
     if tensor is None:
         raise Refusal(f"{attribute.type} is not an ONNX type")
     shape = tuple(attribute.type.shape)
-    if math.prod(shape) * tensor.dtype.itemsize >= _LARGEST_CONSTANT_BYTES:
+    if math.prod(shape) * tensor.dtype.itemsize >= limits.LARGEST_CONSTANT_BYTES:
         raise Refusal(f"a constant of {tensor} passes ONNX's limit of 2 GB; build it with ConstantOfShape")
+    if len(shape) > limits.HIGHEST_RANK or math.prod(size or 1 for size in shape) >= 2**59:
+        raise Refusal(f"a constant of rank {len(shape)} passes the limit of {limits.HIGHEST_RANK} axes, or is too wide")
     if 0 in shape:
         return np.empty(shape, tensor.dtype)
     if tensor.dtype.isbuiltin == 1 and tensor.dtype.kind in "biuf":

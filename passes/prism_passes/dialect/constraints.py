@@ -5,11 +5,60 @@ from collections.abc import Callable, Iterator
 from prism_passes.dialect import types
 from prism_passes.dialect.program import Node
 
+# By attribute, or by operator and attribute: the words that any opset allows.
+_CHOICES = {
+    "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
+    "DepthToSpace.mode": "DCR CRD",
+    "Gelu.approximate": "none tanh",
+    "BitShift.direction": "LEFT RIGHT",
+    "GridSample.mode": "linear nearest cubic bilinear bicubic",
+    "GridSample.padding_mode": "zeros border reflection",
+    "Pad.mode": "constant reflect edge wrap",
+    "Resize.mode": "nearest linear cubic",
+    "Resize.nearest_mode": "round_prefer_floor round_prefer_ceil floor ceil",
+    "Resize.keep_aspect_ratio_policy": "stretch not_larger not_smaller",
+    "Resize.coordinate_transformation_mode": "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners "
+    "asymmetric tf_half_pixel_for_nn tf_crop_and_resize",
+    "RoiAlign.mode": "avg max",
+    "RoiAlign.coordinate_transformation_mode": "half_pixel output_half_pixel",
+    **{f"{kind}.direction": "forward reverse bidirectional" for kind in ("GRU", "LSTM", "RNN")},
+    **{f"Scatter{kind}.reduction": "none add mul max min" for kind in ("Elements", "ND")},
+    **{f"{kind}Loss.reduction": "none sum mean" for kind in ("NegativeLogLikelihood", "SoftmaxCrossEntropy")},
+}
+_WITH_AN_AXIS_OF_THE_FIRST_INPUT = {
+    *("ArgMax", "ArgMin", "Concat", "Gather", "GatherElements", "Hardmax", "LayerNormalization", "LogSoftmax"),
+    *("LpNormalization", "RMSNormalization", "ScatterElements", "Softmax", "Split", "TopK"),
+}
+
+
+def prose_problems(node: Node) -> Iterator[str]:
+    kind = str(node.operator)
+    for name in node.attributes:
+        choices = _CHOICES.get(f"{kind}.{name}", _CHOICES.get(name, "")).split()
+        if choices and (value := node.attribute(name)) not in (None, *choices) and (value or name != "auto_pad"):
+            yield f"{name} is '{value}', but must be {', '.join(map(repr, choices[:-1]))} or '{choices[-1]}'"
+    if kind in _WITH_AN_AXIS_OF_THE_FIRST_INPUT and "axis" in node.attributes and node.operator.opset >= 11:
+        axis, shape = node.attribute("axis"), _shape(node, 0)
+        if axis is not None and shape is not None and not -len(shape) <= axis < len(shape):
+            yield f"axis is {axis}, but its input has rank {len(shape)}"
+    if constraint := _CONSTRAINTS.get(kind):
+        yield from constraint(node)
+
+
+def _branches(node: Node) -> Iterator[str]:
+    for name, branch in node.regions.items():
+        if branch.arguments or len(branch.results) != len(node.results):
+            yield f"its {name} must take nothing and yield its {len(node.results)} results"
+
+
+def _loop(node: Node) -> Iterator[str]:
+    carried = max(len(node.operands) - 2, 0)
+    for body in node.regions.values():
+        if len(body.arguments) != 2 + carried or len(body.results) <= carried:
+            yield f"its body must take {2 + carried} values, and yield a condition and the {carried} that it carries"
+
 
 def _loss(node: Node) -> Iterator[str]:
-    reduction = node.attribute("reduction")
-    if reduction not in (None, "none", "sum", "mean"):
-        yield f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'"
     scores, labels, weights = (_shape(node, index) for index in range(3))
     if scores is not None and len(scores) < 2:
         yield f"the scores have shape {_show(scores)}, but need a batch axis and a class axis"
@@ -54,9 +103,11 @@ def _show(shape: _Shape) -> str:
     return "[" + ", ".join("?" if size is None else str(size) for size in shape or ()) + "]"
 
 
-CONSTRAINTS: dict[str, Callable[[Node], Iterator[str]]] = {
+_CONSTRAINTS: dict[str, Callable[[Node], Iterator[str]]] = {
     "Cast": _cast,
     "Constant": _constant,
+    "If": _branches,
+    "Loop": _loop,
     "NegativeLogLikelihoodLoss": _loss,
     "SoftmaxCrossEntropyLoss": _loss,
 }

@@ -31,6 +31,11 @@ _VERSIONED_NAMES: dict[str, dict[int, int]] = {
     "Upsample": {7: 8},
 }
 _SINGLE_OUTPUT_NAMES = {"MaxPool": "MaxPoolSingleOut", "BatchNormalization": "BatchNormalizationInferenceMode"}
+EXTRAS = {
+    *("onnx.ConcatShapeTranspose", "onnx.Dim", "onnx.DimGroup", "onnx.Im2Col", "onnx.LayoutTransform"),
+    *("onnx.PrintSignature", "onnx.RMSLayerNormalization", "onnx.ShapeTransform", "onnx.UpsampleAndPad"),
+}
+"""The operators that onnx-mlir adds to the standard's."""
 # onnxruntime defined these in the default domain before the standard did.
 _EARLY_IN_ONNXRUNTIME = ("LayerNormalization", "MeanVarianceNormalization", "ThresholdedRelu")
 

@@ -38,7 +38,7 @@ LARGEST_INLINE_CONSTANT = 1024
 TERMINATORS = ("onnx.Return", "onnx.Yield", "func.return")
 _BOOKKEEPING = {
     *(NODE_NAME, "function_name", "domain_name", "shape_infer_pattern", "inputs_for_infer", "output_element_type"),
-    *("input_names", "output_names", "input_dim_params", "output_dim_params"),
+    *("input_names", "output_names", "input_dim_params", "output_dim_params", "index_map", "target_layout"),
 }
 
 
@@ -81,6 +81,7 @@ class Program:
         self.functions: list[Function] = []
         self.weights: list[Weight] = []
         self.names: dict[Value, str] = {}
+        self.entry_point = "main_graph"
         self.frozen_inputs: list[str] = []
         self.has_corrected_sizes = False
         """Whether the model declared sizes that no runtime computes; see ceil_mode.py."""
@@ -94,7 +95,9 @@ class Program:
     @property
     def main(self) -> Function:
         entries = [function for function in self.functions if function.defines is None]
-        chosen = [function for function in entries if function.symbol == "main_graph"] or entries
+        chosen = [function for function in entries if function.symbol == self.entry_point] or entries
+        if not entries:
+            raise ModelError.about(self.file, "it holds no function, so it is not a model")
         if len(chosen) != 1:
             raise ModelError.about(self.file, f"found {len(entries)} functions; name the model's own @main_graph")
         return chosen[0]

@@ -3,27 +3,31 @@
 Rewrites keep every line break, so that diagnostics point into the user's file.
 """
 
+import json
+import math
 import re
+from dataclasses import dataclass
 
 import numpy as np
 
-from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.dialect.screening import SKIPPED, bracket_groups
+from prism_passes.errors import Place
 
-DEEPEST_NESTING = 100
-"""MLIR's parser recurses without a limit, and overflows a small stack at about twice this."""
+CUSTOM_SYNTAX = ("onnx.ConstantOfShape", "onnx.Constant", "onnx.Return", "onnx.Yield")
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"'
-_SKIPPED = rf"{_STRING}|//[^\n]*|->"
-_BRACKET = re.compile(rf"{_SKIPPED}|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])")
 _SPACE = re.compile(r"(?:\s++|//[^\n]*+)*+")
 _TYPE_NAME = re.compile(r"!?[\w.]+")
-_OPERANDS = re.compile(r"%[\w.$#-]+(?:\s*,\s*%[\w.$#-]+)*(?=\s*:)")
+_OPERANDS = re.compile(r"%[^\s,:]++(?:\s*+,\s*+%[^\s,:]++)*+(?=\s*+:)")
+_HEX_BOOLS = r'dense<(?P<hex>"0x[0-9A-Fa-f]*+")>\s*+:\s*+tensor<(?P<dims>(?:[0-9]{1,18}x){1,64})i1>'
 _START = re.compile(
-    rf'(?P<bits>dense<"0x(?P<hex>[0-9A-Fa-f]*)">\s*:\s*tensor<(?P<dims>(?:\d+x)+)i1>)|{_SKIPPED}'
-    r"|(?<![\w.!#%@])(?P<custom>onnx\.(?:ConstantOfShape|Constant|Return|Yield))(?![\w.])|(?<=\))\s*(?P<properties><\{)"
+    rf"{_HEX_BOOLS}|{SKIPPED}|(?<![\w.!#%@$-])(?:(?P<custom>{'|'.join(map(re.escape, CUSTOM_SYNTAX))})(?![\w.])"
+    r"|(?P<location>loc)(?=\s*+\())|(?<=\))\s*+(?P<properties><\{)"
+    r"|(?P<name>[%@^][A-Za-z0-9_$.-]*+[^\x00-\x7f](?:[A-Za-z0-9_$.-]|[^\x00-\x7f])*+)"
 )
-_GENERIC_CONSTANT = re.compile(r'= "onnx\.Constant"\(\) \{value = (dense<.*> : (tensor<[^"]*>))\} : \(\) -> \2$', re.M)
-_GENERIC_TERMINATOR = re.compile(r'^( *)"(onnx\.(?:Return|Yield))"\((%.*)\) : \((.*)\) -> \(\)$', re.M)
+_GENERIC_CONSTANT = re.compile(
+    r'= "onnx\.Constant"\(\) \{value = (dense.*> : (tensor<[^"]*>))\} : \(\) -> \2(?=$| loc)', re.M
+)
+_GENERIC_TERMINATOR = re.compile(r'^( *)"(onnx\.(?:Return|Yield))"\((%.*)\) : \((.*)\) -> \(\)(?=$| loc)', re.M)
 
 _Edit = tuple[int, int, str]
 
@@ -32,12 +36,50 @@ def to_custom(text: str) -> str:
     return _GENERIC_TERMINATOR.sub(r"\1\2 \3 : \4", _GENERIC_CONSTANT.sub(r"= onnx.Constant \1", text))
 
 
-def to_generic(text: str, file: str) -> str:
+def with_bools_as_lists(text: str) -> str:
+    """onnx-mlir's LLVM packs eight booleans into a byte, and ours writes one. Both read lists."""
+
+    def listed(match: re.Match[str]) -> str:
+        bools = np.frombuffer(bytes.fromhex(match["hex"][3:-1]), bool).reshape(_shape(match))
+        return f"dense<{json.dumps(bools.tolist())}> : tensor<{match['dims']}i1>"
+
+    return re.sub(_HEX_BOOLS, listed, text)
+
+
+@dataclass(frozen=True)
+class Generic:
+    """A text in generic form, and the edits that made it from the user's."""
+
+    text: str
+    original: str
+    edits: list[_Edit]
+
+    def original_place(self, place: Place) -> Place:
+        """MLIR counts the bytes of the edited line, and a user the characters of their own."""
+        if place.line is None or place.column is None:
+            return place
+        *before, line = self.text.split("\n", place.line)[: place.line]
+        column = len(line.encode()[: place.column - 1].decode(errors="ignore"))
+        position = sum(map(len, before)) + len(before) + column
+        for start, end, replacement in self.edits:
+            if position < start:
+                break
+            position = start if position < start + len(replacement) else position + end - start - len(replacement)
+            if position == start:
+                break
+        return Place(place.file, place.line, position - self.original.rfind("\n", 0, position))
+
+
+def to_generic(text: str, file: str) -> Generic:
     scanner = _Scanner(text, file)
     edits: list[_Edit] = []
     for match in _START.finditer(text):
-        if match["bits"]:
+        if match["hex"]:
             edits += _unpack_bits(match)
+        elif match["name"]:
+            edits.append((*match.span(), _ascii_name(match["name"])))
+        elif match["location"]:
+            edits += scanner.without_location(*match.span())
         elif match["properties"]:
             edits += scanner.properties_as_attributes(match.start("properties"))
         elif match["custom"]:
@@ -46,21 +88,44 @@ def to_generic(text: str, file: str) -> str:
                 edits += scanner.constant(match.end())
             elif match["custom"] != "onnx.ConstantOfShape":
                 edits += scanner.terminator(match.end())
-    pieces, position = [], 0
+    pieces, position, made = [], 0, []
     for start, end, replacement in sorted(edits, key=lambda edit: edit[:2]):
         if start >= position:
-            pieces += [text[position:start], replacement, "\n" * text.count("\n", start, end)]
+            made.append((start, end, replacement + "\n" * text.count("\n", start, end)))
+            pieces += [text[position:start], made[-1][2]]
             position = end
-    return "".join([*pieces, text[position:]])
+    return Generic("".join([*pieces, text[position:]]), text, made)
+
+
+def _ascii_name(name: str) -> str:
+    """MLIR takes other characters only in quotes, which a value or a block cannot have."""
+    sigil, word = name[0], name[1:]
+    return f'@"{word}"' if sigil == "@" else f"{sigil}${word.encode('punycode').decode()}"
+
+
+def _shape(match: re.Match[str]) -> list[int]:
+    return [int(size) for size in match["dims"].split("x")[:-1]]
 
 
 def _unpack_bits(match: re.Match[str]) -> list[_Edit]:
-    """onnx-mlir's LLVM packs eight booleans into a byte, and ours reads one."""
-    count = np.prod([int(size) for size in match["dims"].split("x")[:-1]], dtype=object)
-    if len(match["hex"]) != (count + 7) // 8 * 2:
+    digits, count = match["hex"][3:-1], math.prod(_shape(match))
+    if digits.upper() == "FF":  # a splat
+        return [(*match.span("hex"), "true")]
+    if len(digits) != (count + 7) // 8 * 2:
         return []
-    bits = np.unpackbits(np.frombuffer(bytes.fromhex(match["hex"]), np.uint8), count=count, bitorder="little")
-    return [(*match.span("hex"), bits.tobytes().hex())]
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), count=count, bitorder="little")
+    return [(*match.span("hex"), f'"0x{bits.tobytes().hex()}"')]
+
+
+def _on_one_line(text: str) -> str:
+    """Edits inside what is moved are lost, so booleans are unpacked here too."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        for _, _, replacement in _unpack_bits(match) if match["hex"] else ():
+            return match[0].replace(match["hex"], replacement)
+        return "" if match[0].startswith("//") else match[0]
+
+    return re.sub(f"{_HEX_BOOLS}|{SKIPPED}", rewritten, text).replace("\n", " ").strip()
 
 
 class _Scanner:
@@ -68,17 +133,14 @@ class _Scanner:
 
     def __init__(self, text: str, file: str) -> None:
         self._text = text
-        self._group_ends: dict[int, int] = {}
-        opened: list[int] = []
-        for match in _BRACKET.finditer(text):
-            if match["close"] and opened:
-                self._group_ends[opened.pop()] = match.end()
-            elif match["open"]:
-                opened.append(match.start())
-            if len(opened) > DEEPEST_NESTING:
-                before = text[: match.start()]
-                place = Place(file, before.count("\n") + 1, len(before) - before.rfind("\n"))
-                raise ModelError(Diagnostic(place, f"brackets nest deeper than the limit of {DEEPEST_NESTING}"))
+        self._group_ends = bracket_groups(text, file)
+        self._moved_until = 0
+
+    def without_location(self, start: int, end: int) -> list[_Edit]:
+        """An error must point into this text, and not into what the text was made from."""
+        is_alias = self._text[max(start - 8, 0) : start].rstrip().endswith("=")
+        group_end = self._skip_group(end, "(")
+        return [] if group_end == end else [(start, group_end, "loc(unknown)" if is_alias else "")]
 
     def constant(self, position: int) -> list[_Edit]:
         start = self._skip_space(position)
@@ -91,7 +153,7 @@ class _Scanner:
             return [(position, position, "()"), (colon, colon + 1, ": () ->")]
         end = self._skip_type(colon + 1)
         name = "sparse_value" if self._text.startswith("sparse", start) else "value"
-        result = " ".join(self._text[colon + 1 : end].split())
+        result = _on_one_line(self._text[colon + 1 : end])
         return [(position, position, f"() {{{name} ="), (end, end, f"}} : () -> {result}")]
 
     def terminator(self, position: int) -> list[_Edit]:
@@ -108,9 +170,12 @@ class _Scanner:
     def properties_as_attributes(self, start: int) -> list[_Edit]:
         """The bindings cannot list the properties of an unregistered operation."""
         end = self._skip_group(start, "<")
+        if end == start or start < self._moved_until:
+            return []
+        self._moved_until = end
         after_regions = self._skip_group(end, "(")
         dictionary = self._skip_space(after_regions)
-        entries = self._text[start + 2 : end - 2].replace("\n", " ").strip()
+        entries = _on_one_line(self._text[start + 2 : end - 2])
         if not self._text.startswith("{", dictionary):
             return [(start, end, ""), (after_regions, after_regions, f" {{{entries}}}")]
         is_empty = self._text.startswith("}", self._skip_space(dictionary + 1))

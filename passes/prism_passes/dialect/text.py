@@ -1,51 +1,79 @@
 """Reading and printing .mlir text."""
 
+import math
+import re
+from dataclasses import dataclass
+
 from google.protobuf.message import DecodeError
 from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto
 
-from prism_passes.dialect import attributes, operators, syntax, types
+from prism_passes.dialect import attributes, habits, operators, syntax, types
 from prism_passes.dialect.program import WEIGHT, Function, Program, new_context, place_of
-from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.errors import Diagnostic, ModelError, Place, first_line, suggestion
 
 FORMAT_VERSION = 1
 _FORMAT, _OPSETS, _DEFINES = "prism.format", "prism.opsets", "prism.function"
 _NAME, _DIM_NAMES = "onnx.name", "onnx.dim_params"
 _ENTRY_POINT = "onnx.EntryPoint"
 _DEFAULT_DOMAIN = "ai.onnx"
-_ONNX_MLIR_OPSET = 22
-"""onnx-mlir stores no opset, and its unversioned names have the schemas of this one."""
 
 
 def parse(text: str, file: str) -> Program:
-    context = new_context()
+    context, generic = new_context(), syntax.to_generic(text, file)
     try:
-        parsed = ir.Module.parse(syntax.to_generic(text, file), context)
+        parsed = ir.Module.parse(generic.text, context)
     except ir.MLIRError as error:
-        diagnostics = [Diagnostic(place_of(found.location, file), found.message) for found in error.error_diagnostics]
-        raise ModelError(*diagnostics) from None
+        found = [(place_of(each.location, file), each.message) for each in error.error_diagnostics[:1]]
+        raise ModelError(_syntax_error(generic, *found[0]) if found else Diagnostic(Place(file), str(error))) from None
+    except UnicodeError:  # MLIR's message quotes an escape that is not UTF-8
+        raise ModelError.about(file, "a name or a string in it is malformed") from None
     # The clone owns its operations, which the parsed module's handle does not.
     program = Program(file, {}, parsed.operation.clone(ip=False).operation)
     try:
         _read_module(program)
     except (AttributeError, DecodeError, TypeError, ValueError) as error:
-        raise ModelError.about(file, f"an onnx.* or prism.* attribute is malformed: {error}") from None
+        raise ModelError.about(file, f"a name or an attribute is malformed: {first_line(error)}") from None
     return program
+
+
+def _syntax_error(generic: syntax.Generic, place: Place, message: str) -> Diagnostic:
+    if unknown := re.match(r"(?:custom op|Dialect `\w+' not found for custom op) '(.*?)'", message):
+        name = unknown[1]
+        is_near = name.lower() in map(str.lower, syntax.CUSTOM_SYNTAX)
+        generic_form = f'; write an operator as "{name}"(%operand) : (type) -> type'
+        message = (
+            f"'{name}' has no syntax of its own{suggestion(name, syntax.CUSTOM_SYNTAX) if is_near else generic_form}"
+        )
+    elif place.line and "dense<__elided__>" in generic.text.split("\n", place.line)[place.line - 1]:
+        message = "the data of this constant is elided; print the model with it inline"
+    return Diagnostic(generic.original_place(place), first_line(message))
 
 
 def _read_module(program: Program) -> None:
     module_attributes = program.module.attributes
     if _FORMAT in module_attributes and (version := module_attributes[_FORMAT].value) > FORMAT_VERSION:
         raise ModelError.about(program.file, f"this is format {version}, from a newer onnx-prism; upgrade to read it")
+    entry_points = []
     for operation in program.module.regions[0].blocks[0].operations:
         if operation.operation.name == "func.func" and len(operation.regions[0].blocks) == 1:
             program.functions.append(_read_function(program, operation.operation))
-        elif operation.operation.name != _ENTRY_POINT:
+        elif operation.operation.name == _ENTRY_POINT:
+            entry_points.append(operation.attributes.get("func"))
+        else:
             place = place_of(operation.location, program.file)
             raise ModelError(Diagnostic(place, "expected a func.func with one block"))
-    program.opsets = _implied_opsets(program)
+    if len(entry_points) == 1:
+        program.entry_point = entry_points[0].value
+    program.opsets = habits.implied_opsets(program)
     for entry in module_attributes.get(_OPSETS, ()):
         program.opsets[operators.canonical_domain(entry.name)] = int(entry.attr.value)
+    if not all(0 <= opset < 2**31 for opset in program.opsets.values()):
+        raise ValueError(f"{_OPSETS} holds a number that is no opset")
+    if (opset := program.opsets[""]) > operators.NEWEST_OPSET:
+        problem = f"opset {opset} is newer than {operators.NEWEST_OPSET}, the newest known; upgrade onnx-prism"
+        raise ModelError.about(program.file, problem)
+    habits.respell(program)
 
 
 def _read_function(program: Program, operation: ir.Operation) -> Function:
@@ -60,61 +88,96 @@ def _read_function(program: Program, operation: ir.Operation) -> Function:
         names = []
         for index in range(count):
             given = {entry.name: entry.attr for entry in listed[index]} if index < len(listed) else {}
-            names.append(given[_NAME].value if _NAME in given else f"{stem}_{index}")
+            names.append(str(given[_NAME].value) if _NAME in given else f"{stem}_{index}")
             if _DIM_NAMES in given:
                 pairs = (pair.partition(":") for pair in given[_DIM_NAMES].value.split(","))
-                function.dim_names[names[-1]] = {int(axis): name for axis, _, name in pairs if axis.isdigit()}
+                function.dim_names[names[-1]] = {int(axis): name for axis, _, name in pairs if axis.isdecimal()}
         return names
 
     arguments, results = function.body.arguments, function.body.results
+    _check_signature(function)
     program.names.update(zip(arguments, read_names("arg_attrs", "input", len(arguments)), strict=True))
     function.result_names = read_names("res_attrs", "output", len(results))
     for result, name in zip(results, function.result_names, strict=True):
         program.names.setdefault(result, name)
+    if function.defines is None:
+        _check_names(function)
     return function
 
 
-def _implied_opsets(program: Program) -> dict[str, int]:
-    """The opsets that the operators' names allow, as near to onnx-mlir's as they can be."""
-    opsets: dict[str, int] = {}
-    first, last = 1, operators.NEWEST_OPSET
-
-    def visit(operation: ir.Operation) -> ir.WalkResult:
-        nonlocal first, last
-        kind, allowed = operators.read_name(operation.name)
-        domain = operators.standard_domains().get(kind)
-        if operation.name == operators.CUSTOM:
-            opsets.setdefault(program.node(operation).text("domain_name"), 1)
-        elif domain:
-            opsets[domain] = operators.history(kind, domain)[-1].since_version
-        elif domain == "":
-            first, last = max(first, allowed[0], operators.history(kind)[0].since_version), min(last, allowed[-1])
-        return ir.WalkResult.ADVANCE
-
-    program.module.walk(visit)
-    return opsets | {"": max(first, min(last, _ONNX_MLIR_OPSET))}
+def _check_signature(function: Function) -> None:
+    """onnx.Return may know a shape better than the signature does, but must not contradict the rest."""
+    terminator = function.body.terminator
+    assert terminator is not None and function.symbol is not None
+    declared = list(map(str, function.operation.attributes["function_type"].value.results))
+    returned = list(map(function.program.spelling, terminator.operands))
+    names = [(types.schema_name(a), types.schema_name(b)) for a, b in zip(declared, returned, strict=False)]
+    if len(declared) != len(returned) or any(a and b and a != b for a, b in names):
+        problem = f"returns ({', '.join(returned)}), but the function declares ({', '.join(declared)})"
+        raise ModelError(Diagnostic(terminator.place, first_line(problem)))
 
 
-def print_program(program: Program) -> str:
-    """The program as text that `parse` and onnx-mlir read. This brings the weights into the IR."""
-    for node in program.walk():
-        if weight := node.weight:
-            node.set_attribute("value", attributes.from_python("value", weight.load(), AttributeProto.TENSOR))
-            del node.operation.attributes[WEIGHT]
+def _check_names(function: Function) -> None:
+    body, values = function.body, dict[str, ir.Value]()
+    inputs = [(function.program.names[argument], argument) for argument in body.arguments]
+    for name, value in (*inputs, *zip(function.result_names, body.results, strict=True)):
+        if not name or values.setdefault(name, value) != value:
+            place = place_of(function.operation.location, function.program.file)
+            raise ModelError(
+                Diagnostic(place, f"{_NAME} '{name}' is empty or taken; give each value a name of its own")
+            )
+
+
+@dataclass(frozen=True)
+class Style:
+    """MLIR's printing flags."""
+
+    is_generic: bool = False
+    has_locations: bool = False
+    largest_constant: int | None = None
+    """Elements. The data of a larger one is left out."""
+
+
+def print_program(program: Program, style: Style | None = None) -> str:
+    """The program as text that `parse` and onnx-mlir read."""
+    style = style or Style()
     with program.context, ir.Location.unknown():
         for function in program.functions:
             _write_signature(function)
+        module = program.module.clone(ip=False).operation  # passes may go on with the program itself
+        for operation in habits.operations_in(module):
+            if program.weights and WEIGHT in operation.attributes:
+                _write_weight(program, operation, style)
+            elif operation.name in habits.LATER_OPERANDS:
+                habits.add_later_operands(operation, program.opsets.get("", 1))
         i64 = ir.IntegerType.get_signless(64)
-        program.module.attributes[_FORMAT] = ir.IntegerAttr.get(i64, FORMAT_VERSION)
-        program.module.attributes[_OPSETS] = ir.DictAttr.get(
+        module.attributes[_FORMAT] = ir.IntegerAttr.get(i64, FORMAT_VERSION)
+        module.attributes[_OPSETS] = ir.DictAttr.get(
             {domain or _DEFAULT_DOMAIN: ir.IntegerAttr.get(i64, opset) for domain, opset in program.opsets.items()}
         )
-        body = program.module.regions[0].blocks[0]
+        body = module.regions[0].blocks[0]
         has_entry_point = any(operation.operation.name == _ENTRY_POINT for operation in body.operations)
         if not has_entry_point and any(function.symbol == "main_graph" for function in program.functions):
             entry = {"func": ir.FlatSymbolRefAttr.get("main_graph")}
             ir.Operation.create(_ENTRY_POINT, attributes=entry, ip=ir.InsertionPoint(body))
-    return syntax.to_custom(program.module.get_asm())
+    text = syntax.with_bools_as_lists(
+        module.get_asm(
+            large_elements_limit=style.largest_constant,
+            enable_debug_info=style.has_locations,
+            print_generic_op_form=style.is_generic,
+        )
+    )
+    return text if style.is_generic else syntax.to_custom(text)
+
+
+def _write_weight(program: Program, operation: ir.Operation, style: Style) -> None:
+    weight = program.weights[operation.attributes[WEIGHT].value]
+    del operation.attributes[WEIGHT]
+    if style.largest_constant is not None and math.prod(operation.result.type.shape) > style.largest_constant:
+        operation.attributes["value"] = ir.Attribute.parse(f"dense_resource<__elided__> : {weight.type}")
+    else:
+        proto = attributes.from_python("value", weight.load(), AttributeProto.TENSOR)
+        operation.attributes["value"] = attributes.to_mlir(proto, "Constant", program.context)
 
 
 def _write_signature(function: Function) -> None:

@@ -57,7 +57,7 @@ _ELEMENT_SPELLINGS: dict[int, str] = {
     TensorProto.STRING: "!onnx.String",
 }
 _ELEMENT_CODES = {spelling: code for code, spelling in _ELEMENT_SPELLINGS.items()}
-_TENSOR = re.compile(r"tensor<(?:(?P<unranked>\*)x|(?P<dims>(?:(?:\d+|\?)x)*))(?P<element>.+)>")
+_TENSOR = re.compile(r"tensor<(?:(?P<unranked>\*)x|(?P<dims>(?:(?:[0-9]{1,19}|\?)x)*))(?P<element>.+)>")
 _CONTAINER = re.compile(r"!onnx\.(?P<kind>Seq|Opt|Map|Sparse)<(?:(?P<key>[\w!.]+), ?)?(?P<inner>.+)>")
 
 
@@ -146,6 +146,11 @@ def read_tensor(spelling: str) -> TensorType | None:
         return TensorType(dtype_of(code))
     sizes = match["dims"].split("x")[:-1]
     return TensorType(dtype_of(code), tuple(None if size == "?" else int(size) for size in sizes))
+
+
+def without_layout(spelling: str) -> str:
+    """onnx-mlir marks the tensors that it stores in another order."""
+    return re.sub(r", #onnx\.layout<[^<>]*>", "", spelling)
 
 
 def read(spelling: str) -> TypeProto | None:

@@ -2,28 +2,40 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from google.protobuf.message import DecodeError
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
+from prism_passes import limits
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.constraints import CONSTRAINTS
-from prism_passes.dialect.program import Graph, Node, Program, Value
-from prism_passes.errors import Diagnostic, ModelError, Refusal, suggestion
+from prism_passes.dialect.constraints import prose_problems
+from prism_passes.dialect.program import NO_VALUE, Graph, Node, Program, Value, place_of
+from prism_passes.dialect.size import check_size
+from prism_passes.errors import Diagnostic, ModelError, Refusal, first_line, suggestion
+
+_MALFORMED = (AttributeError, DecodeError, KeyError, TypeError, ValueError)  # as raised on a hand-written attribute
 
 
 def verify(program: Program) -> None:
     """Raise one error that lists every faulty node."""
+    check_size(program)
     if diagnostics := [found for function in program.functions for found in _check_graph(function.body, set())]:
         raise ModelError(*diagnostics)
 
 
 def _check_graph(graph: Graph, defined: set[Value]) -> Iterator[Diagnostic]:
     defined.update(graph.arguments)
+    for argument in graph.arguments:
+        for problem in _type_problems(graph.program.spelling(argument)):
+            yield Diagnostic(place_of(graph.block.owner.location, graph.program.file), problem)
     for node in graph.nodes(structural=True):
         try:
             problem = next(_problems(node, defined), None)
         except Refusal as refusal:
             problem = str(refusal)
+        except _MALFORMED as error:
+            yield Diagnostic(node.place, f"a name or an attribute is malformed: {first_line(error)}")
+            continue
         if problem:
             yield node.diagnostic(problem)
         for region in node.regions.values():
@@ -37,29 +49,47 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
     if any(operand not in defined for operand in node.operands):
         yield "uses a value before its definition"
     if node.is_structural:
+        yield from _structural_problems(node)
         return
     if not node.dialect_name.startswith("onnx."):
         yield "is not in the onnx dialect"
     for result in node.results:
-        spelling = program.spelling(result)
-        if spelling != types.NONE and not types.read_tensor(spelling) and types.read(spelling) is None:
-            yield f"{spelling} is not an ONNX type"
+        yield from _type_problems(program.spelling(result))
     if len(node.regions) != len(node.operation.regions) or any(not body.terminator for body in node.regions.values()):
         yield "has a region that is not one of its subgraphs, as a single block that ends in onnx.Yield"
     attributes = node.attributes
-    if node.dialect_name == operators.CUSTOM:
+    if node.dialect_name == operators.CUSTOM and operator.schema is None:
         if not operator.kind:
             yield "needs the attribute 'function_name'"
+    elif node.dialect_name in operators.EXTRAS:
+        return
     elif operator.schema is not None:
         if not node.is_a("Constant"):  # it also stands for initializers, which may have any type
             yield from type_problems(operator.schema, _spellings(node, node.inputs), _spellings(node, node.outputs))
         yield from _attribute_problems(node, attributes)
-        if constraint := CONSTRAINTS.get(str(operator)):
-            yield from constraint(node)
+        yield from prose_problems(node)
     elif versions := operators.history(operator.kind, operator.domain):
         yield f"needs opset {versions[0].since_version} or newer, but the model has {operator.opset}"
     else:
         yield f"is not an ONNX operator{suggestion(operator.kind, operators.standard_domains())}"
+
+
+def _structural_problems(node: Node) -> Iterator[str]:
+    spellings = list(map(node.program.spelling, node.results))
+    if node.dialect_name == NO_VALUE:
+        if node.operands or spellings != [types.NONE] or len(node.operation.regions):
+            yield "must have no operands, and one result of type none"
+    elif spellings or len(node.operation.regions) or Graph(node.program, node.operation.block).terminator is not node:
+        yield "must come last in its block, and have no results"
+
+
+def _type_problems(spelling: str) -> Iterator[str]:
+    if spelling == types.NONE or types.read_tensor(spelling):
+        return
+    if spelling.count("<") > limits.DEEPEST_TYPE:
+        yield f"a type nests deeper than the limit of {limits.DEEPEST_TYPE}"
+    elif types.read(types.without_layout(spelling)) is None:
+        yield f"{first_line(spelling)} is not an ONNX type"
 
 
 def _spellings(node: Node, values: Sequence[Value | None]) -> list[str | None]:

@@ -1,4 +1,4 @@
-"""Repetition in a rule: written out if the count is static and modest, and else a Loop whose body is a trace of its own."""
+"""Repetition in a rule: written out if the count is static and modest, and else a Loop with a trace of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias

@@ -70,6 +70,8 @@ class Request:
     loss_form: str | None = None
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     approximate: bool = False
+    further_ops: frozenset[str] = frozenset()
+    """To remove besides whatever the other options do."""
 
     @classmethod
     def of(
@@ -202,7 +204,7 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
 
 
 def _names_to_remove(program: Program, request: Request) -> set[str]:
-    names = set(request.ops or ())
+    names = {*(request.ops or ()), *request.further_ops}
     is_plain = request.ops is None and request.target is None
     if request.ops is None and (request.loss_form or (is_plain and request.opset is None)):
         names |= set(LOSSES)
@@ -215,7 +217,7 @@ def private_operators(program: Program) -> set[str]:
     for node in program.walk():
         operator = node.operator
         is_private = operator.domain in ("", ATEN) or operator.domain.startswith("com.microsoft")
-        if is_private and not operator.is_standard and not callee(node):
+        if is_private and not operator.is_standard and not callee(node) and node.dialect_name not in operators.EXTRAS:
             if can_decompose(operator.standardized):
                 names.add(str(operator))
             else:

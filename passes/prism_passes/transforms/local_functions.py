@@ -23,24 +23,11 @@ def _key(function: Function) -> _Key:
 class _Library:
     def __init__(self, program: Program) -> None:
         self.functions = {_key(function): function for function in program.functions if function.defines is not None}
-        self._checked: set[Function] = set()
-        for function in self.functions.values():
-            self._refuse_recursion(function, ())
 
     def callee(self, node: Node) -> Function | None:
         if node.operator.is_standard:
             return None
         return self.functions.get((node.operator.domain, node.operator.kind, node.text(OVERLOAD)))
-
-    def _refuse_recursion(self, function: Function, callers: tuple[Function, ...]) -> None:
-        if function in self._checked:
-            return
-        for node in function.body.walk():
-            if (callee := self.callee(node)) in (*callers, function):
-                raise ModelError(node.diagnostic("this function calls itself, which ONNX does not allow"))
-            if callee:
-                self._refuse_recursion(callee, (*callers, function))
-        self._checked.add(function)
 
 
 def called_functions(program: Program) -> Callable[[Node], Function | None]:

@@ -73,9 +73,9 @@ class Knowledge:
         except Refusal:
             return
         for result, found in zip(node.results, inferred, strict=False):
-            self._refine(result, found)
+            self.refine(result, found)
         if node.is_a(*_SHAPE_INPUTS):
-            self._refine(node.results[0], self._shaped_by_operand(node, inferred[0]))
+            self.refine(node.results[0], self._shaped_by_operand(node, inferred[0]))
         if self._folded_bytes > limits.MOST_FOLDED_BYTES:
             return
         arrays = [None if value is None else self._array(value) for value in node.inputs]
@@ -91,7 +91,7 @@ class Knowledge:
     def _array(self, value: Value) -> Array | None:
         return self.values[value] if value in self.values else self._program.constant(value)
 
-    def _refine(self, value: Value, found: TensorType | None) -> None:
+    def refine(self, value: Value, found: TensorType | None) -> None:
         program = self._program
         old = program.tensor_type(value)
         if found is None or (old is None and program.spelling(value) != types.UNKNOWN):

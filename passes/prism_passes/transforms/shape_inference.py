@@ -142,7 +142,7 @@ class _SkeletonWriter(protos.ProtoWriter):
                 self.value_info(value) for value in outputs if self.program.spelling(value) != types.UNKNOWN
             )
         # Results pass through Identity, because inference cannot return a value of an outer graph.
-        results = graph.results
+        results = [value for value in graph.results if self.program.spelling(value) != types.NONE]
         names = [f"result {len(self._nodes)} {index}" for index in range(len(results))]
         proto.node.extend(self.returning(results, names))
         proto.output.extend(ValueInfoProto(name=name) for name in names)

@@ -64,7 +64,9 @@ def _parser() -> argparse.ArgumentParser:
 
     for shaper in decompose, check, verify:
         fixes = "fix the sizes of an input, as in x=1x3x224x224; repeat it for others"
-        shaper.add_argument("--input-shape", metavar="NAME=AxB", type=_shapes, action="extend", default=[], help=fixes)
+        shaper.add_argument(
+            "--input-shape", metavar="NAME=AxB", type=parse_shapes, action="extend", default=[], help=fixes
+        )
 
     grad = command("grad", "add gradients to a model", "model.onnx -o step.onnx --loss cross-entropy --optimizer adamw")
     _add_grad_options(grad)
@@ -131,7 +133,7 @@ def _option(text: str) -> list[tuple[str, Any]]:
         return [(name.replace("-", "_"), value)]
 
 
-def _shapes(text: str) -> list[tuple[str, list[int]]]:
+def parse_shapes(text: str) -> list[tuple[str, list[int]]]:
     """Commas may separate several, and a name may hold any character."""
     shapes = []
     for part in re.split(r"(?<=\d),(?=[^,]*=)", text):

@@ -1,59 +1,47 @@
 """What `onnx-prism-opt` does."""
 
-import functools
 import re
 import sys
+import time
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from onnx_prism import files, model_files
 from onnx_prism.cli import expectations
+from onnx_prism.cli.opt import Pass
+from onnx_prism.cli.passes import make_pass
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model_files import Source
+from prism_passes.dialect import text
 from prism_passes.dialect.program import Program
-from prism_passes.dialect.text import print_program
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import Diagnostic, ModelError, UsageError
-from prism_passes.transforms.canonicalize import canonicalize
-from prism_passes.transforms.decompose import Request, decompose
-from prism_passes.transforms.recompose import recompose
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.transforms.standardize import prepare_for_text
 
-_Passes = Sequence[tuple[str, Mapping[str, str]]]
-
-
-def _recompose(program: Program, ops: str | None = None, explain: str = "false") -> None:
-    if explain not in ("true", "false"):
-        raise UsageError(f"--recompose-onnx's explain is '{explain}', but must be true or false")
-    recompose(program, None if ops is None else ops.split(","), explain=explain == "true")
-
-
-_PASSES: dict[str, Callable[..., object]] = {
-    "decompose-onnx": lambda program, **options: decompose(program, Request.of(**options)),
-    "recompose-onnx": _recompose,
-    "shape-inference": functools.partial(infer_shapes, strict=True),
-    "canonicalize": canonicalize,
-}
-_SPLIT_MARKER = re.compile(r"^// -----[ \t]*$", re.MULTILINE)
+_SPLIT_MARKER = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
 _FIRST_BYTE_OF_ONNX = b"\x08"
 
 
-def run(options: Namespace, passes: _Passes) -> int:
-    outputs, failed = [], False
+def run(options: Namespace, passes: Sequence[Pass]) -> int:
+    pipeline, outputs, failed = _Pipeline(options, passes), [], False
     for part in _parts(_open(options.file), options.split_input_file):
-        output, diagnostics = _run_passes(part, passes)
+        output, diagnostics = pipeline.run(part)
         if options.verify_diagnostics:
             comments = part.contents if isinstance(part.contents, str) else ""
             diagnostics = expectations.mismatches(comments, part.file, diagnostics)
-        for diagnostic in diagnostics:
-            print(diagnostic, file=sys.stderr)
-            failed |= diagnostic.severity == "error"
+        if diagnostics:
+            print(ModelError(*diagnostics), file=sys.stderr)
+        failed |= any(diagnostic.severity == "error" for diagnostic in diagnostics)
         outputs.append(output)
-    text = "\n// -----\n".join(outputs)
+    printed = "\n// -----\n".join(outputs)
     if options.output == "-":
-        sys.stdout.write(text)
+        sys.stdout.write(printed)
     elif not failed:
-        files.write_bytes(options.output, text.encode())
+        files.write_bytes(options.output, printed.encode())
+    if options.mlir_timing:
+        print(pipeline.timing_report(), file=sys.stderr)
     return MODEL_AT_FAULT if failed else DONE
 
 
@@ -65,6 +53,8 @@ def _open(file: str) -> Source:
 
 
 def _parts(source: Source, split: bool) -> Iterator[Source]:
+    if isinstance(source.contents, str) and not source.contents.strip():
+        raise ModelError.about(source.file, "the file is empty")
     if not split or not isinstance(source.contents, str):
         yield source
         return
@@ -74,12 +64,58 @@ def _parts(source: Source, split: bool) -> Iterator[Source]:
         lines_before += part.count("\n")
 
 
-def _run_passes(source: Source, passes: _Passes) -> tuple[str, Sequence[Diagnostic]]:
-    try:
-        program = source.program(freeze_defaults=True)
-        for name, options in passes:
-            _PASSES[name](program, **options)
+class _Pipeline:
+    def __init__(self, options: Namespace, passes: Sequence[Pass]) -> None:
+        self._options = options
+        also_ops = [name for names in options.also_ops for name in names.split(",")]
+        self._passes = [(name, make_pass(name, given, also_ops)) for name, given in passes]
+        self._style = text.Style(options.mlir_print_op_generic, options.mlir_print_debuginfo, options.largest_constant)
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def run(self, source: Source) -> tuple[str, Sequence[Diagnostic]]:
+        try:
+            with self._timed("Parser"):
+                program = self._read(source)
+            for name, run_pass in self._passes:
+                if self._options.mlir_print_ir_before_all:
+                    self._dump(f"Before {name}", program)
+                with self._timed(name):
+                    run_pass(program)
+                    verify(program)
+                if self._options.mlir_print_ir_after_all:
+                    self._dump(f"After {name}", program)
+            with self._timed("Output"):
+                return text.print_program(program, self._style), program.warnings
+        except ModelError as error:
+            return "", error.diagnostics
+
+    def _read(self, source: Source) -> Program:
+        """Text stays as it was written, with onnx-mlir's own operators."""
+        if isinstance(source.contents, str):
+            program = text.parse(source.contents, source.file)
             verify(program)
-        return print_program(program), program.warnings
-    except ModelError as error:
-        return "", error.diagnostics
+        else:
+            program = source.program(freeze_defaults=True)
+            prepare_for_text(program)
+        return program
+
+    def _dump(self, title: str, program: Program) -> None:
+        print(f"// -----// IR Dump {title} //----- //\n{text.print_program(program, self._style)}", file=sys.stderr)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds[name] += time.perf_counter() - start
+
+    def timing_report(self) -> str:
+        total, rule = sum(self._seconds.values()), f"==={'-' * 73}==="
+        rows = [
+            f"  {seconds:8.4f} ({seconds / total:6.1%})  {name}"
+            for name, seconds in (*self._seconds.items(), ("Total", total))
+        ]
+        heading = [rule, "... Execution time report ...".center(79).rstrip(), rule]
+        summary = [f"  Total Execution Time: {total:.4f} seconds", "", "  ----Wall Time----  ----Name----"]
+        return "\n".join([*heading, *summary, *rows])
