@@ -76,7 +76,10 @@ class Compiled:
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """The outputs, in the model's order, for arrays by input name."""
-        arrays = self._checked(feeds)
+        # In a frame of their own, the buffers are dropped before the device that this frame keeps alive.
+        return self._invoke(self._checked(feeds))
+
+    def _invoke(self, arrays: Sequence[Array]) -> list[Array]:
         arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(len(self._signature.outputs))
         for array in arrays:
             arguments.push_ref(self._borrow(array))
