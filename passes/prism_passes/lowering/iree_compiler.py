@@ -1,18 +1,17 @@
 """From lowered text to an IREE module."""
 
+import os
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from iree.compiler import ir
-from iree.compiler.tools.binaries import find_tool
 
 from prism_passes.errors import ModelError, first_line
 from prism_passes.lowering.driver import Lowered
-from prism_passes.lowering.pooling import use_the_allocator
 
 _FLAGS = (
     "--iree-hal-target-device=local",
@@ -32,32 +31,21 @@ _PLAIN = ("--iree-opt-level=O0",)
 
 def compile_module(lowered: Lowered) -> bytes:
     with tempfile.TemporaryDirectory(prefix="onnx-prism-") as folder:
-        source, streams, output = (Path(folder, name) for name in ("model.mlirbc", "streams.mlirbc", "model.vmfb"))
+        source, output = Path(folder, "model.mlirbc"), Path(folder, "model.vmfb")
         _write_bytecode(lowered, source)
         for tuning in _FAST, _PLAIN:
-            if problem := _run(source, streams, *tuning, "--compile-to=stream", "--emit-mlir-bytecode"):
-                continue
-            _edit(streams, use_the_allocator)
-            if not (problem := _run(streams, output, *tuning, "--compile-from=stream")):
+            if not (problem := _run(source, output, *_FLAGS, *tuning)):
                 return output.read_bytes()
     raise _internal_error(lowered, problem)
 
 
 def _run(source: Path, output: Path, *flags: str) -> str:
-    """What went wrong, if anything. In a process of its own, a crash of the compiler is an error that we can report."""
-    command = [find_tool("iree-compile"), *_FLAGS, *flags, str(source), "-o", str(output)]
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    """What went wrong, if anything."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.iree_process", str(source), str(output), *flags]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
     reason = re.search(r"error: (.*)", finished.stderr)
     return "" if finished.returncode == 0 else reason[1] if reason else f"it ended with status {finished.returncode}"
-
-
-def _edit(path: Path, change: Callable[[ir.Module], None]) -> None:
-    module, edited = ir.Module.parseFile(str(path), ir.Context()), path.with_suffix(".edited")
-    change(module)
-    with edited.open("wb") as file:
-        module.operation.write_bytecode(file)
-    del module  # its weights may be mapped from the file
-    edited.replace(path)
 
 
 def _write_bytecode(lowered: Lowered, path: Path) -> None:

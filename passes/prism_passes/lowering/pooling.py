@@ -7,9 +7,9 @@ from iree.compiler import ir
 from iree.compiler.dialects import stream
 
 
-def use_the_allocator(module: ir.Module) -> None:
+def use_the_allocator(module: ir.Operation) -> None:
     """Edits IREE's `stream` stage. Blocks inside loops stay as they are: the host would run ahead and take them all."""
-    for function in module.body.operations:
+    for function in module.regions[0].blocks[0].operations:
         if function.operation.name == "util.func":
             for block in function.regions[0].blocks:
                 allocations = [each for each in block.operations if isinstance(each, stream.ResourceAllocaOp)]
