@@ -23,6 +23,10 @@ class Inapplicable(Refusal):
     """The rule is for another form of the operator, so what blocks the other rules says more."""
 
 
+class Misfit(Refusal):
+    """The operands do not fit the operator, so no other route should be tried."""
+
+
 @dataclass(frozen=True)
 class Place:
     file: str

@@ -160,7 +160,7 @@ def _element_type(dtype: DType) -> Any:
         else "BFLOAT"
         if dtype == types.BFLOAT16
         else "FLOAT"
-        if dtype.kind == "f"
+        if dtype in types.FLOATS
         else "INT"
     )
     return getattr(iree.HalElementType, f"{family}_{dtype.itemsize * 8}")

@@ -23,7 +23,8 @@ FAMILIES = {
         j = Round(x)  k = Sign(x)  l = Relu(x)  m = Max(x, y, z)  n = Min(x, y)  o = Clip(x, , half)  p = Exp(x)
         q = Log(x)  r = Sqrt(x)  s = Sin(x)  t = Cos(x)  u = Tanh(x)  v = Erf(x)  w = Sigmoid(x)
         aa = Pow(x, five)  bb = Pow(x, j)  cc = Pow(x, y)  dd = Pow(x, minus2)  ee = IsNaN(q)  ff = Div(x, l)
-        gg = IsInf<detect_negative=0>(ff)  hh = Identity(x)  ii, jj = Dropout(x)  kk = Max(q, x)""",
+        gg = IsInf<detect_negative=0>(ff)  hh = Identity(x)  ii, jj = Dropout(x)  kk = Max(q, x)
+        ll = Atan(ff)  mm = Mod<fmod=1>(x, y)""",
     "integers and logic": """
         a = Less(x, y)  b = Greater(x, z)  c = LessOrEqual(i, zero)  d = GreaterOrEqual(i, one)  e = Equal(i, one)
         f = And(a, b)  g = Or(a, b)  h = Xor(a, b)  j = Not(a)  k = Where(a, y, z)  l = Div(i, minus2)
@@ -59,6 +60,14 @@ FAMILIES = {
         d = ScatterElements<axis=-2, reduction="mul">(x, c, k)  e = ScatterElements<axis=1, reduction="min">(i, i, i)
         j = Gather(c, at0)  planes = Expand(j, s)  f = ScatterElements<axis=1, reduction="max">(x, planes, u)
         g = Less(i, one)  h = Not(g)  l = ScatterElements<axis=1, reduction="add">(g, i, h)""",
+    "windows and orders": """
+        t = Transpose<perm=[0,2,1]>(x)  w = Unsqueeze(z, last)  v = Gather<axis=1>(z, zero)  a = Conv<pads=[1,0]>(t, w, v)
+        b = Conv<pads=[2,1], strides=[2]>(t, t)  u = Unsqueeze(t, last)  image = Mul(u, v)
+        taps = Constant<value=float[4,1,2,2] {1,2,3,4,5,6,7,8,9,1,2,3,4,5,6,7}>()
+        c = Conv<group=4, pads=[1,2,0,1], dilations=[1,2], strides=[2,1]>(image, taps)
+        pairs = Concat<axis=1>(taps, taps)  d = Conv<group=2, auto_pad="SAME_LOWER", strides=[1,3]>(image, pairs)
+        e, f = TopK(x, at2)  n = Shape<start=1>(i)  g, h = TopK<largest=0>(i, n)  j, k = TopK<axis=1>(x, n)
+        l, m = TopK(i, at1)  o = NonZero(i)""",
     "products": """
         t = Transpose(z)  a = MatMul(x, t)  b = MatMul(t, x)  v = Gather(z, zero)  c = MatMul(x, v)  d = MatMul(v, t)
         u = Unsqueeze(x, at1)  e = MatMul(a, u)  f = Einsum<equation="abc,bc->ca">(x, z)
@@ -87,13 +96,14 @@ def test_family(family):
         pairs = zip(model.graph.output, compiled(model).run(feeds), run_onnxruntime(model, feeds), strict=True)
         for output, actual, expected in pairs:
             print(output.name, (a, b))  # shown on failure
-            is_sum = family in ("products", "look-ups and reductions")  # terms of size 100 cancel there
+            is_sum = family in ("products", "windows and orders", "look-ups and reductions")  # terms of size 100 cancel there
             assert_same_outputs([actual], [expected], rtol=1e-5, atol=5e-5 if is_sum else 1e-6)
 
 
 def test_every_lowering_is_in_a_family():
     covered = set().union(*(operators_in(family_model(body)) for body in FAMILIES.values()))
-    assert set(lowered_kinds()) - covered == {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+    tested_apart = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "If", "Loop", "Scan", "BitCast"}
+    assert set(lowered_kinds()) - covered == tested_apart
 
 
 def test_a_scatter_leaves_its_input_alone():
@@ -241,7 +251,7 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
     ("body", "message"),
     [
         ("[n] y = RandomUniformLike(x)", "'n'.*no lowering and no rule"),
-        ("[n] y = ReduceSum(x, axes)", "'n'.*axes must be constant"),
+        ("[n] y = ReduceSum(x, axes)", "'n'.*length of its axes"),
         ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
         ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis 2"),
         ("[n] y = MatMul(x, x)", "'n'.*inner sizes"),
@@ -250,4 +260,4 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
 )
 def test_refusals_name_the_node(body, message):
     with pytest.raises(onnx_prism.Error, match=message):
-        onnx_prism.compile(parse(f"g (float[2,3] x, int64[1] axes) => (y) {{ {body} }}"))
+        onnx_prism.compile(parse(f"g (float[2,3] x, int64[N] axes) => (y) {{ {body} }}"))

@@ -1,12 +1,15 @@
 """Mathematical functions that IREE lacks, lacks in float64, or gets wrong."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 
 import sympy
 
 from prism_passes.codegen.scalars import F64, I64, Scalar
-from prism_passes.errors import Refusal
+
+LARGEST_FLOAT64_ANGLE = 2.0**64
 
 
 def sigmoid(x: Scalar) -> Scalar:
@@ -36,11 +39,11 @@ def erf(x: Scalar) -> Scalar:
 
 
 def sin(x: Scalar) -> Scalar:
-    return _within_one_turn(x).apply("math.sin")
+    return _sine_in_float64(x, 0) if x.element == F64 else _within_one_turn(x).apply("math.sin")
 
 
 def cos(x: Scalar) -> Scalar:
-    return _within_one_turn(x).apply("math.cos")
+    return _sine_in_float64(x, 1) if x.element == F64 else _within_one_turn(x).apply("math.cos")
 
 
 def _within_one_turn(x: Scalar) -> Scalar:
@@ -48,13 +51,47 @@ def _within_one_turn(x: Scalar) -> Scalar:
 
     Here each 29-bit piece of 1 / (2 pi) has an exact product with x in float64, whose whole turns drop out exactly.
     """
-    if x.element == F64:
-        raise Refusal("IREE has no sine or cosine in float64; cast the input to float32")
     wide = x.to(F64)
     turns = wide.like(0)
     for piece in _pieces_of_one_over_tau():
         turns = _fraction(turns + _fraction(wide * piece))
     return (abs(x) < math.pi).select(x, (turns * math.tau).to(x.element))
+
+
+def _sine_in_float64(x: Scalar, quarter_turns_ahead: int) -> Scalar:
+    """The same reduction, of each half of x's digits, keeping what the sum rounds off. Then Taylor's series."""
+    upper = (x.reinterpreted(I64) & -(2**26)).reinterpreted(F64)
+    turns = lost = x.like(0)
+    for piece, half in itertools.product(_pieces_of_one_over_tau(26, 7), (upper, x - upper)):
+        term = _fraction(half * piece)
+        total = turns + term
+        taken = total - turns
+        turns, lost = _fraction(total), lost + ((turns - (total - taken)) + (term - taken))
+    quarters = (turns * 4).apply("math.roundeven")
+    angle = (abs(x) < 0.75).select(x, (turns - quarters * 0.25 + lost) * math.tau)
+    sine, cosine = (
+        _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(10)]) for odd in (1, 0)
+    )
+    quarters = quarters + quarter_turns_ahead
+    value = _fraction(quarters * 0.5).equals(0).select(angle * sine, cosine)
+    return ((quarters < 0) | (quarters > 1)).select(-value, value)
+
+
+def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+    """The lowest power comes first."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def atan(x: Scalar) -> Scalar:
+    """Taylor's series, for half an angle of at most pi / 4."""
+    is_steep = abs(x) > 1
+    slope = is_steep.select(1 / abs(x), abs(x))
+    half = slope / (1 + (1 + slope * slope).apply("math.sqrt"))
+    angle = half * _polynomial(half * half, [2 * (-1) ** n / (2 * n + 1) for n in range(x.element.bits // 3)])
+    return is_steep.select(math.pi / 2 - angle, angle).apply("math.copysign", x)
 
 
 def _fraction(x: Scalar) -> Scalar:
@@ -72,6 +109,22 @@ def fixed_power(x: Scalar, exponent: int) -> Scalar:
         return x if exponent else x.like(1)
     root = fixed_power(x, exponent // 2)
     return root * root * x if exponent % 2 else root * root
+
+
+def integer_power(x: Scalar, exponent: Scalar) -> Scalar:
+    """Rounded towards zero. Where the result is beyond the type, the standard leaves it open."""
+    if exponent.element.is_float:
+        real = real_power(x.to(F64), exponent)
+        nearest = real.apply("math.roundeven")
+        real = (abs(real - nearest) <= abs(real) * 1e-14).select(nearest, real)
+        is_whole = exponent.apply("math.floor").equals(exponent) & (abs(exponent) < 64)
+        return is_whole.select(integer_power(x, exponent.to(I64)), real.to(x.element))
+    # Past 63, only the powers of 0, 1 and -1 are in range, and they depend on the parity alone.
+    steps = (abs(exponent) < 64).select(abs(exponent), (exponent & 1) + 62)
+    result, square = x.like(1), x
+    for bit in range(6):
+        result, square = (steps & 2**bit).differs(0).select(result * square, result), square * square
+    return ((exponent < 0) & abs(x).differs(1)).select(0, result)
 
 
 def real_power(x: Scalar, exponent: Scalar) -> Scalar:

@@ -12,8 +12,14 @@ import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
+from prism_passes.errors import Refusal
 
 Like: TypeAlias = "Scalar | float"
+
+
+def is_small(dtype: DType) -> bool:
+    """Whether it is one of the floats of up to 8 bits or the integers of up to 4, which NumPy holds in a byte each."""
+    return dtype.itemsize == 1 and dtype.kind not in "biu"
 
 
 @dataclass(frozen=True)
@@ -24,9 +30,13 @@ class Element:
     bits: int
     is_float: bool = False
     is_signed: bool = True
+    is_code: bool = False
+    """A byte that holds a number of one of the small types. It can be moved, but not computed with."""
 
     @classmethod
     def of(cls, dtype: DType) -> Element:
+        if is_small(dtype):
+            return cls("i8", 8, is_signed=False, is_code=True)
         spelling = str(types.spell_element(types.code_of(dtype))).removeprefix("u")
         return cls(
             spelling, 1 if dtype == types.BOOL else dtype.itemsize * 8, dtype in types.FLOATS, dtype.kind not in "ub"
@@ -154,6 +164,8 @@ class Scalar:
         return self.code.constant(value, self.element, self.lanes)
 
     def choose(self, for_floats: str, signed: str, unsigned: str) -> str:
+        if self.element.is_code:
+            raise Refusal("it would compute in a type of 8 bits or fewer; cast its inputs to a wider one")
         return for_floats if self.element.is_float else signed if self.element.is_signed else unsigned
 
     def apply(self, operation: str, *others: Like) -> Scalar:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler.version import VERSION as IREE_VERSION
 
@@ -9,24 +10,23 @@ import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
 from prism_passes.codegen.scalars import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.operators import NEWEST_OPSET
-from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
+from prism_passes.dialect.program import Graph, Node, Program, Value, without_trailing_none
 from prism_passes.dialect.types import Array
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import ModelError, Refusal
+from prism_passes.errors import Misfit, ModelError, Refusal
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.function import Function
-from prism_passes.lowering.operators.elementwise import require_machine_type
+from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
+from prism_passes.lowering.operators.casts import require_machine_type
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.planner import Planner, can_decompose
+from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, can_decompose
+from prism_passes.rewrite.trace import Step
 from prism_passes.rules.loss import LOSSES
 from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
-
-_BUFFER_VIEW = "!hal.buffer_view"
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,24 @@ def _refuse_unknown_operators(program: Program) -> None:
         raise ModelError(*(node.diagnostic(reason.format(node.operator.opset)) for node in first_of_kind.values()))
 
 
+class _Declined(Exception):
+    """A lowering has refused a call, so the node has to be routed again."""
+
+
 class _Lowering:
     def __init__(self, program: Program) -> None:
         self._program = program
         self._f = Function()
-        self._planner = Planner(Lowerable(), NEWEST_OPSET)
+        self._target = Lowerable()
+        self._planner = Planner(self._target, NEWEST_OPSET)
+        self._tensors: dict[Value, Tensor] = {}
         self._named_sizes: dict[str, Dim] = {}
 
     def run(self) -> Lowered:
         main = self._program.main
         ports = [self._input_port(argument) for argument in main.body.arguments]
         views = [self._f.code.fresh() for _ in ports]
-        tensors: dict[Value, Tensor] = dict(zip(main.body.arguments, map(self._argument, ports, views), strict=True))
-        for node in main.body.nodes():
-            try:
-                results = self._lower_node(node, [None if value is None else tensors[value] for value in node.inputs])
-            except Refusal as refusal:
-                raise ModelError(node.diagnostic(f"cannot be compiled: {refusal}")) from None
-            tensors.update((v, x) for v, x in zip(node.results, results, strict=False) if x is not None)
-        outputs = [tensors[value] for value in main.body.results]
+        outputs = self._lower_graph(main.body, *map(self._argument, ports, views))
         output_ports = [
             Port(name, types.code_of(x.dtype), [*(x.static_type.shape or ())])
             for name, x in zip(main.result_names, outputs, strict=True)
@@ -105,15 +104,25 @@ class _Lowering:
         for axis, declared in enumerate(port.shape):
             size = declared
             if not isinstance(declared, int):
-                size = f.host.input_size(f"hal.buffer_view.dim<{view} : {_BUFFER_VIEW}>[{axis}] : index")
+                size = f.host.input_size(size_of_view(view, axis))
             if isinstance(declared, str):
                 first = self._named_sizes.setdefault(declared, size)
                 size = f.host.require_equal(first, size, f"its size '{declared}' differs from an earlier input's")
             shape.append(size)
-        tensor = Tensor(types.dtype_of(port.element_type), shape, f.code.fresh())
-        text = f"hal.tensor.import {view} {quoted(port.name)} : {_BUFFER_VIEW} -> {f.shaped_type(tensor)}"
-        f.code.lines.append(f"{tensor.name} = {text}")
-        return tensor
+        return f.imported(view, port.name, types.dtype_of(port.element_type), shape)
+
+    def _lower_graph(self, graph: Graph, *arguments: Tensor) -> list[Tensor]:
+        if len(arguments) != len(graph.arguments):
+            raise Misfit(f"its subgraph takes {len(graph.arguments)} inputs, and is given {len(arguments)}")
+        tensors = self._tensors
+        tensors.update(zip(graph.arguments, arguments, strict=True))
+        for node in graph.nodes():
+            try:
+                results = self._lower_node(node, [None if value is None else tensors[value] for value in node.inputs])
+            except Refusal as refusal:
+                raise ModelError(node.diagnostic(f"cannot be compiled: {refusal}")) from None
+            tensors.update((v, x) for v, x in zip(node.results, results, strict=False) if x is not None)
+        return [tensors[value] for value in graph.results]
 
     def _lower_node(self, node: Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
         self._f.host.subject = str(node)
@@ -124,15 +133,50 @@ class _Lowering:
         if node.is_a(*LOSSES):  # the log-probabilities are stored only if something reads them
             wanted = [True, *(True for output in node.outputs[1:] if self._program.is_used(output))]
         call = Call.of(node.operator, node.attributes.values(), map(_operand, inputs), wanted)
-        if lowering_for(call.operator):
-            return self._lower_call(call, inputs)
-        return self._planner.plan(call).run(inputs, lambda step, operands: self._lower_call(step.call, operands))
+        if node.regions and lowering_for(call.operator):
+            subgraphs = {name: partial(self._lower_graph, graph) for name, graph in node.regions.items()}
+            results = self._apply(call, inputs, subgraphs)
+            if len(results) < len(wanted):
+                raise Misfit(f"its subgraph gives {len(results)} of its {len(wanted)} outputs")
+            return results
+        while True:
+            try:
+                if self._target.objection(call) is None:
+                    return self._lower_call(call, inputs)
+                return self._plan(node, call).run(inputs, self._lower_step)
+            except _Declined:
+                self._planner = Planner(self._target, NEWEST_OPSET)  # its plans may count on that call
+
+    def _plan(self, node: Node, call: Call) -> Plan:
+        try:
+            plan = self._planner.plan(call)
+        except Refusal as refusal:
+            raise Refusal(self._target.reason_declined(call) or refusal) from None
+        self._program.warnings += [node.diagnostic(f"its compiled form {each}", "warning") for each in plan.caveats]
+        return plan
+
+    def _lower_step(self, step: Step, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        if not isinstance(step, PlannedLoop):
+            return self._lower_call(step.call, inputs)
+        own, captured = inputs[: len(step.call.operands)], inputs[len(step.call.operands) :]
+        return self._apply(
+            step.call, own, {"body": lambda *given: step.plan.run([*given, *captured], self._lower_step)}
+        )
 
     def _lower_call(self, call: Call, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        try:
+            return self._apply(call, inputs, {})
+        except Refusal as refusal:
+            if isinstance(refusal, Misfit) or self._target.reason_declined(call) is not None:
+                raise
+            self._target.decline(call, str(refusal))
+            raise _Declined from None
+
+    def _apply(self, call: Call, inputs: list[Tensor | None], subgraphs: Mapping[str, object]) -> list[Tensor]:
         binding = lowering_for(call.operator)
         assert binding is not None
         arguments = binding.inputs(call, without_trailing_none(inputs), self._f.known)
-        returned = binding.function(self._f, *arguments, **binding.keywords(call))
+        returned = binding.function(self._f, *arguments, **{**binding.keywords(call), **subgraphs})
         results: list[Tensor] = [returned] if isinstance(returned, Tensor) else list(returned)
         for result in results:
             require_machine_type(result.dtype)
@@ -143,10 +187,13 @@ class _Lowering:
         output_types = ", ".join(output.type for output in outputs)
         returned = f"return {', '.join(output.name for output in outputs)} : {output_types}" if outputs else "return"
         reflection = f"iree.reflection = {{{quoted(REFLECTION_KEY)} = {quoted(signature.to_json())}}}"
-        parameters = ", ".join(f"{view}: {_BUFFER_VIEW}" for view in views)
+        parameters = ", ".join(f"{view}: {BUFFER_VIEW}" for view in views)
         header = f"func.func @{ENTRY_FUNCTION}({parameters}) -> ({output_types}) attributes {{{reflection}}} {{"
         return "\n".join([*f.globals, header, *f.host.prologue, *f.host.body, *f.host.epilogue, returned, "}", ""])
 
 
 def _operand(tensor: Tensor | None) -> Operand | None:
-    return None if tensor is None else Operand.of(tensor.static_type, tensor.constant)
+    if tensor is None:
+        return None
+    operand = Operand.of(tensor.static_type, tensor.constant)
+    return operand.expanded_from(tensor.unexpanded.static_type) if tensor.unexpanded else operand

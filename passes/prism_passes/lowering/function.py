@@ -1,12 +1,12 @@
 """The function being written, and the few forms of linalg that every lowering is made of."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar
+from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import Array, DType
@@ -17,8 +17,21 @@ from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.host import Host
 from prism_passes.lowering.tensor import Tensor, spell_tensor
 
-Read: TypeAlias = tuple[Tensor, Sequence[int]]
+Strided: TypeAlias = Mapping[int, int]
+"""A position that is a sum over loops, each times a step, as in a sliding window."""
+Read: TypeAlias = tuple[Tensor, Sequence[int | Strided]]
 """An operand, and the loop that runs along each of its axes."""
+
+
+BUFFER_VIEW = "!hal.buffer_view"
+
+
+def size_of_view(view: str, axis: int) -> str:
+    return f"hal.buffer_view.dim<{view} : {BUFFER_VIEW}>[{axis}] : index"
+
+
+def _spell_position(loop: int | Strided) -> str:
+    return f"d{loop}" if isinstance(loop, int) else " + ".join(f"d{each} * {step}" for each, step in loop.items())
 
 
 class Function:
@@ -40,7 +53,7 @@ class Function:
             array = np.array(wrapped, np.int64).astype(dtype).reshape(array.shape)
         if array.size > LARGEST_INLINE_CONSTANT and array.dtype != object:
             return self.weight(dtype, array.shape, lambda: array)
-        return Tensor(dtype, array.shape, lambda: self._outside_regions(lambda: self._spell_known(array, dtype)), array)
+        return Tensor(dtype, array.shape, self._on_first_use(lambda: self._spell_known(array, dtype)), array)
 
     def _spell_known(self, array: Array, dtype: DType) -> str:
         element = Element.of(dtype)
@@ -64,11 +77,17 @@ class Function:
             self.globals.append(f"util.global private @{symbol} : {spelled}")
             return self.code.assign(f"util.global.load immutable @{symbol} : {spelled}")
 
-        return Tensor(dtype, shape, lambda: self._outside_regions(load_global))
+        return Tensor(dtype, shape, self._on_first_use(load_global))
 
-    def _outside_regions(self, emit: Callable[[], str]) -> str:
-        with self.code.writing_to(self.host.body):
-            return emit()
+    def _on_first_use(self, emit: Callable[[], str]) -> Callable[[], str]:
+        """The value is defined in the present scope, whichever region is being written when it is first needed."""
+        scope = self.host.scope
+
+        def name() -> str:
+            with self.host.inside(scope):
+                return emit()
+
+        return name
 
     def integers(self, tensor: Tensor, what: str) -> list[Dim]:
         """The elements as host integers; read back from the device if they are data."""
@@ -78,6 +97,12 @@ class Function:
             raise Refusal(f"the length of {what} must be fixed")
         positions = itertools.product(*map(range, tensor.shape))
         return [self.host.data(self.extract(tensor, [*map(self.host.scalar, at)]).to(INDEX)) for at in positions]
+
+    def integer(self, tensor: Tensor, what: str) -> Dim:
+        self.host.require_equal(tensor.count, 1, f"{what} must have one element")
+        if tensor.known is not None:
+            return dims.plain(tensor.known.item())
+        return self.host.data(self.extract(tensor, [self.host.scalar(0)] * tensor.rank).to(INDEX))
 
     # Loops.
 
@@ -103,10 +128,10 @@ class Function:
     def _generic(self, output: Tensor, reads: Sequence[Read], body: Callable[..., Scalar]) -> Tensor:
         if any(tensor.count == 0 for tensor in (output, *(tensor for tensor, _ in reads))):
             return output
-        loop_count = max([output.rank, *(loop + 1 for _, loops in reads for loop in loops)])
+        loop_count = max([output.rank, *(loop + 1 for _, loops in reads for loop in loops if isinstance(loop, int))])
         variables = ", ".join(f"d{loop}" for loop in range(loop_count))
         maps = [
-            f"affine_map<({variables}) -> ({', '.join(f'd{loop}' for loop in loops)})>"
+            f"affine_map<({variables}) -> ({', '.join(map(_spell_position, loops))})>"
             for _, loops in (*reads, (output, range(output.rank)))
         ]
         kinds = ['"parallel"' if loop < output.rank else '"reduction"' for loop in range(loop_count)]
@@ -151,12 +176,11 @@ class Function:
 
     # Operands of other operations.
 
-    def with_shape(self, name: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
-        """A value whose dynamic sizes IREE cannot trace, and has to be told."""
-        x = Tensor(dtype, shape, name)
-        if dims.is_static(x.count) and x.count != 0:
-            return x
-        return Tensor(dtype, shape, self.code.assign(f"flow.tensor.tie_shape {name} : {self.shaped_type(x)}"))
+    def imported(self, view: str, label: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        spelled = self.shaped_type(Tensor(dtype, shape, ""))
+        return Tensor(
+            dtype, shape, self.code.assign(f"hal.tensor.import {view} {quoted(label)} : {BUFFER_VIEW} -> {spelled}")
+        )
 
     def dynamic_sizes(self, shape: Sequence[Dim]) -> str:
         return ", ".join(self.host.scalar(size).name for size in shape if not dims.is_static(size))

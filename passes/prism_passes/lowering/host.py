@@ -1,12 +1,26 @@
 """The host's part of a compiled function: integers, and the checks that turn bad inputs into errors."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
 from prism_passes.codegen.scalars import I32, INDEX, Code, Scalar, quoted
-from prism_passes.errors import Refusal, printable
+from prism_passes.errors import Misfit, printable
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
 from prism_passes.module_format import CHECK_END, CHECK_START
 
 _INVALID_ARGUMENT, _OUT_OF_RANGE = 3, 11
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The function's own block, a branch, or the body of a loop."""
+
+    depth: int
+    checked: set[Dim]
+    body: list[str] = field(default_factory=list)
+    epilogue: list[str] = field(default_factory=list)
 
 
 class Host:
@@ -19,13 +33,35 @@ class Host:
     def __init__(self) -> None:
         self.code = Code()
         self.prologue: list[str] = []
-        self.body = self.code.lines
-        self.epilogue: list[str] = []
         self.subject = ""
         """The node that a failed check blames."""
+        self.scope = Scope(0, set(), self.code.lines)
         self._scalars: dict[Dim, Scalar] = {}
-        self._data_symbols: set[Dim] = set()
-        self._checked: set[Dim] = set()
+        self._homes: dict[Dim, Scope] = {}
+        """Where each symbol that stands for data is defined."""
+
+    @property
+    def body(self) -> list[str]:
+        return self.scope.body
+
+    @property
+    def epilogue(self) -> list[str]:
+        return self.scope.epilogue
+
+    def new_scope(self) -> Scope:
+        return Scope(self.scope.depth + 1, set(self.scope.checked))
+
+    @contextmanager
+    def inside(self, scope: Scope) -> Iterator[None]:
+        outer, subject, self.scope = self.scope, self.subject, scope
+        try:
+            with self.code.writing_to(scope.body):
+                yield
+        finally:
+            self.scope, self.subject = outer, subject
+
+    def is_in_scope(self, dim: Dim) -> bool:
+        return all(scope.depth <= self.scope.depth for scope in self._homes_of(dim))
 
     def input_size(self, operation: str) -> Dim:
         symbol = dims.size_symbol(f"size{len(self._scalars)}")
@@ -33,10 +69,9 @@ class Host:
             self._scalars[symbol] = self.code.value(operation, INDEX)
         return symbol
 
-    def data(self, value: Scalar) -> Dim:
-        symbol = dims.data_symbol(f"data{len(self._scalars)}")
-        self._scalars[symbol] = value
-        self._data_symbols.add(symbol)
+    def data(self, value: Scalar, *, is_size: bool = False) -> Dim:
+        symbol = (dims.size_symbol if is_size else dims.data_symbol)(f"data{len(self._scalars)}")
+        self._scalars[symbol], self._homes[symbol] = value, self.scope
         return symbol
 
     def scalar(self, dim: Dim) -> Scalar:
@@ -49,11 +84,11 @@ class Host:
 
     def require(self, condition: Dim, message: str) -> None:
         if condition == 0:
-            raise Refusal(message)
-        if not dims.is_static(condition) and condition not in self._checked:
-            self._checked.add(condition)
+            raise Misfit(message)
+        if not dims.is_static(condition) and condition not in self.scope.checked:
+            self.scope.checked.add(condition)
             holds = self.scalar(condition)
-            with self.code.writing_to(self._section(condition)):
+            with self.code.writing_to(self.body if self.scope.depth else self._section(condition)):
                 self._fail_if(holds.equals(0), _INVALID_ARGUMENT, message)
 
     def require_equal(self, a: Dim, b: Dim, message: str) -> Dim:
@@ -71,8 +106,12 @@ class Host:
             value = self.code.value(f"tensor.extract {flag}[] : tensor<i32>", I32)
             self._fail_if(value.differs(0), _OUT_OF_RANGE, message)
 
+    def _homes_of(self, dim: Dim) -> list[Scope]:
+        return [self._homes[symbol] for symbol in dims.symbols_in(dim) if symbol in self._homes]
+
     def _section(self, dim: Dim) -> list[str]:
-        return self.prologue if self._data_symbols.isdisjoint(dims.symbols_in(dim)) else self.body
+        homes = self._homes_of(dim)
+        return max(homes, key=lambda scope: scope.depth).body if homes else self.prologue
 
     def _fail_if(self, failed: Scalar, status: int, message: str) -> None:
         text = quoted(CHECK_START + printable(f"{self.subject}: {message}") + CHECK_END)

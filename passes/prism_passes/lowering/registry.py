@@ -1,6 +1,7 @@
 """The operators that have a lowering. Together they are the target that the planner aims at when compiling."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from prism_passes.dialect import operators
@@ -14,7 +15,11 @@ _LOWERINGS: dict[str, Binding] = {}
 
 
 def lowers(*kinds: str, since: int = OLDEST_OPSET) -> Callable[[F], F]:
-    """Register `function(f, *inputs, **attributes)`, which returns a tensor for each output."""
+    """Register `function(f, *inputs, **attributes)`, which returns a tensor for each output.
+
+    If it raises `Refusal`, other than `Misfit`, the planner looks for another route. A subgraph arrives as a function
+    from its inputs to its outputs.
+    """
 
     def register(function: F) -> F:
         for kind in kinds:
@@ -36,6 +41,17 @@ def lowered_kinds() -> list[str]:
 
 
 class Lowerable:
+    """Takes every call that has a lowering, until that lowering has declined it."""
+
+    def __init__(self) -> None:
+        self._declined: dict[Call, str] = {}
+
+    def decline(self, call: Call, reason: str) -> None:
+        self._declined[_in_any_opset(call)] = reason
+
+    def reason_declined(self, call: Call) -> str | None:
+        return self._declined.get(_in_any_opset(call)) if self._declined else None
+
     def lists(self, operator: Operator) -> bool:
         return lowering_for(operator) is not None
 
@@ -43,7 +59,14 @@ class Lowerable:
         return 1
 
     def may_object(self, operator: Operator) -> bool:
-        return lowering_for(operator) is None
+        return True
 
     def objection(self, call: Call) -> str | None:
-        return "has no lowering" if self.may_object(call.operator) else None
+        if not self.lists(call.operator):
+            return "has no lowering"
+        reason = self.reason_declined(call)
+        return None if reason is None else f"is not compiled here ({reason})"
+
+
+def _in_any_opset(call: Call) -> Call:
+    return replace(call, operator=operators.operator(call.operator.kind, call.operator.domain, operators.NEWEST_OPSET))

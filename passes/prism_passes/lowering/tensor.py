@@ -5,7 +5,7 @@ from functools import cached_property
 
 from prism_passes.codegen.scalars import Element
 from prism_passes.dialect.types import Array, DType, TensorType
-from prism_passes.errors import Refusal
+from prism_passes.errors import Misfit
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
 
@@ -57,22 +57,15 @@ class Tensor:
     def constant(self) -> Array | None:
         return None if self.known is None or self.known.dtype == object else self.known
 
-    def constant_list(self, what: str) -> list[int]:
-        if self.count == 0:
-            return []
-        if self.constant is None:
-            raise Refusal(f"{what} must be constant")
-        return list(self.constant.ravel().tolist())
-
 
 def checked_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise Refusal(f"axis {axis} is outside a tensor of rank {rank}")
+        raise Misfit(f"axis {axis} is outside a tensor of rank {rank}")
     return axis % rank
 
 
 def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
     checked = [checked_axis(axis, rank) for axis in axes]
     if len(set(checked)) != len(checked):
-        raise Refusal(f"the axes {list(axes)} repeat")
+        raise Misfit(f"the axes {list(axes)} repeat")
     return checked

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from prism_passes.codegen.scalars import Scalar
+from prism_passes.codegen.scalars import I32, Scalar
 from prism_passes.dialect.types import DType
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
@@ -75,6 +75,12 @@ def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     return Tensor(x.dtype, shape, f.code.assign(text))
 
 
+def own_copy(f: Function, x: Tensor) -> Tensor:
+    """For an update in place. IREE updates even the caller's array, and removes any copy that it recognises as one."""
+    hidden = f.code.value(f"util.optimization_barrier {f.code.constant(1, I32).name} : i32", I32)
+    return f.compute(x.dtype, x.shape, lambda value: hidden.equals(1).select(value, 0), [(x, range(x.rank))])
+
+
 def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
     shape, moved = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
@@ -82,6 +88,37 @@ def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
     if x.known is not None:
         return f.known(x.known.transpose(order), x.dtype)
     return f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+
+
+def entry(f: Function, x: Tensor, axis: int, index: Dim) -> Tensor:
+    """What `x` has at an index that the caller knows to be on the axis."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    block = window(f, x, [*[0] * len(before), index, *[0] * len(after)], [*before, 1, *after])
+    return reshape(f, block, [*before, *after])
+
+
+def flipped(f: Function, x: Tensor, axis: int) -> Tensor:
+    if x.count == 0:
+        return x
+    return f.remap(x, x.shape, lambda other, at: f.host.scalar(x.shape[axis] - 1) - at if other == axis else at)
+
+
+def inserted(f: Function, whole: Tensor, starts: Sequence[Dim], part: Tensor) -> Tensor:
+    """`whole` with a block replaced. IREE overwrites it, even if it is an input."""
+    if 0 in (whole.count, part.count):
+        return whole
+    where = f"{f.mixed(starts)} {f.mixed(part.shape)} {[1] * part.rank}"
+    text = f"tensor.insert_slice {part.name} into {whole.name}{where} : {part.type} into {whole.type}"
+    return Tensor(whole.dtype, whole.shape, f.code.assign(text))
+
+
+def joined(f: Function, parts: Sequence[Tensor], axis: int, shape: Sequence[Dim]) -> Tensor:
+    filled = [part for part in parts if part.count != 0]
+    if not filled or 0 in shape:
+        return f.empty(parts[0].dtype, shape)
+    operands = f"{', '.join(part.name for part in filled)} : ({', '.join(part.type for part in filled)})"
+    text = f"tensor.concat dim({axis}) {operands} -> {spell_tensor(parts[0].element, shape)}"
+    return Tensor(parts[0].dtype, shape, f.code.assign(text))
 
 
 def broadcast_shape(f: Function, *shapes: Sequence[Dim]) -> list[Dim]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar
+from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar, is_small
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import INT64, Array
@@ -59,7 +59,7 @@ def constant_of_shape(f: Function, shape: Tensor, *, value: Array | None) -> Ten
     sizes = [f.host.as_size(size) for size in f.integers(shape, "the shape")]
     if all(map(dims.is_static, sizes)) and dims.product(sizes) <= LARGEST_INLINE_CONSTANT:
         return f.known(np.full(sizes, fill.reshape(()), fill.dtype))
-    return f.full(fill.dtype, sizes, fill.item())
+    return f.full(fill.dtype, sizes, (fill.view(np.uint8) if is_small(fill.dtype) else fill).item())
 
 
 @lowers("Range")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from prism_passes.codegen import functions
-from prism_passes.codegen.scalars import F32, Scalar
+from prism_passes.codegen.scalars import F32, Scalar, is_small
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
@@ -17,6 +17,7 @@ from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.small_types import decoded
 from prism_passes.lowering.tensor import Tensor
 
 _Body = Callable[..., Scalar]
@@ -25,7 +26,7 @@ _HOST_TYPES = (BOOL, INT32, INT64)
 _LARGEST_UNROLLED_EXPONENT = 64
 
 
-def _apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *operands: Tensor) -> Tensor:
+def apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *operands: Tensor) -> Tensor:
     known = [x.known for x in operands if x.known is not None and x.dtype in _HOST_TYPES]
     if on_host and dtype in _HOST_TYPES and len(known) == len(operands):
         shape = views.broadcast_shape(f, *(x.shape for x in operands))
@@ -36,6 +37,9 @@ def _apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *ope
                 if not dims.is_static(number):  # an expression cannot wrap around as the type would
                     f.host.require(dims.less(number, 2**31) * dims.at_most(-(2**31), number), "a size overflows int32")
             return f.known(results, dtype)
+
+    if not is_small(dtype):
+        operands = tuple(decoded(f, x, types.FLOAT32) if is_small(x.dtype) else x for x in operands)
 
     def in_full_precision(*values: Scalar) -> Scalar:
         return body(*(x.to(F32) if x.element.is_float and x.element.bits < 32 else x for x in values))
@@ -61,12 +65,12 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Abs": (abs, lambda a: dims.maximum(a, -a)),
     "Add": (operator.add, operator.add),
     "And": (operator.and_, operator.mul),
+    "Atan": (functions.atan, None),
     "BitwiseAnd": (operator.and_, None),
     "BitwiseNot": (operator.invert, None),
     "BitwiseOr": (operator.or_, None),
     "BitwiseXor": (operator.xor, None),
     "Ceil": (_math("ceil"), None),
-    "Cos": (functions.cos, None),
     "Erf": (functions.erf, None),
     "Exp": (_math("exp"), None),
     "Floor": (_math("floor"), None),
@@ -81,7 +85,6 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Round": (_math("roundeven"), None),
     "Sigmoid": (functions.sigmoid, None),
     "Sign": (lambda x: (x > 0).select(1, (x < 0).select(-1, x)), None),
-    "Sin": (functions.sin, None),
     "Sqrt": (_math("sqrt"), None),
     "Sub": (operator.sub, operator.sub),
     "Tanh": (functions.tanh, None),
@@ -100,7 +103,7 @@ _PREDICATES: dict[str, tuple[_Body, _OnHost | None]] = {
 def _register(kind: str, body: _Body, on_host: _OnHost | None) -> None:
     @lowers(kind)
     def lower(f: Function, *operands: Tensor) -> Tensor:
-        return _apply(f, BOOL if kind in _PREDICATES else operands[0].dtype, body, on_host, *operands)
+        return apply(f, BOOL if kind in _PREDICATES else operands[0].dtype, body, on_host, *operands)
 
 
 for _kind, _bodies in (_SAME_TYPE | _PREDICATES).items():
@@ -109,25 +112,26 @@ for _kind, _bodies in (_SAME_TYPE | _PREDICATES).items():
 
 @lowers("Where")
 def where(f: Function, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    return _apply(f, x.dtype, Scalar.select, dims.select, condition, x, y)
+    return apply(f, x.dtype, Scalar.select, dims.select, condition, x, y)
 
 
-@lowers("Cast")
-def cast(f: Function, x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
-    """`saturate` and `round_mode` only concern the 8-bit floats, which are not compiled."""
-    dtype = types.dtype_of(to)
-    require_machine_type(dtype)
-    if dtype == x.dtype:
-        return x
-    if x.constant is not None:
-        with np.errstate(all="ignore"):
-            return f.known(x.constant.astype(dtype))
-    return _apply(f, dtype, lambda value: value, lambda a: 1 - dims.equal(a, 0) if dtype == BOOL else a, x)
+def _periodic(f: Function, x: Tensor, body: _Body) -> Tensor:
+    def is_too_large(angle: Scalar) -> Scalar:
+        return (abs(angle) > functions.LARGEST_FLOAT64_ANGLE) & (abs(angle) < math.inf)
+
+    if x.dtype == types.FLOAT64:
+        f.forbid(x, is_too_large, "a float64 angle is beyond 2^64")
+    return apply(f, x.dtype, body, None, x)
 
 
-def require_machine_type(dtype: DType) -> None:
-    if dtype not in types.FLOATS and not (dtype.isbuiltin == 1 and dtype.kind in "biu"):
-        raise Refusal(f"tensors of {types.spell_element(types.code_of(dtype))} are not compiled")
+@lowers("Sin")
+def sin(f: Function, x: Tensor) -> Tensor:
+    return _periodic(f, x, functions.sin)
+
+
+@lowers("Cos")
+def cos(f: Function, x: Tensor) -> Tensor:
+    return _periodic(f, x, functions.cos)
 
 
 @lowers("IsInf")
@@ -135,7 +139,7 @@ def is_inf(f: Function, x: Tensor, *, detect_negative: int, detect_positive: int
     def body(value: Scalar) -> Scalar:
         return (value.equals(math.inf) & bool(detect_positive)) | (value.equals(-math.inf) & bool(detect_negative))
 
-    return _apply(f, BOOL, body, None, x)
+    return apply(f, BOOL, body, None, x)
 
 
 @lowers("Clip")
@@ -143,7 +147,7 @@ def clip(f: Function, x: Tensor, low: Tensor | None, high: Tensor | None) -> Ten
     for bound, body, on_host in (low, Scalar.maximum, dims.maximum), (high, Scalar.minimum, dims.minimum):
         if bound is not None:
             f.host.require_equal(bound.count, 1, "its bounds must be scalars")
-            x = _apply(f, x.dtype, body, on_host, x, views.reshape(f, bound, []))
+            x = apply(f, x.dtype, body, on_host, x, views.reshape(f, bound, []))
     return x
 
 
@@ -154,39 +158,39 @@ def _integer_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _
     else:
         for divisor in b.known.flat:
             f.host.require(1 - dims.equal(dims.plain(divisor), 0), message)
-    return _apply(f, a.dtype, body, on_host, a, b)
+    return apply(f, a.dtype, body, on_host, a, b)
 
 
 @lowers("Div")
 def div(f: Function, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in types.FLOATS:
-        return _apply(f, a.dtype, operator.truediv, None, a, b)
+        return apply(f, a.dtype, operator.truediv, None, a, b)
     return _integer_division(f, a, b, Scalar.safe_quotient, dims.quotient)
 
 
 @lowers("Mod")
 def mod(f: Function, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     """With `fmod` the result has the dividend's sign, and otherwise the divisor's."""
-    if a.dtype in types.FLOATS:
-        raise Refusal("only the integer remainder is compiled")
 
     def body(x: Scalar, y: Scalar) -> Scalar:
-        rest = x - x.safe_quotient(y) * y
-        return rest if fmod else (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
+        rest = x % y if x.element.is_float else x - x.safe_quotient(y) * y
+        if fmod:
+            return rest
+        rest = (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
+        return rest.apply("math.copysign", y) if x.element.is_float else rest
 
     def on_host(x: Dim, y: Dim) -> Dim:
         rest = x - dims.quotient(x, y) * y
         has_other_sign = dims.select(dims.less(y, 0), dims.less(0, rest), dims.less(rest, 0))
         return rest if fmod else dims.select(has_other_sign, rest + y, rest)
 
-    return _integer_division(f, a, b, body, on_host)
+    return apply(f, a.dtype, body, None, a, b) if a.dtype in types.FLOATS else _integer_division(f, a, b, body, on_host)
 
 
 @lowers("Pow")
 def power(f: Function, base: Tensor, exponent: Tensor) -> Tensor:
     fixed = float(exponent.constant.item()) if exponent.constant is not None and exponent.count == 1 else math.nan
     if 0 <= fixed <= _LARGEST_UNROLLED_EXPONENT and fixed.is_integer():
-        return _apply(f, base.dtype, lambda x, _: functions.fixed_power(x, int(fixed)), None, base, exponent)
-    if base.dtype in types.FLOATS:
-        return _apply(f, base.dtype, functions.real_power, None, base, exponent)
-    raise Refusal("an integer base needs a constant exponent from 0 to 64; cast the base to a float type")
+        return apply(f, base.dtype, lambda x, _: functions.fixed_power(x, int(fixed)), None, base, exponent)
+    body = functions.real_power if base.dtype in types.FLOATS else functions.integer_power
+    return apply(f, base.dtype, body, None, base, exponent)

@@ -59,6 +59,10 @@ def gather(f: Function, data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if data.known is not None and indices.constant is not None:
         check_indices(f, indices, data.shape[axis])
         return f.known(np.asarray(np.take(data.known, indices.constant, axis), data.known.dtype), data.dtype)
+    if indices.rank == 0 and indices.known is not None:  # a loop's index, say
+        index, size = f.integer(indices, "its index"), data.shape[axis]
+        f.host.require(dims.less(index, size) * dims.at_most(-size, index), _OUT_OF_RANGE)
+        return views.entry(f, data, axis, dims.select(dims.less(index, 0), index + size, index))
     shape = [*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]]
     read = indices, range(axis, axis + indices.rank)
     return _look_up(f, data, shape, {axis: read}, lambda other: other if other < axis else other + indices.rank - 1)

@@ -8,10 +8,11 @@ from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.axes import axes_in, size_at, with_ones, without
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
-from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis, spell_tensor
+from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
 
 
 @lowers("Identity")
@@ -69,17 +70,17 @@ def squeeze(f: Function, x: Tensor, axes: Tensor | None) -> Tensor:
             if not dims.is_static(size):
                 f.host.require(1 - dims.equal(size, 1), "a dynamic size of 1 would change the rank; give it axes")
     else:
-        dropped = checked_axes(axes.constant_list("its axes"), x.rank)
+        dropped = axes_in(f, axes, x.rank)
     for axis in dropped:
-        f.host.require_equal(x.shape[axis], 1, f"axis {axis} is not of size 1")
-    return views.reshape(f, x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
+        f.host.require_equal(size_at(x.shape, axis), 1, "an axis that it drops is not of size 1")
+    return views.reshape(f, x, without(x.shape, dropped))
 
 
 @lowers("Unsqueeze")
 def unsqueeze(f: Function, x: Tensor, axes: Tensor) -> Tensor:
-    listed = axes.constant_list("its axes")
-    added, sizes = checked_axes(listed, x.rank + len(listed)), iter(x.shape)
-    return views.reshape(f, x, [1 if axis in added else next(sizes) for axis in range(x.rank + len(added))])
+    if not dims.is_static(axes.count):
+        raise Refusal("the length of its axes must be fixed")
+    return views.reshape(f, x, with_ones(x.shape, axes_in(f, axes, x.rank + axes.count)))
 
 
 @lowers("Transpose")
@@ -122,9 +123,4 @@ def concat(f: Function, *parts: Tensor, axis: int) -> Tensor:
     known = [part.known for part in parts if part.known is not None]
     if len(known) == len(parts):
         return f.known(np.concatenate(known, axis), dtype)
-    filled = [part for part in parts if part.count != 0]
-    if not filled or 0 in shape:
-        return f.empty(dtype, shape)
-    operands = f"{', '.join(part.name for part in filled)} : ({', '.join(part.type for part in filled)})"
-    text = f"tensor.concat dim({axis}) {operands} -> {spell_tensor(parts[0].element, shape)}"
-    return Tensor(dtype, shape, f.code.assign(text))
+    return views.joined(f, parts, axis, shape)

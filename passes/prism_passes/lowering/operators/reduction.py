@@ -9,11 +9,12 @@ import numpy as np
 from prism_passes.codegen.scalars import I64, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import BOOL, INT64, DType
-from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.axes import around, axes_in, placed, size_at, without
+from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
-from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
+from prism_passes.lowering.tensor import Tensor, checked_axis
 
 _Combine = Callable[[Scalar, Scalar], Scalar]
 _LONGEST_FLOAT32_SUM = 4096
@@ -41,32 +42,43 @@ def _kept_then_reduced(x: Tensor, axes: Sequence[int]) -> tuple[list[int], Read]
     return kept, (x, [order.index(axis) for axis in range(x.rank)])
 
 
-def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
     combine, identity = _REDUCTIONS[kind]
-    kept, read = _kept_then_reduced(x, axes)
-    count, wide = dims.product(x.shape[axis] for axis in axes), types.widened(x.dtype)
+    count, wide = dims.product(size_at(x.shape, axis) for axis in axes), types.widened(x.dtype)
     if combine is operator.add and wide == types.FLOAT32 and dims.at_most(count, _LONGEST_FLOAT32_SUM) != 1:
         wide = types.FLOAT64
-    initial = f.full(wide, [x.shape[axis] for axis in kept], identity(x.dtype))
-    total = f.accumulate(initial, lambda so_far, value: combine(so_far, value.to(so_far.element)), [read])
+
+    def folded(terms: Tensor, fixed_axes: Sequence[int]) -> Tensor:
+        kept, read = _kept_then_reduced(terms, fixed_axes)
+        initial = f.full(wide, [terms.shape[axis] for axis in kept], identity(x.dtype))
+        return f.accumulate(initial, lambda so_far, value: combine(so_far, value.to(so_far.element)), [read])
+
+    if all(map(dims.is_static, axes)):
+        total = folded(x, axes)
+    else:
+        total, shape = x, list(x.shape)
+        for axis in axes:
+            total, shape = folded(views.reshape(f, total, around(shape, axis)), [1]), placed([1], [axis], shape)
+        total = views.reshape(f, total, without(x.shape, axes))
     if kind != "ReduceMean":
         return f.cast(total, x.dtype)
     divisor = count if x.dtype in types.FLOATS else dims.maximum(count, 1)
     return views.elementwise(f, x.dtype, lambda value: value / f.host.scalar(divisor).to(value.element), total)
 
 
-def _with_axes_kept(f: Function, reduced: Tensor, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return views.reshape(f, reduced, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+def _with_axes_kept(f: Function, reduced: Tensor, x: Tensor, axes: Sequence[Dim]) -> Tensor:
+    return views.reshape(f, reduced, placed([1] * len(axes), axes, x.shape))
 
 
 def _register(kind: str) -> None:
     @lowers(kind)
     def lower(f: Function, x: Tensor, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> Tensor:
-        listed = [] if axes is None else checked_axes(axes.constant_list("its axes"), x.rank)
+        listed = [] if axes is None else axes_in(f, axes, x.rank)
         if not listed and noop_with_empty_axes:
             return x
         listed = listed or list(range(x.rank))
-        if kind == "ReduceProd" and x.known is not None and x.dtype == INT64:  # the element count of a shape
+        if kind == "ReduceProd" and x.known is not None and x.dtype == INT64 and all(map(dims.is_static, listed)):
+            # The element count of a shape stays on the host.
             reduced = f.known(np.asarray(np.prod(x.known.astype(object), tuple(listed)), object), INT64)
         else:
             reduced = _reduce(f, kind, x, listed)
@@ -97,18 +109,14 @@ _register_search("ArgMin", "ReduceMin")
 
 @lowers("CumSum")
 def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
-    if axis.count != 1:
-        raise Refusal("its axis must be a scalar")
-    along = checked_axis(axis.constant_list("its axis")[0], x.rank)
+    f.host.require_equal(axis.count, 1, "its axis must be a scalar")
+    # IREE keeps a tile of running sums on the stack, which more than two other axes would overflow.
+    shape = around(x.shape, *axes_in(f, axis, x.rank))
     if x.count == 0:
         return x
 
-    # IREE keeps a tile of running sums on the stack, which more than two other axes would overflow.
-    shape = [dims.product(x.shape[:along]), x.shape[along], dims.product(x.shape[along + 1 :])]
-
     def in_order(tensor: Tensor) -> Tensor:
-        last = f.host.scalar(shape[1] - 1)
-        return f.remap(tensor, shape, lambda other, at: last - at if other == 1 else at) if reverse else tensor
+        return views.flipped(f, tensor, 1) if reverse else tensor
 
     terms = f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype))
     sums, carry = f.empty(terms.dtype, shape), f.full(terms.dtype, shape[::2], 0)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, INDEX, Scalar
+from prism_passes.codegen.scalars import INDEX, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import BOOL, INT64, DType
 from prism_passes.errors import Refusal
@@ -25,12 +25,6 @@ _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
 }
 
 
-def _own_copy(f: Function, x: Tensor) -> Tensor:
-    """IREE scatters in place even into the caller's array, and removes any copy that it recognises as one."""
-    hidden = f.code.value(f"util.optimization_barrier {f.code.constant(1, I32).name} : i32", I32)
-    return f.compute(x.dtype, x.shape, lambda value: hidden.equals(1).select(value, 0), [(x, range(x.rank))])
-
-
 def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, width: Dim, reduction: str) -> Tensor:
     """Read `table` and `rows` as rows of this width, and combine each with the one at its place, which is unchecked."""
     if 0 in (table.count, rows.count):
@@ -44,7 +38,7 @@ def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, width
         """What IREE fuses into a scatter goes on the stack, however large."""
         return views.opaque_reshape(f, views.reshape(f, f.cast(x, dtype), [x.count]), shape)
 
-    old = matrix(_own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
+    old = matrix(views.own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
     new, at = matrix(rows, wide, [places.count, width]), matrix(places, INT64, [places.count, 1])
     name = f.code.assign(
         f"iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "

@@ -8,6 +8,7 @@ import numpy as np
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.axes import axes_in, placed, size_at
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
@@ -17,15 +18,15 @@ from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
 @lowers("Slice")
 def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
     firsts, lasts = f.integers(starts, "the starts"), f.integers(ends, "the ends")
-    sliced = checked_axes(range(len(firsts)) if axes is None else axes.constant_list("its axes"), x.rank)
+    sliced = checked_axes(range(len(firsts)), x.rank) if axes is None else axes_in(f, axes, x.rank)
     strides = [1] * len(firsts) if steps is None else f.integers(steps, "the steps")
     if not len(firsts) == len(lasts) == len(sliced) == len(strides):
         raise Refusal("its starts, ends, axes and steps differ in length")
-    offsets, shape, gaps = [0] * x.rank, list(x.shape), [1] * x.rank
-    for axis, start, end, step in zip(sliced, firsts, lasts, strides, strict=True):
+    for step in strides:
         f.host.require(1 - dims.equal(step, 0), "a step is 0")
-        offsets[axis], shape[axis] = _clamped_range(x.shape[axis], start, end, step)
-        gaps[axis] = step
+    ranges = list(map(_clamped_range, [size_at(x.shape, axis) for axis in sliced], firsts, lasts, strides))
+    offsets = placed([first for first, _ in ranges], sliced, [0] * x.rank)
+    shape, gaps = placed([length for _, length in ranges], sliced, x.shape), placed(strides, sliced, [1] * x.rank)
     if all(gap == 1 for gap in gaps):
         return views.window(f, x, offsets, shape)
     if x.known is not None and all(map(dims.is_static, (*offsets, *shape, *gaps))):
@@ -73,13 +74,11 @@ def _on_axis(values: Sequence[Dim], axis: int, value: Dim) -> list[Dim]:
 
 @lowers("Pad", since=11)
 def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str) -> Tensor:
-    padded = checked_axes(range(x.rank) if axes is None else axes.constant_list("its axes"), x.rank)
+    padded = range(x.rank) if axes is None else axes_in(f, axes, x.rank)
     amounts = f.integers(pads, "the pads")
     if len(amounts) != 2 * len(padded):
         raise Refusal(f"it has {len(amounts)} pads for {len(padded)} axes")
-    before, after = [0] * x.rank, [0] * x.rank
-    for axis, first, last in zip(padded, amounts, amounts[len(padded) :], strict=False):
-        before[axis], after[axis] = first, last
+    before, after = (placed(side, padded, [0] * x.rank) for side in (amounts[: len(padded)], amounts[len(padded) :]))
     shape = [f.host.as_size(a + size + b) for a, size, b in zip(before, x.shape, after, strict=True)]
 
     # tensor.pad miscompiles negative amounts, so those are cut off first.
@@ -102,11 +101,7 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
 def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
     f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
     filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
-    if x.count == 0:
-        return filled
-    where = f"{f.mixed(before)} {f.mixed(x.shape)} {[1] * x.rank}"
-    text = f"tensor.insert_slice {x.name} into {filled.name}{where} : {x.type} into {filled.type}"
-    return Tensor(x.dtype, shape, f.code.assign(text))
+    return views.inserted(f, filled, before, x)
 
 
 def _inside(position: Scalar, size: Scalar, mode: str) -> Scalar:

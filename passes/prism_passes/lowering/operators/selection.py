@@ -1,0 +1,115 @@
+"""Operators that find the positions of elements: TopK and NonZero."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from prism_passes.codegen.scalars import F32, I32, I64, INDEX, Scalar
+from prism_passes.dialect.types import BOOL, INT32, INT64
+from prism_passes.lowering import dims, regions, views
+from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.function import Function
+from prism_passes.lowering.operators.gather import gather_elements
+from prism_passes.lowering.operators.reduction import cumulative_sum
+from prism_passes.lowering.operators.scatter import scatter_rows
+from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.tensor import Tensor, checked_axis
+
+_MOST_INSERTED = 64
+"""Insertion takes K steps for each element, and a sorting network about log2(N)^2 / 2."""
+
+
+@lowers("TopK", since=10)
+def top_k(f: Function, x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
+    """Always sorted. Of equal elements the first wins, and NaN is the largest, as in PyTorch."""
+    axis, count = checked_axis(axis, x.rank), f.host.as_size(f.integer(k, "its K"), "its K is negative")
+    length, others = x.shape[axis], [other for other in range(x.rank) if other != axis]
+    f.host.require(dims.at_most(count, length), "its K is more than the length of the axis")
+    f.host.require(dims.less(length, 2**30), "the axis is longer than 2^30")
+    moved = views.transpose(f, x, [*others, axis])
+    rows = views.reshape(f, moved, [dims.product(moved.shape[:-1]), length])
+    key_type = INT64 if x.dtype.itemsize == 8 else INT32
+    keys = views.elementwise(f, key_type, lambda value: _key(value) if largest else ~_key(value), rows)
+    if 0 in (rows.count, count):
+        order = f.empty(INT32, [rows.shape[0], count])
+    elif dims.at_most(count, _MOST_INSERTED) == 1:
+        order = _by_insertion(f, keys, count)
+    else:
+        order = views.window(f, _by_network(f, keys), [0, 0], [rows.shape[0], count])
+    order = views.reshape(f, f.cast(order, INT64), [*moved.shape[:-1], count])
+    indices = views.transpose(f, order, [*range(axis), x.rank - 1, *range(axis, x.rank - 1)])
+    return gather_elements(f, x, indices, axis=axis), indices
+
+
+def _key(x: Scalar) -> Scalar:
+    """A signed integer that orders as `x` does."""
+    key = I64 if x.element.bits == 64 else I32
+    if not x.element.is_float:
+        return x.to(key) if x.element.is_signed else x.to(key) ^ -(2 ** (key.bits - 1))
+    wide = x if key == I64 else x.to(F32)
+    magnitude = abs(wide).reinterpreted(key)
+    return wide.differs(wide).select(
+        2 ** (key.bits - 1) - 1, (wide.reinterpreted(key) < 0).select(-magnitude, magnitude)
+    )
+
+
+def _by_insertion(f: Function, keys: Tensor, count: Dim) -> Tensor:
+    flat = views.reshape(f, keys, [keys.count])
+    keys, shape = views.opaque_reshape(f, flat, keys.shape), [keys.shape[0], count]
+    best, places = f.full(keys.dtype, shape, np.iinfo(keys.dtype).min), f.full(INT32, shape, 2**31 - 1)
+    name = f.code.fresh()
+    f.code.lines.append(
+        f"{f.code.fresh()}, {name} = iree_linalg_ext.topk dimension(1) ins({keys.name} : {keys.type}) "
+        f"outs({best.name}, {places.name} : {best.type}, {places.type}) "
+        f"{f.block([keys, keys], Scalar.__gt__, 'iree_linalg_ext')} -> {best.type}, {places.type}"
+    )
+    return views.opaque_reshape(f, Tensor(INT32, shape, name), [dims.product(shape)])
+
+
+def _by_network(f: Function, keys: Tensor) -> Tensor:
+    """The positions in each row by descending key: a bitonic sort, whose comparisons all point one way."""
+    length = keys.shape[1]
+
+    def exchanged(order: Tensor, stage: Dim, step: Dim) -> Tensor:
+        def body(own: Scalar) -> Scalar:
+            row, here, bit = f.position(0), f.position(1), f.host.scalar(1) << f.host.scalar(stage - step)
+            there = here ^ f.host.scalar(step).equals(0).select(bit * 2 - 1, bit)
+            rival = f.extract(order, [row, (there < f.host.scalar(length)).select(there, here)])
+            mine, theirs = (f.extract(keys, [row, place.to(INDEX)]) for place in (own, rival))
+            wins = (mine > theirs) | (mine.equals(theirs) & (own < rival))
+            return (wins ^ (here < there)).select(rival, own)
+
+        return f.compute(INT32, keys.shape, body, [(order, [0, 1])])
+
+    def repeated(count: Dim, first: Tensor, change: Callable[[Dim, Tensor], Tensor]) -> Tensor:
+        return regions.repeat(f, count, 1, [first], lambda index, state: (1, [change(index, *state)], []))[0][0]
+
+    def merged(stage: Dim, order: Tensor) -> Tensor:
+        return repeated(stage + 1, order, lambda step, before: exchanged(before, stage, step))
+
+    stages = sum(dims.less(2**bit, length) for bit in range(30))
+    return repeated(stages, f.compute(INT32, keys.shape, lambda: f.position(1)), merged)
+
+
+@lowers("NonZero", since=9)
+def non_zero(f: Function, x: Tensor) -> Tensor:
+    if x.count == 0:
+        return f.empty(INT64, [x.rank, 0])
+    is_set = views.reshape(f, f.cast(x, BOOL), [x.count])
+    ones = f.cast(is_set, INT64)
+    total = f.accumulate(f.full(INT64, [], 0), Scalar.__add__, [(ones, [0])])
+    count = dims.maximum(f.integer(total, "the count"), 0)
+    # Counted from 1, which leaves place 0 for all the zeros.
+    numbers = cumulative_sum(f, ones, f.known(np.array(0)), exclusive=0, reverse=0)
+    places = views.elementwise(f, INT64, lambda flag, number: flag.select(number, 0), is_set, numbers)
+    positions = f.compute(INT64, [x.count], lambda: f.position(0))
+    found = views.window(f, scatter_rows(f, f.full(INT64, [count + 1], 0), places, positions, 1, "none"), [1], [count])
+
+    def coordinate(position: Scalar) -> Scalar:
+        rest, result = position.to(INDEX), f.host.scalar(0)
+        for axis in reversed(range(x.rank)):
+            size = f.host.scalar(dims.maximum(x.shape[axis], 1))
+            rest, result = rest / size, f.position(0).equals(axis).select(rest % size, result)
+        return result
+
+    return f.compute(INT64, [x.rank, count], coordinate, [(found, [1])])
