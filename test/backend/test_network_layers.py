@@ -109,3 +109,10 @@ def test_compiled_attention_tells_the_forms_of_its_mask_apart_at_run_time():
         sample = Sample("Attention", inputs, attributes, domain="com.microsoft", constants=(1, 2), is_dynamic=True)
         model, feeds = sample.model(), sample.feeds()
         assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
+
+
+def test_compiled_bias_is_large_enough_to_stay_out_of_the_program():
+    random = np.random.default_rng(0)
+    sample = Sample("BiasGelu", [normal(random, 2, 2000), normal(random, 2000)], domain="com.microsoft", constants=(1,))
+    model, feeds = sample.model(), sample.feeds()
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-6)
