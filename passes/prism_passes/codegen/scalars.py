@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -119,6 +120,13 @@ class Code:
         header = f"scf.for {index.name} = {start.name} to {stop.name} step {step.name} {carried}"
         return self._results(f"{header} {{\n{text}\n}}", initial)
 
+    def each(self, bounds: tuple[Like, Like, Like], body: Callable[[Scalar], object]) -> None:
+        self.loop(bounds, [], lambda index: _without_results(lambda: body(index)))
+
+    def when(self, condition: Scalar, then: Callable[[], object], otherwise: Callable[[], object] = list) -> None:
+        first, second = (self.region(partial(_without_results, body), "scf.yield")[0] for body in (then, otherwise))
+        self.lines.append(f"scf.if {condition.name} {{\n{first}\n}} else {{\n{second}\n}}")
+
     def branch(self, condition: Scalar, then: Callable[[], Scalar], otherwise: Callable[[], Scalar]) -> Scalar:
         then_text, results = self.region(lambda: [then()], "scf.yield")
         otherwise_text, _ = self.region(lambda: [otherwise()], "scf.yield")
@@ -129,6 +137,11 @@ class Code:
         results = [self.argument(value.element, value.lanes) for value in like]
         self.lines.append(f"{', '.join(result.name for result in results)} = {text}" if results else text)
         return results
+
+
+def _without_results(body: Callable[[], object]) -> list[Scalar]:
+    body()
+    return []
 
 
 def _arithmetic(for_floats: str, signed: str, unsigned: str = "") -> Callable[[Scalar, Like], Scalar]:

@@ -102,6 +102,14 @@ class Buffer:
         text = f"vector.maskedload {operands} : {self._type}, {mask.type}, {zeros.type} into {zeros.type}"
         return mask.select(self._widened(self.code.value(text, self.stored, mask.lanes)), otherwise)
 
+    def load_first(self, at: Scalar, count: Scalar, lanes: int, otherwise: float = 0) -> Scalar:
+        """A vector of which only `count` lanes may be read. Masks are slow on processors without AVX-512."""
+        return self.code.branch(
+            count >= lanes,
+            lambda: self.load(at, lanes),
+            lambda: self.load_masked(at, first_lanes(self.code, count, lanes), otherwise),
+        )
+
     def gather(self, at: Scalar, mask: Scalar) -> Scalar:
         """The element at each lane's own position, and 0 where the mask is off."""
         if at.lanes is None:
@@ -111,12 +119,11 @@ class Buffer:
         text = f"vector.gather {operands} : {self._type}, {at.type}, {mask.type}, {zeros.type} into {zeros.type}"
         return self._widened(self.code.value(text, self.stored, at.lanes))
 
-    def prefetch(self, at: Scalar, lanes: int) -> None:
-        """A hint, which may point anywhere."""
+    def prefetch(self, at: Scalar, lanes: int, *, level: int = 1) -> None:
+        """A hint to fetch into the cache of this level. It may point anywhere."""
         for offset in range(0, lanes, _CACHE_LINE_BITS // self.stored.bits):
-            self.code.lines.append(
-                f"memref.prefetch {self.name}[{(at + offset).name}], read, locality<3>, data : {self._type}"
-            )
+            place = f"{self.name}[{(at + offset).name}]"
+            self.code.lines.append(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {self._type}")
 
     def store(self, value: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
         value, place = self._narrowed(value), f"{self.name}[{at.name}]"

@@ -1,4 +1,4 @@
-"""The matrix product kernel: [batch, M, K] times [batch, K, N].
+"""The matrix product kernel: [batch, M, K] times [batch, K, N], of which either may be stored transposed.
 
 IREE's own is fast only with data tiling, and both of its ways of doing that compute some dynamic shapes wrongly.
 
@@ -6,72 +6,162 @@ A workgroup takes a panel of columns and a block of rows. It copies the panel to
 slab stays in the first-level cache whatever N is, and runs over the rows with a tile of sums held in registers.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from prism_passes.codegen.scalars import Scalar
+from prism_passes.codegen.scalars import Scalar, spell
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-from prism_passes.kernels.executable import Buffer, Workgroup, first_lanes
+from prism_passes.kernels.executable import Workgroup, first_lanes
+from prism_passes.kernels.processor import Processor
 
-_TILE_ROWS = 6
+TILE_ROWS = 6
+MOST_ROWS_PER_WORKGROUP = 520
 _SLAB_BYTES = 30 * 1024  # IREE allows a workgroup 32 KiB of stack
-ROWS_PER_WORKGROUP = 86 * _TILE_ROWS
+_SLAB_ROWS_FETCHED_PER_TILE = 2
 
 
-def widest_panel(dtype: DType) -> int:
-    """The columns for which a tile fills three quarters of this machine's vector registers."""
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    return (256 if features.get("AVX512F") else 64) // types.widened(dtype).itemsize
+def widest_panel(processor: Processor, dtype: DType) -> int:
+    """The columns for which a tile fills three quarters of the vector registers."""
+    return processor.registers * 3 // 4 // TILE_ROWS * processor.lanes(dtype)
 
 
 @dataclass(frozen=True)
 class MatMulKernel:
-    """Sizes: M, N, K, panels, row blocks. Buffers: the two factors; the product, in at least float32."""
+    """Sizes: M, N, K, panels, row blocks, rows in a block. Buffers: the factors; the product, in at least float32."""
 
     dtype: DType
     columns: int
+    lanes: int
+    left_is_transposed: bool = False
+    right_is_transposed: bool = False
+    accumulates: bool = False
+    """Whether it adds to what the product's buffer holds."""
     name = "matmul"
 
     def write(self, workgroup: Workgroup) -> None:
-        code, (m, n, k, panels, blocks) = workgroup.code, workgroup.sizes
-        wide = types.widened(self.dtype)
-        a, b, product = map(workgroup.next_buffer, (self.dtype, self.dtype, wide))
-        depth = _SLAB_BYTES // (self.columns * wide.itemsize)
-        slab = workgroup.stack_buffer(wide, depth * self.columns)
+        _Block(self, workgroup).write()
 
-        panel, block = workgroup.number % panels, workgroup.number / panels % blocks
-        matrix, column, first_row = workgroup.number / panels / blocks, panel * self.columns, block * ROWS_PER_WORKGROUP
-        end_row = (first_row + ROWS_PER_WORKGROUP).minimum(m)
-        mask = first_lanes(code, (n - column).minimum(self.columns), self.columns)
 
-        def add_slab(start: Scalar) -> list[Scalar]:
-            count = (k - start).minimum(depth)
+class _Block:
+    """The part of the product that one workgroup computes."""
 
-            def copy_row(step: Scalar) -> list[Scalar]:
-                slab.store(b.load_masked((matrix * k + start + step) * n + column, mask, 0), step * self.columns)
-                return []
+    def __init__(self, kernel: MatMulKernel, workgroup: Workgroup) -> None:
+        self.kernel, self.code, wide = kernel, workgroup.code, types.widened(kernel.dtype)
+        self.m, self.n, self.k, panels, blocks, rows = workgroup.sizes
+        self.left, self.right, self.product = map(workgroup.next_buffer, (kernel.dtype, kernel.dtype, wide))
+        self.depth = _SLAB_BYTES // (kernel.columns * wide.itemsize) // kernel.lanes * kernel.lanes
+        self.slab = workgroup.stack_buffer(wide, self.depth * kernel.columns)
+        self.matrix = workgroup.number / panels / blocks
+        self.column = workgroup.number % panels * kernel.columns
+        self.first_row = workgroup.number / panels % blocks * rows
+        self.end_row = (self.first_row + rows).minimum(self.m)
+        self.width = (self.n - self.column).minimum(kernel.columns)
 
-            def add_tile(row: Scalar) -> list[Scalar]:
-                # Past the end, a tile repeats its last row, and stores the same sums there again.
-                rows = [matrix * m + (row + offset).minimum(end_row - 1) for offset in range(_TILE_ROWS)]
-                so_far = [product.load_masked(each * n + column, mask & (start > 0), 0) for each in rows]
-                sums = self._tile(a, [each * k + start for each in rows], slab, count, so_far)
-                for each, total in zip(rows, sums, strict=True):
-                    product.store(total, each * n + column, mask)
-                return []
+    def write(self) -> None:
+        def add_slab(start: Scalar) -> None:
+            count = (self.k - start).minimum(self.depth)
+            (self._copy_transposed if self.kernel.right_is_transposed else self._copy)(start, count)
+            self.code.each((self.first_row, self.end_row, TILE_ROWS), lambda row: self._add_tile(row, start, count))
 
-            code.loop((0, count, 1), [], copy_row)
-            return code.loop((first_row, end_row, _TILE_ROWS), [], add_tile)
+        self.code.each((0, self.k.maximum(1), self.depth), add_slab)  # with K = 0, one empty slab writes the zeros
 
-        code.loop((0, k.maximum(1), depth), [], add_slab)  # with K = 0, one empty slab writes the zeros
+    def _left_at(self, row: Scalar, inner: Scalar) -> Scalar:
+        if self.kernel.left_is_transposed:
+            return (self.matrix * self.k + inner) * self.m + row
+        return (self.matrix * self.m + row) * self.k + inner
 
-    def _tile(self, a: Buffer, starts: list[Scalar], slab: Buffer, count: Scalar, so_far: list[Scalar]) -> list[Scalar]:
+    def _right_at(self, inner: Scalar, column: Scalar) -> Scalar:
+        if self.kernel.right_is_transposed:
+            return (self.matrix * self.n + column) * self.k + inner
+        return (self.matrix * self.k + inner) * self.n + column
+
+    def _copy(self, start: Scalar, count: Scalar) -> None:
+        def copy_row(step: Scalar) -> None:
+            row = self.right.load_first(self._right_at(start + step, self.column), self.width, self.kernel.columns)
+            self.slab.store(row, step * self.kernel.columns)
+
+        self.code.each((0, count, 1), copy_row)
+
+    def _copy_transposed(self, start: Scalar, count: Scalar) -> None:
+        lanes = self.kernel.lanes
+
+        def copy_square(offset: Scalar, step: Scalar) -> None:
+            # Past the end the last column repeats. Its sums are not stored.
+            columns = [(self.column + offset + lane).minimum(self.n - 1) for lane in range(lanes)]
+            rows = [self.right.load_first(self._right_at(start + step, each), count - step, lanes) for each in columns]
+            for lane, row in enumerate(_transposed(rows)):
+                self.slab.store(row, (step + lane) * self.kernel.columns + offset)
+
+        across = (0, self.kernel.columns, lanes)
+        self.code.each(across, lambda offset: self.code.each((0, count, lanes), lambda step: copy_square(offset, step)))
+
+    def _add_tile(self, row: Scalar, start: Scalar, count: Scalar) -> None:
+        columns = self.kernel.columns
+        rows = [(row + offset).minimum(self.end_row - 1) for offset in range(TILE_ROWS)]  # the last one may repeat
+        places = [(self.matrix * self.m + each) * self.n + self.column for each in rows]
+        for place in places:
+            self.product.prefetch(place, columns + 1)
+        self._prefetch_slab((row - self.first_row) / TILE_ROWS, start + self.depth)
+        sums = self._sums([self._left_at(each, start) for each in rows], count)
+        is_first = start.equals(0) & (not self.kernel.accumulates)
+
+        def store(is_whole: bool) -> None:
+            mask = None if is_whole else first_lanes(self.code, self.width, columns)
+
+            def added(at: Scalar, total: Scalar) -> Scalar:
+                return total + (
+                    self.product.load(at, columns) if mask is None else self.product.load_masked(at, mask, 0)
+                )
+
+            def write(values: Sequence[Scalar]) -> None:
+                for place, value in zip(places, values, strict=True):
+                    self.product.store(value, place, mask)
+
+            self.code.when(is_first, lambda: write(sums), lambda: write(list(map(added, places, sums))))
+
+        self.code.when(self.width.equals(columns), lambda: store(True), lambda: store(False))
+
+    def _sums(self, starts: Sequence[Scalar], count: Scalar) -> list[Scalar]:
+        """Starting each slab from zero keeps the rounding error of a long sum small."""
+        columns, is_transposed = self.kernel.columns, self.kernel.left_is_transposed
+
         def add_products(step: Scalar, *sums: Scalar) -> list[Scalar]:
-            right = slab.load(step * self.columns, self.columns)
-            return [right.apply("vector.fma", a.load(at + step), total) for at, total in zip(starts, sums, strict=True)]
+            right, offset = self.slab.load(step * columns, columns), step * self.m if is_transposed else step
+            return [
+                right.apply("vector.fma", self.left.load(at + offset), x) for at, x in zip(starts, sums, strict=True)
+            ]
 
-        # Starting each slab from zero keeps the rounding error of a long sum small.
-        sums = a.code.loop((0, count, 1), [so_far[0].like(0)] * len(starts), add_products)
-        return [earlier + total for earlier, total in zip(so_far, sums, strict=True)]
+        zeros = [self.code.constant(0, self.slab.element, columns)] * TILE_ROWS
+        return self.code.loop((0, count, 1), zeros, add_products)
+
+    def _prefetch_slab(self, tile: Scalar, start: Scalar) -> None:
+        """Each tile fetches a little of the next slab, whose rows are too far apart for the processor to foresee."""
+        if self.kernel.right_is_transposed:
+            at = self._right_at(start, self.column + tile)
+            self.code.when(tile < self.kernel.columns, lambda: self.right.prefetch(at, self.depth + 1, level=2))
+            return
+        first = tile * _SLAB_ROWS_FETCHED_PER_TILE
+
+        def fetch() -> None:
+            for row in range(_SLAB_ROWS_FETCHED_PER_TILE):
+                self.right.prefetch(self._right_at(start + first + row, self.column), self.kernel.columns + 1, level=2)
+
+        self.code.when(first < (self.k - start).minimum(self.depth), fetch)
+
+
+def _transposed(rows: Sequence[Scalar]) -> Sequence[Scalar]:
+    """A square is transposed by interleaving its two halves, once for each bit of its size."""
+    size = len(rows)
+
+    def interleaved(first: Scalar, second: Scalar, start: int) -> Scalar:
+        lanes = [start + lane // 2 + lane % 2 * size for lane in range(size)]
+        spelled = spell(first.element, size)
+        return first.code.value(
+            f"vector.shuffle {first.name}, {second.name} {lanes} : {spelled}, {spelled}", first.element, size
+        )
+
+    for _ in range(size.bit_length() - 1):
+        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
+        rows = [interleaved(first, second, start) for first, second in pairs for start in (0, size // 2)]
+    return rows

@@ -12,6 +12,7 @@ from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels.executable import Kernel
+from prism_passes.kernels.processor import this_processor
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.host import Host
@@ -36,6 +37,7 @@ def _spell_position(loop: int | Strided) -> str:
 
 class Function:
     def __init__(self) -> None:
+        self.processor = this_processor()
         self.host = Host()
         self.code = self.host.code
         self.globals: list[str] = []

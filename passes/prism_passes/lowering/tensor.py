@@ -27,6 +27,8 @@ class Tensor:
         self.known = known
         self.unexpanded: Tensor | None = None
         """For the result of an Expand: its input, which broadcasts to it."""
+        self.untransposed: Tensor | None = None
+        """For the result of swapping the last two axes: what they were swapped in."""
         self._name = name
 
     @cached_property

@@ -87,7 +87,12 @@ def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
         return reshape(f, x, shape)
     if x.known is not None:
         return f.known(x.known.transpose(order), x.dtype)
-    return f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+    is_swap = list(order) == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
+    if is_swap and x.untransposed:
+        return x.untransposed
+    result = f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+    result.untransposed = x if is_swap else None
+    return result
 
 
 def entry(f: Function, x: Tensor, axis: int, index: Dim) -> Tensor:

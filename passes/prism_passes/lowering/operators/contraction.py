@@ -9,15 +9,13 @@ from collections.abc import Sequence
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
-from prism_passes.kernels.matmul import ROWS_PER_WORKGROUP, MatMulKernel, widest_panel
+from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP, TILE_ROWS, MatMulKernel, widest_panel
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import dispatch
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
-
-_NARROWEST_PANEL = 8
 
 
 def _contract(f: Function, shape: Sequence[Dim], reads: Sequence[Read]) -> Tensor:
@@ -38,30 +36,34 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
     batch = views.broadcast_shape(f, a.shape[:-2], b.shape[:-2])
     m, n = dims.product(rows), dims.product(columns)
     if b.rank <= 2:  # one matrix on the right, so all rows on the left make one product
-        left = views.reshape(f, a, [1, dims.product(batch) * m, a.shape[-1]])
-        right = views.reshape(f, b, [1, inner, n])
+        left, right = _stacked(f, a, [], [dims.product(batch) * m, a.shape[-1]]), _stacked(f, b, [], [inner, n])
     else:
         left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
-    return views.reshape(f, _batch_product(f, left, right), [*batch, *rows, *columns])
+    return views.reshape(f, f.cast(batch_product(f, left, right), a.dtype), [*batch, *rows, *columns])
 
 
-def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
+def batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
+    """Of [batch, M, K] and [batch, K, N]. Half precision gives float32."""
     (batch, m, k), n = a.shape, b.shape[2]
     if a.dtype not in types.FLOATS:
         return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
     if 0 in (batch, m, n):
         return f.empty(a.dtype, [batch, m, n])
-    columns = widest_panel(a.dtype)
-    while columns > _NARROWEST_PANEL and dims.at_most(n, columns // 2) == 1:
+    columns, lanes = widest_panel(f.processor, a.dtype), f.processor.lanes(a.dtype)
+    while columns > lanes and dims.at_most(n, columns // 2) == 1:
         columns //= 2
-    panels, blocks = dims.steps_within(n, columns), dims.steps_within(m, ROWS_PER_WORKGROUP)
-    kernel, result = MatMulKernel(a.dtype, columns), (types.widened(a.dtype), [batch, m, n])
-    (product,) = dispatch(f, kernel, batch * panels * blocks, [m, n, k, panels, blocks], [a, b], [result])
-    return f.cast(product, a.dtype)
+    panels, blocks = dims.steps_within(n, columns), dims.steps_within(m, MOST_ROWS_PER_WORKGROUP)
+    rows = dims.steps_within(m, dims.maximum(blocks, 1) * TILE_ROWS) * TILE_ROWS
+    kernel = MatMulKernel(a.dtype, columns, lanes, a.untransposed is not None, b.untransposed is not None)
+    sizes, stored = [m, n, k, panels, blocks, rows], [x.untransposed or x for x in (a, b)]
+    return dispatch(f, kernel, batch * panels * blocks, sizes, stored, [(types.widened(a.dtype), [batch, m, n])])[0]
 
 
 def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:
-    if x.rank - 2 != len(batch) or not all(map(dims.same, x.shape, batch)):
+    """With one batch axis. A transposed operand stays one, for the kernel to read as it is stored."""
+    if x.untransposed and all(map(dims.same, x.shape[-2:], matrix)):
+        return views.transpose(f, _stacked(f, x.untransposed, batch, matrix[::-1]), [0, 2, 1])
+    if batch and (x.rank - 2 != len(batch) or not all(map(dims.same, x.shape, batch))):
         x = views.elementwise(f, x.dtype, lambda value: value, x, shape=[*batch, *matrix])
     return views.reshape(f, x, [dims.product(batch), *matrix])
 

@@ -1,0 +1,33 @@
+"""The matrix kernel at the edges of its tiles, panels, slabs and blocks."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from support import BFLOAT16, assert_close, compiled, declare, model_of
+
+SIZES = [(1, 1, 1), (5, 0, 3), (7, 113, 65), (13, 240, 16), (521, 17, 130), (6, 500, 64), (1050, 3, 2)]
+
+
+def four_layouts(dtype):
+    """The same product from each way of storing its factors."""
+    swap = {"perm": [0, 2, 1]}
+    nodes = [helper.make_node("Transpose", [f"{name}_stored"], [f"{name}_swapped"], **swap) for name in "ab"]
+    pairs = [(left, right) for left in ("a", "a_swapped") for right in ("b", "b_swapped")]
+    nodes += [helper.make_node("MatMul", pair, ["*".join(pair)]) for pair in pairs]
+    shapes = {"a": "mk", "b": "kn", "a_stored": "km", "b_stored": "nk"}
+    inputs = [declare(name, dtype, ["batch", *sizes]) for name, sizes in shapes.items()]
+    return model_of(nodes, inputs, [declare("*".join(pair), dtype, ["batch", "m", "n"]) for pair in pairs])
+
+
+def check_products(run, dtype):
+    random = np.random.default_rng(0)
+    for m, k, n in SIZES:
+        a, b = (random.integers(-1, 2, shape).astype(dtype) for shape in ((2, m, k), (2, k, n)))
+        for product in run({"a": a, "b": b, "a_stored": a.swapaxes(1, 2), "b_stored": b.swapaxes(1, 2)}):
+            assert_close(product, a.astype("f8") @ b.astype("f8"), rtol=0)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", *(pytest.param(x, marks=pytest.mark.slow) for x in ("f2", BFLOAT16))])
+def test_every_layout(dtype):
+    check_products(compiled(four_layouts(dtype)).run, dtype)
