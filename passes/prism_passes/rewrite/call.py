@@ -125,12 +125,15 @@ class Call:
         if ceil_mode.is_miscounted(operator):
             ceil_mode.spell_as_padding(proto)
         named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
+        known = {name: array for name, x in named.items() if (array := x.constant) is not None}
+        if operator.kind == "Pad" and "input3" in known:  # its axes may be int32, which onnx's inference cannot read
+            known["input3"] = known["input3"].astype(types.INT64)
         try:
             inferred = shape_inference.infer_node_outputs(
                 operator.schema,
                 proto,
                 {name: operand.type.to_proto() for name, operand in named.items()},
-                {name: numpy_helper.from_array(a) for name, x in named.items() if (a := x.constant) is not None},
+                {name: numpy_helper.from_array(array) for name, array in known.items()},
                 opset_imports=[helper.make_opsetid(operator.domain, operator.opset)],
             )
         except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
