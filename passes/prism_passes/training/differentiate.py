@@ -45,7 +45,8 @@ class Stored:
     """What the model's file knows about its initializers."""
 
     loaders: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
-    frozen: Collection[str] = ()
+    frozen: Collection[str] | None = None
+    """A model that lists these trains all the others, scalars too."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
     if of not in program.main.result_names:
         program.main.add_result(result, of)
     statistics = optimizers.batch_statistics(program) if optimizer else {}
-    chosen = _chosen(program, request, {*stored.frozen, *statistics})
+    chosen = _chosen(program, request, stored, statistics)
     if optimizer:
         _carry(program, statistics)
     parameters.hide_contents(program, chosen)
@@ -123,11 +124,13 @@ def _remove(program: Program, names: Collection[str], opset: int | None = None) 
     decomposition.decompose(program, decomposition.Request(ops=frozenset(names), opset=opset, loss_form="gather"))
 
 
-def _chosen(program: Program, request: Request, frozen_by_default: Collection[str]) -> dict[str, bool]:
+def _chosen(program: Program, request: Request, stored: Stored, statistics: Collection[str]) -> dict[str, bool]:
     """The names to differentiate by, and for each whether it gets an output even if no gradient reaches it."""
     frozen = parameters.matching(program, request.frozen, "--frozen")
     if request.wrt is None:
-        names = {name: False for name in parameters.weights(program) if name not in frozen_by_default}
+        weights = parameters.weights(program, with_scalars=stored.frozen is not None)
+        fixed = {*(stored.frozen or ()), *statistics}
+        names = {name: False for name in weights if name not in fixed}
     else:
         names = parameters.matching(program, request.wrt, "--wrt")
     return {name: is_required for name, is_required in names.items() if name not in frozen}

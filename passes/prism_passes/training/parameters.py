@@ -32,13 +32,13 @@ def sources(program: Program) -> dict[str, Value]:
     return {program.names[value]: value for value in program.main.body.arguments} | initializers(program)
 
 
-def weights(program: Program) -> list[str]:
+def weights(program: Program, *, with_scalars: bool = False) -> list[str]:
     """A scalar initializer is nearly always a setting, such as an epsilon; and so are the scales of a Resize."""
 
     def is_weight(value: Value) -> bool:
         tensor, users = _float_type(program, value), program.users(value)
         is_scale = all(user.is_a("Resize", "Upsample") and user.operands[0] != value for user in users)
-        return bool(tensor and tensor.rank) and not is_scale
+        return bool(tensor and (tensor.rank or with_scalars)) and not is_scale
 
     return [name for name, value in initializers(program).items() if is_weight(value)]
 

@@ -86,9 +86,9 @@ def differentiate_source(source: Source, request: Request) -> Outcome:
         return differentiate(source.program, request, Stored())
     at_hand = filter(model.is_at_hand, model.proto.graph.initializer)
     loaders = {tensor.name: functools.partial(model.array, tensor) for tensor in at_hand}
-    listed = next((entry.value for entry in model.proto.metadata_props if entry.key == FROZEN), "[]")
+    listed = next((entry.value for entry in model.proto.metadata_props if entry.key == FROZEN), None)
     try:
-        frozen = _listed(FROZEN, json.loads(listed))
+        frozen = None if listed is None else _listed(FROZEN, json.loads(listed))
     except (ValueError, UsageError):
         raise ModelError.about(source.file, f"its metadata {FROZEN} is not a JSON list of names; correct it") from None
     return differentiate(source.program, request, Stored(loaders, frozen))
