@@ -10,7 +10,7 @@ from torch import nn
 
 import onnx_prism
 from onnx_prism.torch import export
-from training_step import Formula, run
+from training_step import Formula, assert_close, check_training, run
 
 
 class Nested(nn.Module):
@@ -75,3 +75,11 @@ def test_the_example_in_the_docs():
     (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/pytorch.md").read_text(), re.S)
     exec(example, names := {})
     assert [output.name for output in names["step"].graph.output][:2] == ["loss", "words.weight_grad"]
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_recurrence_keeps_its_length_dynamic(kind):
+    module, shapes = Formula(lambda self, x: self.layer(x)[0], layer=kind(3, 4, 2)), {"x": {0: "length", 1: "batch"}}
+    model, x = export(module, torch.randn(5, 2, 3), dynamic_shapes=shapes), torch.randn(3, 4, 3)
+    assert_close(run(model, {"x": x})["output"], module(x))
+    check_training(module, {"x": x})

@@ -58,3 +58,16 @@ def test_smoothing_and_soft_labels(reduction, weighted, sizes, opset, smoothing,
 def test_without_a_batch(label, smoothing):
     module = classifier(lambda *given: F.cross_entropy(*given, label_smoothing=smoothing), weighted=True)
     check_training(module, {"x": torch.randn(3), "t": label})
+
+
+def test_a_likelihood_loss_without_a_batch():
+    check_training(classifier(lambda *given: F.nll_loss(*given, reduction="none"), weighted=True), batch())
+
+
+@pytest.mark.parametrize("function", [F.cross_entropy, nll_loss])
+def test_a_focal_loss_over_a_dynamic_batch(function):
+    def focal(*given):
+        losses = function(*given, reduction="none")
+        return ((1 - (-losses).exp()) ** 2 * losses).sum() / losses.shape[0]
+
+    check_training(classifier(focal, weighted=True), batch(5, ignored=-100), batch(3))

@@ -8,7 +8,7 @@ from torch import nn
 
 import onnx_prism
 from onnx_prism.torch import export
-from training_step import Formula, check_training, parameter, run
+from training_step import Formula, assert_close, check_training, parameter, run
 
 
 def without_gradient(y):
@@ -158,3 +158,25 @@ def test_two_dropouts_of_one_value_are_independent():
 
 def test_dropout_in_eval_mode_does_nothing():
     check_training(nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.5)).eval(), {"input": torch.randn(2, 3)}, opset=10)
+
+
+def test_dropout_between_recurrent_layers():
+    module, x = Formula(lambda self, x: self.layer(x)[0], layer=nn.LSTM(3, 8, 2, dropout=0.5)), torch.randn(4, 2, 3)
+    model = export(module, x)
+    assert not np.allclose(run(model, {"x": x})["output"], module.eval()(x).detach(), atol=1e-4)
+
+
+def test_a_trainer_carries_the_running_statistics():
+    net = nn.Sequential(nn.Linear(3, 4, bias=False), nn.BatchNorm1d(4))
+    module = Formula(lambda self, x, t: F.cross_entropy(self.net(x), t), net=net)
+    batches = [{"x": torch.randn(6, 3), "t": torch.randint(4, (6,))} for _ in range(3)]
+    model = export(module, kwargs=batches[0])
+    trainer = onnx_prism.Trainer(model, onnx_prism.grad(model, optimizer="sgd"), learning_rate=0.1)
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for batch in batches:
+        trainer.step(batch)
+        optimizer.zero_grad()
+        module(**batch).backward()
+        optimizer.step()
+    for name, tensor in module.state_dict().items():
+        assert_close(trainer.state[name], tensor, name)

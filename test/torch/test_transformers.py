@@ -1,10 +1,12 @@
 """Tiny Hugging Face models with random weights, exported as they are."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
 
-from training_step import check_training
+import onnx_prism
+from training_step import check_training, run
 
 TEXT = {"vocab_size": 37, "initializer_range": 0.3, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 4, "max_position_embeddings": 32}
@@ -19,7 +21,7 @@ def text(batch, length):
     ids = torch.randint(3, 37, (batch, length))
     ids[0, -2:] = ids[-1, 1] = 0
     mask = torch.ones_like(ids)
-    mask[0, -2:] = 0
+    mask[0, -2:] = mask[-1, :2] = 0  # padding on the left gives a causal model rows that see nothing
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(ids == 0, -100)}
 
 
@@ -36,3 +38,10 @@ def test_loss_and_gradients_at_three_sizes(name, opset):
         37,
     ]
     assert dict(module.named_parameters()).keys() <= {tensor.name for tensor in model.graph.initializer}
+
+
+def test_with_dropout():
+    example = text(2, 7)
+    step = onnx_prism.grad(onnx_prism.torch.export(MODELS["gpt2"]().train(), kwargs=example))
+    assert sum(node.op_type == "RandomUniformLike" for node in step.graph.node) == 4
+    assert all(np.isfinite(result).all() for result in run(step, example).values())

@@ -91,3 +91,10 @@ def test_what_is_refused_stays_unchanged(module, message):
     with pytest.raises(onnx_prism.Error, match=message):
         export(module, torch.tensor([[0, 2, 2]]))
     assert torch.equal(module.weight, before)
+
+
+def test_a_scalar_parameter_is_trained():
+    module = Formula(
+        lambda self, x: x * self.w / self.temperature, w=parameter(3), temperature=nn.Parameter(torch.tensor(2.0))
+    )
+    check_training(module, {"x": torch.randn(2, 3)})

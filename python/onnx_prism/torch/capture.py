@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim, ExportedProgram, _patches
 
 from onnx_prism.torch.pure import Pure
 from onnx_prism.torch.spelled_out import SPELLED_OUT
@@ -52,7 +52,7 @@ class _Traced(torch.nn.Module):
 def capture(pure: Pure) -> ExportedProgram:
     axes = [dict.fromkeys(pure.axis_names.get(name, ()), Dim.AUTO) for name in pure.inputs]
     shapes = (*axes, *[{}] * len(pure.state))
-    with as_model_error(pure, "trace"):
+    with as_model_error(pure, "trace"), recurrences_of_any_length():
         program = torch.export.export(_Traced(pure), pure.examples, dynamic_shapes=(shapes,), strict=False)
         for part in program.graph_module.modules():
             _make_stops_explicit(part.graph)
@@ -68,6 +68,13 @@ def _require_dynamic_axes(pure: Pure, program: ExportedProgram) -> None:
         for axis, label in pure.axis_names.get(name, {}).items():
             if (size := str(traced[placeholder].shape[axis])).isdecimal():
                 raise pure.error(f"'{label}', axis {axis} of '{name}', cannot be dynamic: forward fixes it at {size}")
+
+
+@contextmanager
+def recurrences_of_any_length() -> Iterator[None]:
+    """Otherwise finding the shapes unrolls them. They still become ONNX's LSTM and GRU."""
+    with _patches.register_lstm_while_loop_decomposition(), _patches.register_gru_while_loop_decomposition():
+        yield
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from onnx_prism.torch.capture import as_model_error
 from onnx_prism.torch.pure import Pure
@@ -33,7 +34,7 @@ def require_same_training(pure: Pure, program: ExportedProgram) -> None:
 def _step(function: Callable[..., Sequence[Tensor]], pure: Pure) -> tuple[Sequence[Tensor], dict[str, Tensor]]:
     """The outputs, and the gradients of a random projection of them. Every call draws the same random numbers."""
     trained = {name: x for name, x in (pure.inputs | pure.state).items() if x.requires_grad}
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), sdpa_kernel(SDPBackend.MATH):  # a fused kernel draws its own dropout
         torch.manual_seed(0)
         outputs = function(*pure.examples)
         seeded = [(y, torch.rand_like(y) + 0.5) for y in outputs[: len(pure.output_names)] if y.is_floating_point()]

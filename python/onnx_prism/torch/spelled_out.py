@@ -28,7 +28,7 @@ def _cross_entropy(
         loss = aten.cross_entropy_loss(scores[None], target[None], weight, reduction, ignore_index, label_smoothing)
         return loss.reshape(())
     if not label_smoothing and not target.is_floating_point():
-        return NotImplemented
+        return _at_a_safe_rank(aten.cross_entropy_loss, scores, target, weight, reduction, ignore_index)
     log_prob, classes = scores.log_softmax(1), scores.shape[1]
     weighted = log_prob if weight is None else log_prob * weight.reshape(-1, *[1] * (scores.dim() - 2))
     if target.is_floating_point():
@@ -44,6 +44,23 @@ def _cross_entropy(
     wide = torch.promote_types(losses.dtype, torch.float32)  # a sum over a batch overflows in half precision
     shares = counted if weight is None else torch.where(counted, weight[torch.where(counted, target, 0)], 0)
     return (losses.to(wide).sum() / shares.to(wide).sum()).to(losses.dtype)
+
+
+def _likelihood_loss(
+    log_prob: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN, ignore_index: int = -100
+) -> Any:
+    return _at_a_safe_rank(aten.nll_loss_nd, log_prob, target, weight, reduction, ignore_index)
+
+
+def _at_a_safe_rank(
+    loss: Any, scores: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
+) -> Any:
+    """ONNX's losses need a batch, and PyTorch takes an unreduced loss of rank 2 for a scalar if that is dynamic."""
+    if scores.dim() == 1:
+        return loss(scores[None], target.reshape(1), weight, reduction, ignore_index).reshape(())
+    if scores.dim() == 2 and reduction == _NONE:
+        return loss(scores.unsqueeze(2), target.unsqueeze(1), weight, reduction, ignore_index).squeeze(1)
+    return NotImplemented
 
 
 def _batch_norm(
@@ -78,17 +95,21 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     **options: Any,
 ) -> Any:
-    """The exporter writes its dropout in inference mode."""
-    if not dropout_p:
+    """The exporter writes its dropout in inference mode, and gives a row that sees no key their mean, not zero."""
+    if mask is None and not dropout_p:
         return NotImplemented
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
-    return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, dropout_p, is_causal, **options)[0]
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0.0, -math.inf).to(query.dtype)
+    # Such a row is unmasked first, since the NaN in its softmax would reach the gradient.
+    is_blind = None if mask is None else mask.amax(-1, keepdim=True) == -math.inf
+    mask = None if is_blind is None else torch.where(is_blind, 0, mask)
+    result = aten._scaled_dot_product_attention_math(query, key, value, mask, dropout_p, is_causal, **options)[0]
+    return result if is_blind is None else torch.where(is_blind, 0, result)
 
 
 def _embedding_bag(table: Tensor, ids: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, *_: Any) -> Any:
@@ -109,11 +130,13 @@ def _instance_norm(
 
 SPELLED_OUT: dict[Any, Callable[..., Any]] = {
     aten.cross_entropy_loss.default: _cross_entropy,
+    aten.nll_loss_nd.default: _likelihood_loss,
     aten._native_batch_norm_legit_functional.default: _batch_norm,
     aten._native_batch_norm_legit.no_stats: lambda x, weight, bias, *rest: _batch_norm(
         x, weight, bias, None, None, *rest
     ),
     aten.scaled_dot_product_attention.default: _attention,
+    aten._safe_softmax.default: lambda x, axis, dtype=None: x.softmax(axis, dtype),  # _attention has made it safe
     aten.instance_norm.default: _instance_norm,
     aten.embedding_bag.default: _embedding_bag,
     aten.embedding_bag.padding_idx: _embedding_bag,

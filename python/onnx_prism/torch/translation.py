@@ -14,7 +14,7 @@ from onnxscript import opset18 as op
 from onnxscript import optimizer
 from torch.export import ExportedProgram
 
-from onnx_prism.torch.capture import STOP, as_model_error
+from onnx_prism.torch.capture import STOP, as_model_error, recurrences_of_any_length
 from onnx_prism.torch.pure import Pure
 from prism_passes.errors import UsageError
 from prism_passes.training.optimizers import UPDATED
@@ -29,8 +29,8 @@ def translate(pure: Pure, program: ExportedProgram, output_names: Sequence[str] 
     names = pure.output_names if output_names is None else list(output_names)
     if len(set(names)) != len(pure.output_names) or len(names) != len(pure.output_names):
         raise UsageError(f"output_names needs a name of its own for each of: {', '.join(pure.output_names)}")
-    table = {aten.embedding.default: _embedding, aten.native_dropout.default: _dropout, STOP: _stop_gradient}
-    with as_model_error(pure, "export"), _quiet_registry():
+    table = {aten.embedding.default: _embedding, aten.nll_loss_nd.default: _likelihood_loss, STOP: _stop_gradient}
+    with as_model_error(pure, "export"), recurrences_of_any_length(), _quiet_registry():
         # Its optimiser is off: it would fold weights, and take an epsilon of 1e-12 for zero.
         model = torch.onnx.export(
             program, opset_version=EXPORTER_OPSET, custom_translation_table=table, optimize=False, verbose=False
@@ -65,11 +65,12 @@ def _embedding(
     return rows
 
 
-def _dropout(x: ir.Value, p: float, train: bool | None) -> tuple[ir.Value, ir.Value]:
-    """onnxruntime's optimiser removes a Dropout whose mask is unused, even in training mode."""
-    ratio = 0.0 if train is False else float(p)
-    kept = op.GreaterOrEqual(op.RandomUniformLike(x, dtype=ir.DataType.FLOAT), ratio)
-    return op.Where(kept, op.Mul(x, 1 / (1 - ratio) if ratio < 1 else 0.0), 0.0), kept
+def _likelihood_loss(
+    log_prob: ir.Value, labels: ir.Value, weight: ir.Value | None = None, reduction: int = 1, ignore_index: int = -100
+) -> ir.Value:
+    """The exporter's own takes it apart above rank 2."""
+    kind = ("none", "mean", "sum")[reduction]
+    return op.NegativeLogLikelihoodLoss(log_prob, labels, weight, reduction=kind, ignore_index=ignore_index)
 
 
 def _stop_gradient(x: ir.Value) -> ir.Value:
@@ -100,6 +101,9 @@ def _simplify(model: ir.Model) -> None:
         node.domain = _OPAQUE_DOMAIN
     model.opset_imports[_OPAQUE_DOMAIN] = 1
     optimizer.fold_constants(model, onnx_shape_inference=True)
+    for node in [node for node in model.graph.all_nodes() if node.op_type == "Dropout"]:
+        _spell_out_dropout(node)
+    optimizer.fold_constants(model, onnx_shape_inference=True)
     passes.IdentityEliminationPass()(model)
     passes.RemoveUnusedNodesPass()(model)
     for node in stops:
@@ -113,6 +117,20 @@ def _simplify(model: ir.Model) -> None:
         for holder in (node, *node.outputs):  # the exporter's notes hold paths of the user's machine
             for key in [key for key in holder.metadata_props if not key.startswith(PREFIX)]:
                 del holder.metadata_props[key]
+
+
+def _spell_out_dropout(node: ir.Node) -> None:
+    """Folding leaves only those in training mode, which onnxruntime's optimiser would remove all the same."""
+    x, ratio, tape = node.inputs[0], float(ir.convenience.get_const_tensor(node.inputs[1]).numpy()), ir.tape.Tape()
+
+    def number(value: float, like: ir.Value) -> ir.Value:
+        return tape.op("CastLike", [tape.op("Constant", [], {"value": ir.tensor(value, ir.DataType.DOUBLE)}), like])
+
+    noise = tape.op("RandomUniformLike", [x], {"dtype": int(ir.DataType.FLOAT)})
+    kept = tape.op("GreaterOrEqual", [noise, number(ratio, noise)])
+    scaled = tape.op("Mul", [x, number(1 / (1 - ratio) if ratio < 1 else 0.0, x)])
+    results = [tape.op("Where", [kept, scaled, number(0.0, x)]), kept][: len(node.outputs)]
+    ir.convenience.replace_nodes_and_values(node.graph, node, [node], tape.nodes, node.outputs, results)
 
 
 def _constants_as_nodes(graph: ir.Graph) -> None:
