@@ -154,7 +154,7 @@ class Planner:
                 steps[index] = loop = self._follow_loop(rule, step, step.body)
                 caveats += loop.plan.caveats
                 cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
-            elif step.inputs and (objection := self.objection(step.call)):
+            elif step.call.operator.kind != "Constant" and (objection := self.objection(step.call)):
                 try:
                     subplans[step] = self.plan(step.call)
                 except Refusal as refusal:
