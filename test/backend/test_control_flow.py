@@ -7,7 +7,8 @@ import onnx_prism
 from support import assert_same_outputs, compiled, parse, run_onnxruntime
 
 MODEL = """g (float[N,3] x, bool c, int64 turns, int64[K] ids) => (a, b, s, rows, grown, powers, found, last, sums)
-    <float one = {1}, int64 two = {2}, int64 forty = {40}, int64 first = {1}, bool yes = {1}, float[3] start = {1, 2, 3}> {
+    <float one = {1}, int64 two = {2}, int64 forty = {40}, int64 first = {1}, bool yes = {1},
+    float[3] start = {1, 2, 3}> {
     a, b = If(c) <
         then_branch = t () => (float[?,?] p, float[?,?] q) { [look] p = Gather(x, ids)  q = Add(x, one) },
         else_branch = e () => (float[?,?] p, float[?,?] q) { p = Concat<axis=1>(x, x)  q = Identity(x) }>

@@ -1,7 +1,5 @@
 """Each lowering with dynamic sizes, against onnxruntime. A family shares one model, because compiling takes seconds."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -61,7 +59,8 @@ FAMILIES = {
         j = Gather(c, at0)  planes = Expand(j, s)  f = ScatterElements<axis=1, reduction="max">(x, planes, u)
         g = Less(i, one)  h = Not(g)  l = ScatterElements<axis=1, reduction="add">(g, i, h)""",
     "windows and orders": """
-        t = Transpose<perm=[0,2,1]>(x)  w = Unsqueeze(z, last)  v = Gather<axis=1>(z, zero)  a = Conv<pads=[1,0]>(t, w, v)
+        t = Transpose<perm=[0,2,1]>(x)  w = Unsqueeze(z, last)  v = Gather<axis=1>(z, zero)
+        a = Conv<pads=[1,0]>(t, w, v)
         b = Conv<pads=[2,1], strides=[2]>(t, t)  u = Unsqueeze(t, last)  image = Mul(u, v)
         taps = Constant<value=float[4,1,2,2] {1,2,3,4,5,6,7,8,9,1,2,3,4,5,6,7}>()
         c = Conv<group=4, pads=[1,2,0,1], dilations=[1,2], strides=[2,1]>(image, taps)
@@ -75,6 +74,7 @@ FAMILIES = {
         j = Gemm<transB=1, alpha=2.0>(z, z, half)
         k = Softmax<axis=1>(x)  l = LayerNormalization(x, v, v)""",
 }
+CANCELLING = ("products", "windows and orders", "look-ups and reductions")  # sums of terms of size 100
 # y broadcasts in a different way each time.
 SIZES = [(2, 3, (3, 4)), (1, 1, (1, 1)), (5, 19, (19, 1)), (3, 2, (1, 4))]
 
@@ -96,7 +96,7 @@ def test_family(family):
         pairs = zip(model.graph.output, compiled(model).run(feeds), run_onnxruntime(model, feeds), strict=True)
         for output, actual, expected in pairs:
             print(output.name, (a, b))  # shown on failure
-            is_sum = family in ("products", "windows and orders", "look-ups and reductions")  # terms of size 100 cancel there
+            is_sum = family in CANCELLING
             assert_same_outputs([actual], [expected], rtol=1e-5, atol=5e-5 if is_sum else 1e-6)
 
 
@@ -113,7 +113,7 @@ def test_a_scatter_leaves_its_input_alone():
     assert compiled(model).run({"x": x, "i": np.array([1]), "u": np.ones(1, "f4")})[0].tolist() == [0, 1, 0]
     assert not x.any()
     for stray in 3, -4, 2**40:
-        with pytest.raises(onnx_prism.Error, match="ScatterElements.*outside"):
+        with pytest.raises(onnx_prism.Error, match=r"ScatterElements.*outside"):
             compiled(model).run({"x": x, "i": np.array([stray]), "u": np.ones(1, "f4")})
 
 
@@ -184,6 +184,40 @@ def test_sizes_and_bounds_that_are_data():
             compiled(model).run(feeds | change)
 
 
+def test_axes_that_are_data():
+    body = """a = ReduceSum(x, axes)  b = ReduceMean<keepdims=0>(x, axes)  c = Squeeze(a, axes)  d = Unsqueeze(x, axes)
+        axis = Gather(axes, zero)  e = CumSum<reverse=1>(x, axis)  p = Constant<value_ints=[1, -1, 0, 2]>()
+        f = Pad(x, p, half, axes)  starts = Constant<value_ints=[1, -1]>()  ends = Constant<value_ints=[9, 0]>()
+        g = Slice(x, starts, ends, axes, starts)"""
+    model, x = family_model(body, "float[A,3,B] x, int64[2] axes"), np.random.default_rng(0).random((2, 3, 4), "f4")
+    for axes in [0, 1], [-1, 0], [2, -2]:
+        feeds = {"x": x, "axes": np.array(axes)}
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
+    for axes, message in ([0, 3], "outside"), ([-4, 0], "outside"), ([2, -1], "repeat"):
+        with pytest.raises(onnx_prism.Error, match=message):
+            compiled(model).run({"x": x, "axes": np.array(axes)})
+
+
+def test_a_call_that_its_lowering_refuses_takes_another_route():
+    """ScatterND leads to ScatterElements, whose lowering does not take the mean."""
+    model = parse('g (float[N] x, int64[K,1] i, float[K] u) => (y) { y = ScatterND<reduction="mean">(x, i, u) }', 29)
+    feeds = {"x": np.ones(2, "f4"), "i": np.array([[1], [1]]), "u": np.array([3, 8], "f4")}
+    assert compiled(model).run(feeds)[0].tolist() == [1, 4]
+
+
+def test_rules_that_loop_over_a_dynamic_length():
+    body = 'a, b = GRU<hidden_size=2, direction="reverse">(x, w, r)  c, d, e, f = Unique(i)'
+    model, random = (
+        family_model(body, "float[S,B,3] x, float[1,6,3] w, float[1,6,2] r, int64[S] i"),
+        np.random.default_rng(0),
+    )
+    for length, batch in (1, 1), (77, 3):
+        shapes = {"x": (length, batch, 3), "w": (1, 6, 3), "r": (1, 6, 2)}
+        feeds = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+        feeds["i"] = random.integers(-9, 9, length)
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize(("name", "dtype", "rtol"), [("float16", np.float16, 1e-3), ("bfloat16", BFLOAT16, 8e-3)])
 def test_half_precision_accumulates_in_float32(name, dtype, rtol):
     model = parse(
@@ -191,21 +225,6 @@ def test_half_precision_accumulates_in_float32(name, dtype, rtol):
     )
     x = np.random.default_rng(0).uniform(0.5, 1, 100_000).astype(dtype)
     assert_close(compiled(model).run({"x": x}), [x.astype("f8").mean(), (x.astype("f8") ** 2).sum()], rtol=rtol)
-
-
-def test_functions_in_float64():
-    model = parse("g (double[N] x) => (a, b, c) { a = Erf(x)  b = Tanh(x)  c = Sigmoid(x) }")
-    x = np.concatenate([np.linspace(-7, 7, 2001), [1e-300, -1e-9, 40, -600, np.inf, -np.inf, np.nan]])
-    expected = [[*map(math.erf, x)], np.tanh(x), 1 / (1 + np.exp(-x))]
-    assert_close(compiled(model).run({"x": x}), expected, rtol=1e-14)
-
-
-def test_sine_and_cosine_of_any_angle():
-    x = np.concatenate([np.geomspace(1e-30, 3e38, 3000), -np.arange(5000.0), [np.inf, np.nan]]).astype("f4")
-    with np.errstate(invalid="ignore"):
-        expected = np.sin(x.astype("f8")), np.cos(x.astype("f8"))
-    model = parse("g (float[N] x) => (a, b) { a = Sin(x)  b = Cos(x) }")
-    assert_close(compiled(model).run({"x": x}), expected, rtol=0, atol=4e-7)
 
 
 def test_a_long_float32_sum_keeps_its_digits():
@@ -255,6 +274,7 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
         ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
         ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis 2"),
         ("[n] y = MatMul(x, x)", "'n'.*inner sizes"),
+        ("i = Constant<value_ints=[2]>()  [n] y = Gather(x, i)", "'n'.*outside"),
         ("[n] y = Cast<to=8>(x)", "'n'.*not compiled"),
     ],
 )

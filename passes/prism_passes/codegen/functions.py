@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import sympy
 
-from prism_passes.codegen.scalars import F64, I64, Scalar
+from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar
 
 LARGEST_FLOAT64_ANGLE = 2.0**64
 
@@ -102,6 +102,26 @@ def _fraction(x: Scalar) -> Scalar:
 def _pieces_of_one_over_tau(bits: int = 29, count: int = 6) -> list[float]:
     digits = int(sympy.N(2 ** (bits * count) / (2 * sympy.pi), 80))
     return [(digits >> bits * (count - place)) % 2**bits * 2.0 ** (-bits * place) for place in range(1, count + 1)]
+
+
+def remainder(x: Scalar, y: Scalar) -> Scalar:
+    """C's fmod. In float64 it is a long division of the significands, ten bits at a time."""
+    if x.element != F64:
+        return x % y
+
+    def parts(value: Scalar) -> tuple[Scalar, Scalar]:
+        bits = abs(value).reinterpreted(I64)
+        return bits & 2**52 - 1 | 2**52, bits >> 52
+
+    (dividend, high), (divisor, low) = parts(x), parts(y)
+
+    def divide(done: Scalar, rest: Scalar) -> list[Scalar]:
+        return [(rest << (high - low - done.to(I64)).minimum(10)) % divisor]
+
+    (rest,) = x.code.loop((0, (high - low).to(INDEX), 10), [dividend % divisor], divide)
+    size = rest.to(F64) * 2.0**-52 * (low << 52).reinterpreted(F64)
+    is_defined = (abs(x) < math.inf) & (abs(y) > 0)
+    return is_defined.select((abs(x) < abs(y)).select(x, size.apply("math.copysign", x)), math.nan)
 
 
 def fixed_power(x: Scalar, exponent: int) -> Scalar:

@@ -173,7 +173,7 @@ def mod(f: Function, a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     """With `fmod` the result has the dividend's sign, and otherwise the divisor's."""
 
     def body(x: Scalar, y: Scalar) -> Scalar:
-        rest = x % y if x.element.is_float else x - x.safe_quotient(y) * y
+        rest = functions.remainder(x, y) if x.element.is_float else x - x.safe_quotient(y) * y
         if fmod:
             return rest
         rest = (rest.differs(0) & ((rest < 0) ^ (y < 0))).select(rest + y, rest)
