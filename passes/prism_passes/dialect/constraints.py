@@ -22,7 +22,7 @@ _CHOICES = {
     "RoiAlign.mode": "avg max",
     "RoiAlign.coordinate_transformation_mode": "half_pixel output_half_pixel",
     **{f"{kind}.direction": "forward reverse bidirectional" for kind in ("GRU", "LSTM", "RNN")},
-    **{f"Scatter{kind}.reduction": "none add mul max min" for kind in ("Elements", "ND")},
+    **{f"Scatter{kind}.reduction": "none add mul max min mean" for kind in ("Elements", "ND")},
     **{f"{kind}Loss.reduction": "none sum mean" for kind in ("NegativeLogLikelihood", "SoftmaxCrossEntropy")},
 }
 _WITH_AN_AXIS_OF_THE_FIRST_INPUT = {
