@@ -272,7 +272,7 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
         ("[n] y = RandomUniformLike(x)", "'n'.*no lowering and no rule"),
         ("[n] y = ReduceSum(x, axes)", "'n'.*length of its axes"),
         ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
-        ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis 2"),
+        ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis is 2"),
         ("[n] y = MatMul(x, x)", "'n'.*inner sizes"),
         ("i = Constant<value_ints=[2]>()  [n] y = Gather(x, i)", "'n'.*outside"),
         ("[n] y = Cast<to=8>(x)", "'n'.*not compiled"),
