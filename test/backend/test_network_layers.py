@@ -116,3 +116,10 @@ def test_compiled_bias_is_large_enough_to_stay_out_of_the_program():
     sample = Sample("BiasGelu", [normal(random, 2, 2000), normal(random, 2000)], domain="com.microsoft", constants=(1,))
     model, feeds = sample.model(), sample.feeds()
     assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-6)
+
+
+def test_compiled_directions_keep_their_outputs_apart():
+    model = parse(STACKED_LSTM)
+    for steps, batch in (1, 1), (7, 3):
+        feeds = feeds_for(model, T=steps, B=batch)
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-6)
