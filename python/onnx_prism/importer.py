@@ -56,7 +56,7 @@ def import_model(model: Model, *, freeze_defaults: bool = False) -> Program:
             return _Importer(model, freeze_defaults, sorts=False).run()
         except _Undefined:
             return _Importer(model, freeze_defaults, sorts=True).run()
-    except (KeyError, TypeError, UnicodeError):  # protobuf hands over bytes for text that is not UTF-8
+    except (KeyError, RuntimeError, TypeError, UnicodeError):  # protobuf hands over bytes for text that is not UTF-8
         raise ModelError.about(model.file, "a name or a type in it is malformed; get the file again") from None
     except Refusal as refusal:
         raise ModelError.about(model.file, str(refusal)) from None

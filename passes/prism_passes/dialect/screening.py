@@ -8,9 +8,10 @@ from prism_passes.errors import Diagnostic, ModelError, Place
 
 STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 SKIPPED = rf"{STRING}|//[^\n]*+|->"
+SPACE = r"(?:\s++|//[^\n]*+)*+"
 _TOKEN = re.compile(
-    rf"(?P<node>{STRING}(?=\s*+\()|(?<![!#])onnx\.Constant)|{SKIPPED}|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])"
-    r"|(?P<alias>[#!][A-Za-z_][\w$.-]*+)(?P<defined>(?:\s++|//[^\n]*+)*+=)?"
+    rf"(?P<node>{STRING}(?={SPACE}\()|(?<![!#])onnx\.Constant)|{SKIPPED}|(?P<open>[(\[{{<])|(?P<close>[)\]}}>])"
+    rf"|(?P<alias>[#!][\w$.-]++)(?P<defined>{SPACE}=)?"
     r"|(?P<affine>affine_(?:map|set))|(?P<item>\bfunc\.func\b|\bmodule\b)"
 )
 _OPENING = dict(zip(")]}>", "([{<", strict=True))
@@ -49,6 +50,8 @@ def bracket_groups(text: str, file: str) -> dict[int, int]:
             problem = f"aliases stand for more than the limit of {limits.LONGEST_ALIAS_EXPANSION:,} characters"
         elif nodes > limits.MOST_NODES:
             problem = f"there are more nodes than the limit of {limits.MOST_NODES:,}; split the model"
+        elif "\\" in (match["node"] or ""):  # the bindings abort on a name that is not UTF-8
+            problem = "an operator's name cannot hold an escape"
         else:
             continue
         raise error_at(text, file, match.start(), problem)

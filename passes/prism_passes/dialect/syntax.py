@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prism_passes.dialect.screening import SKIPPED, bracket_groups
+from prism_passes.dialect.screening import SKIPPED, SPACE, bracket_groups
 from prism_passes.errors import Place
 
 CUSTOM_SYNTAX = ("onnx.ConstantOfShape", "onnx.Constant", "onnx.Return", "onnx.Yield")
 
-_SPACE = re.compile(r"(?:\s++|//[^\n]*+)*+")
+_SPACE = re.compile(SPACE)
 _TYPE_NAME = re.compile(r"!?[\w.]+")
 _OPERANDS = re.compile(r"%[^\s,:]++(?:\s*+,\s*+%[^\s,:]++)*+(?=\s*+:)")
 _HEX_BOOLS = r'dense<(?P<hex>"0x[0-9A-Fa-f]*+")>\s*+:\s*+tensor<(?P<dims>(?:[0-9]{1,18}x){1,64})i1>'

@@ -4,12 +4,12 @@ import math
 import re
 from dataclasses import dataclass
 
-from google.protobuf.message import DecodeError
 from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto
 
 from prism_passes.dialect import attributes, habits, operators, syntax, types
 from prism_passes.dialect.program import WEIGHT, Function, Program, new_context, place_of
+from prism_passes.dialect.verifier import MALFORMED
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line, suggestion
 
 FORMAT_VERSION = 1
@@ -26,13 +26,13 @@ def parse(text: str, file: str) -> Program:
     except ir.MLIRError as error:
         found = [(place_of(each.location, file), each.message) for each in error.error_diagnostics[:1]]
         raise ModelError(_syntax_error(generic, *found[0]) if found else Diagnostic(Place(file), str(error))) from None
-    except UnicodeError:  # MLIR's message quotes an escape that is not UTF-8
+    except (RuntimeError, UnicodeError):  # MLIR's message quotes an escape that is not UTF-8
         raise ModelError.about(file, "a name or a string in it is malformed") from None
     # The clone owns its operations, which the parsed module's handle does not.
     program = Program(file, {}, parsed.operation.clone(ip=False).operation)
     try:
         _read_module(program)
-    except (AttributeError, DecodeError, TypeError, ValueError) as error:
+    except MALFORMED as error:
         raise ModelError.about(file, f"a name or an attribute is malformed: {first_line(error)}") from None
     return program
 
@@ -192,7 +192,7 @@ def _write_signature(function: Function) -> None:
     def describe(name: str, spelling: str) -> ir.Attribute:
         entries = {_NAME: name}
         if (dims := function.dim_names.get(name)) and types.read_tensor(spelling):
-            entries[_DIM_NAMES] = ",".join(f"{axis}:{dim.replace(',', ';')}" for axis, dim in dims.items())
+            entries[_DIM_NAMES] = ",".join(f"{axis}:{str(dim).replace(',', ';')}" for axis, dim in dims.items())
         return ir.DictAttr.get({key: ir.StringAttr.get(text) for key, text in entries.items()})
 
     named["arg_attrs"] = ir.ArrayAttr.get([describe(program.names[v], program.spelling(v)) for v in arguments])

@@ -13,7 +13,8 @@ from prism_passes.dialect.program import NO_VALUE, Graph, Node, Program, Value, 
 from prism_passes.dialect.size import check_size
 from prism_passes.errors import Diagnostic, ModelError, Refusal, first_line, suggestion
 
-_MALFORMED = (AttributeError, DecodeError, KeyError, TypeError, ValueError)  # as raised on a hand-written attribute
+MALFORMED = (AttributeError, DecodeError, KeyError, RuntimeError, TypeError, ValueError)
+"""What the bindings raise on an attribute of the wrong kind, or a name that is not UTF-8."""
 
 
 def verify(program: Program) -> None:
@@ -33,7 +34,7 @@ def _check_graph(graph: Graph, defined: set[Value]) -> Iterator[Diagnostic]:
             problem = next(_problems(node, defined), None)
         except Refusal as refusal:
             problem = str(refusal)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             yield Diagnostic(node.place, f"a name or an attribute is malformed: {first_line(error)}")
             continue
         if problem:

@@ -13,7 +13,7 @@ from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.restatement import Restatement, retypings
-from prism_passes.rewrite.rule import Decomposition, Rule, rules_for
+from prism_passes.rewrite.rule import Decomposition, Rule, rules_for, try_rule
 from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Step, Trace
@@ -213,7 +213,7 @@ class Planner:
         yield from (Restatement(self._opset, retyping) for retyping in retypings(call))
 
     def _trace(self, rule: Decomposition, call: Call) -> Trace:
-        trace = rule.trace(call, self._opset)
+        trace = try_rule(rule, call, self._opset)
         if isinstance(rule, Rule) and rule.error and not self._approximate:
             raise Refusal(f"it has only an approximation, with an error of {rule.error}; allow that with --approximate")
         if isinstance(rule, Restatement) and rule.retyping:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import Refusal
+from prism_passes.errors import Refusal, first_line
 from prism_passes.rewrite.binding import OLDEST_OPSET, Binding, PrivateBinding
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.tensor import Tensor, widened
@@ -106,11 +106,22 @@ def all_rules() -> list[Rule]:
     return [rule for rules in _RULES.values() for rule in rules]
 
 
+def try_rule(rule: Decomposition, call: Call, opset: int) -> Trace:
+    """Schemas let much pass that is not valid, such as a wrong rank, and rules do not check it all again."""
+    try:
+        return rule.trace(call, opset)
+    except MemoryError:
+        raise Refusal("its rule needs constants that do not fit in memory") from None
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = f"{type(error).__name__}: {first_line(error, 100)}"
+        raise Refusal(f"its rule failed ({cause}); check its inputs' shapes and its attributes") from None
+
+
 def traced_result_types(call: Call) -> list[TensorType | None]:
     """The types that the operator's rules give its outputs, for when there is no schema to infer them."""
     for rule in rules_for(call.operator):
         try:
-            return [None if x is None else x.type for x in rule.trace(call, operators.NEWEST_OPSET).outputs]
+            return [None if x is None else x.type for x in try_rule(rule, call, operators.NEWEST_OPSET).outputs]
         except Refusal:
             continue
     return [None] * len(call.wanted)

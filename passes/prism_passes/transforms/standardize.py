@@ -9,7 +9,7 @@ from prism_passes.errors import Diagnostic, Refusal
 from prism_passes.rewrite.binding import PrivateBinding
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner
-from prism_passes.rewrite.rule import Rule
+from prism_passes.rewrite.rule import Rule, try_rule
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.onnxruntime_layers import standard_rms_norm
 from prism_passes.transforms.decompose import Without
@@ -88,7 +88,7 @@ def standardize(program: Program) -> list[Diagnostic]:
     for node in (node for node in extras if not node.erased):
         try:
             rule = _rule(node)
-            replace_node(node, planner.follow(rule, rule.trace(Call.of_node(node), opset)))
+            replace_node(node, planner.follow(rule, try_rule(rule, Call.of_node(node), opset)))
         except Refusal as refusal:
             obstacles.append(node.diagnostic(f"cannot be written in ONNX: {refusal}"))
     legalizer = Legalizer(program, anything, planner, opset, Knowledge(program))
@@ -126,7 +126,7 @@ def _learn_types(program: Program) -> None:
             knowledge.learn(node)
             continue
         try:
-            outputs = _rule(node).trace(Call.of_node(node), operators.NEWEST_OPSET).outputs
+            outputs = try_rule(_rule(node), Call.of_node(node), operators.NEWEST_OPSET).outputs
         except Refusal:
             continue
         for result, output in zip(node.results, outputs, strict=False):
