@@ -168,6 +168,14 @@ def with_values(case, change):
     return found and replace(found, atol=1e-3)
 
 
+def with_offset(case):
+    """A normalisation does not see an offset, so the results come from without it: the evaluator would cancel too."""
+    case = with_values(case, lambda x: np.arange(x.size).reshape(x.shape) % 7)
+    (name, x), *_ = case.feeds.items()
+    expected = case.expected[:1] + [mean + 3000 for mean in case.expected[1:2]] + case.expected[2:]
+    return replace(case, feeds=case.feeds | {name: x + 3000}, expected=expected)
+
+
 def recomputed(case, feeds, like):
     wide = {name: x if x.dtype.kind in "biu" else x.astype("f8") for name, x in feeds.items()}
     with contextlib.suppress(Exception):  # the evaluator lacks many integer forms
@@ -221,5 +229,5 @@ def all_cases():
             if kind in SATURATING:
                 cases[f"{name}-large"] = with_values(case, lambda x: np.linspace(-150, 150, x.size).reshape(x.shape))
             if kind in NORMALIZATIONS:
-                cases[f"{name}-offset"] = with_values(case, lambda x: np.arange(x.size).reshape(x.shape) % 7 + 3000)
+                cases[f"{name}-offset"] = with_offset(case)
     return {name: case for name, case in cases.items() if case}

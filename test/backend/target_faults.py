@@ -15,7 +15,6 @@ KNOWN_FAULTS = {
         r"(reduce_(max|min)_empty_set|trap_Reduce(Max|Min)_infinite)" + _VARIANT: "an infinity comes out finite",
         r"(expm1_special_values_\w+|logcumsumexp_special_values|mod_float_edge_cases_fmod_0_float(16|32))"
         + _VARIANT: "it loses NaN or an infinity",
-        "group_normalization_example-offset": "its optimiser fuses the stable formula into an unstable one",
         r"((gru|rnn)_seq_length|(gru|lstm|simple_rnn)_with_initial_bias|lstm_with_peepholes)-dynamic": (
             "it cannot add a bias to a product with weights of dynamic shape"
         ),
@@ -33,5 +32,6 @@ KNOWN_FAULTS = {
         r"nonmaxsuppression_iou_threshold_boundary" + _VARIANT: "it drops a box whose overlap equals the threshold",
         r"dynamicquantizelinear_zero_input" + _VARIANT: "the scale of zeros is 0",
         r"scan_sum" + _VARIANT: "it lacks the Scan of opset 8",
+        r"scan9_\w+-dynamic": "Scan needs static sizes",
     },
 }

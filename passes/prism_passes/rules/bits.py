@@ -21,6 +21,12 @@ def through_signed_of_same_width(x: Tensor, *, to: int, saturate: int, round_mod
     return x.cast(signed).cast(unsigned)
 
 
+@decomposition("Cast")
+def flags_through_float(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    only_if(x.dtype == types.BOOL and types.dtype_of(to).kind in "iu", "it makes no integers of booleans")
+    return x.cast(types.FLOAT32).cast(types.dtype_of(to))
+
+
 @decomposition("BitwiseNot")
 def all_ones_minus(x: Tensor) -> Tensor:
     return mirrored(common(x))
