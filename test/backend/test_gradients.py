@@ -13,7 +13,8 @@ from prism_passes.rewrite import gradient as registry
 from support import FORMS, assert_close, loss_model, operators_in, parse, run_named, run_onnxruntime
 
 RANDOM = np.random.default_rng(0)
-AFFINE = """g (float[n, 2] x) => (float y) <float[2] w = {2, 3}, float[2] b = {0, 0}, float[2] c = {0, 0}, float s = {5}> {
+AFFINE = """g (float[n, 2] x) => (float y)
+<float[2] w = {2, 3}, float[2] b = {0, 0}, float[2] c = {0, 0}, float s = {5}> {
     product = Mul(x, w)  first = Add(product, b)  second = Sub(first, c)  scaled = Mul(second, s)
     y = ReduceSum<keepdims = 0>(scaled)
 }"""
@@ -169,7 +170,8 @@ def test_onnxruntimes_loss_gradient_follows_the_standard(form):
     [
         ("y = local.Mystery(x)", "local.Mystery"),
         (
-            "y = If(c) <then_branch = a () => (float[2] r) { r = Neg(x) }, else_branch = b () => (float[2] r) { r = Exp(x) }>",
+            "y = If(c) <then_branch = a () => (float[2] r) { r = Neg(x) },"
+            "else_branch = b () => (float[2] r) { r = Exp(x) }>",
             "If",
         ),
         ("q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)", "DequantizeLinear"),

@@ -156,7 +156,8 @@ def test_weights_that_are_also_inputs_are_trained():
 @pytest.mark.parametrize("is_training", [False, True])
 def test_batch_statistics_are_carried_but_not_trained(is_training):
     outputs = "y, new_mean, new_variance" if is_training else "y"
-    text = f"""g (float[n, 1] x) => (float[n, 1] y) <float[1] s = {{1}}, float[1] b = {{0}}, float[1] m = {{0}}, float[1] v = {{1}}> {{
+    text = f"""g (float[n, 1] x) => (float[n, 1] y)
+    <float[1] s = {{1}}, float[1] b = {{0}}, float[1] m = {{0}}, float[1] v = {{1}}> {{
         {outputs} = BatchNormalization<training_mode = {int(is_training)}>(x, s, b, m, v)
     }}"""
     trainer = trainer_for("sgd", parse(text))

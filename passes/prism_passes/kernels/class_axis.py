@@ -8,18 +8,53 @@ import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from prism_passes.codegen.scalars import I32, INDEX, Code, Like, Scalar
-from prism_passes.kernels.executable import Buffer, first_lanes
+from prism_passes.kernels.executable import Buffer, Workgroup, first_lanes
 
 Terms: TypeAlias = Callable[[Scalar], Sequence[Scalar]]
+Transform: TypeAlias = Callable[[Scalar, Scalar], Scalar]
+"""Of scores, and of their classes in int32."""
 
 _STEPS_PER_PARTIAL_SUM = 128
 """Sums have two levels, so that their rounding error hardly grows with the class count."""
+_VECTORS_IN_FLIGHT = 4
 _PAGE_BITS = 4096 * 8
 _MOST_CLASSES_SCANNED = 64
 """Up to here, comparing the labels with every class is faster than the processor's gather."""
+
+
+@dataclass(frozen=True)
+class ClassAxis:
+    """How a kernel divides its scores into tasks. Its sizes are: tasks, tasks per workgroup, C, D."""
+
+    classes: int | None
+    is_last: bool
+    register_lanes: int
+
+    @property
+    def lanes(self) -> int:
+        is_short_row = self.is_last and self.classes is not None and self.classes < 128 * self.register_lanes
+        return self.register_lanes * (1 if is_short_row else _VECTORS_IN_FLIGHT)
+
+    @property
+    def positions_per_task(self) -> int:
+        return 1 if self.is_last else self.lanes
+
+    def run_tasks(
+        self, workgroup: Workgroup, scores: Buffer, run: Callable[..., Sequence[Scalar]], initial: Sequence[Scalar] = ()
+    ) -> list[Scalar]:
+        """`state = run(task, *state)` for each task of the workgroup."""
+        code, (tasks, tasks_per_group, classes, inner) = workgroup.code, workgroup.sizes
+        common = scores, classes if self.classes is None else code.constant(self.classes), self.lanes
+
+        def run_task(number: Scalar, *state: Scalar) -> Sequence[Scalar]:
+            return run(Row(*common, number) if self.is_last else Columns(*common, inner, number), *state)
+
+        first = workgroup.number * tasks_per_group
+        return code.loop((first, (first + tasks_per_group).minimum(tasks), 1), initial, run_task)
 
 
 class Task(ABC):
@@ -52,7 +87,7 @@ class Task(ABC):
         """The sums over all classes of `count` terms of the score. A score of minus infinity must add nothing."""
 
     @abstractmethod
-    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None: ...
+    def store_scores(self, buffer: Buffer, transform: Transform) -> None: ...
 
     def _constant(self, value: float) -> Scalar:
         return self.code.constant(value, self.scores.element, self.lanes)
@@ -100,7 +135,7 @@ class Row(Task):
     def maximum(self) -> Scalar:
         whole, _, tail = self._split(self._start, self._stop)
         best = _greater(tail, self._constant(-math.inf))
-        return self._running_maximum((self._start, whole, self.lanes), self._load, best).across_lanes("maxnumf")
+        return self._running_maximum((self._start, whole, self.lanes), self._load_ahead, best).across_lanes("maxnumf")
 
     def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
         return [total.across_lanes("add") for total in self._sums_between(self._start, self._stop, terms)]
@@ -110,14 +145,17 @@ class Row(Task):
         (before,), (after,) = (self._sums_between(*span, lambda score: [term(score)]) for span in spans)
         return (before + after).across_lanes("add")
 
-    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None:
-        def store(at: Scalar) -> list[Scalar]:
-            buffer.store(transform(self._load(at)), at)
-            return []
+    def store_scores(self, buffer: Buffer, transform: Transform) -> None:
+        lane = self.code.value(
+            f"arith.constant dense<{list(range(self.lanes))}> : vector<{self.lanes}xi32>", I32, self.lanes
+        )
+
+        def store(scores: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
+            buffer.store(transform(scores, lane + (at - self._start).to(I32)), at, mask)
 
         whole, mask, tail = self._split(self._start, self._stop)
-        self.code.loop((self._start, whole, self.lanes), [], store)
-        buffer.store(transform(tail), whole, mask)
+        self.code.each((self._start, whole, self.lanes), lambda at: store(self._load(at), at))
+        store(tail, whole, mask)
 
     def _sums_between(self, start: Scalar, stop: Scalar, terms: Terms) -> list[Scalar]:
         whole, _, tail = self._split(start, stop)
@@ -179,12 +217,11 @@ class Columns(Task):
         zeros = [self._constant(0)] * count
         return self._add_up(self.code.constant(0), self.classes, 1, lambda label: terms(self._load(label)), zeros)
 
-    def store_scores(self, buffer: Buffer, transform: Callable[[Scalar], Scalar]) -> None:
-        def store(label: Scalar) -> list[Scalar]:
-            buffer.store(transform(self._load(label)), self._at(label), self._mask)
-            return []
+    def store_scores(self, buffer: Buffer, transform: Transform) -> None:
+        def store(label: Scalar) -> None:
+            buffer.store(transform(self._load(label), label.to(I32)), self._at(label), self._mask)
 
-        self.code.loop((0, self.classes, 1), [], store)
+        self.code.each((0, self.classes, 1), store)
 
     def _at(self, label: Scalar) -> Scalar:
         return label * self._inner + self._start

@@ -135,6 +135,14 @@ class Buffer:
             text = f"memref.store {value.name}, {place} : {self._type}"
         self.code.lines.append(text)
 
+    def store_first(self, value: Scalar, at: Scalar, count: Scalar) -> None:
+        lanes = value.lanes or 1
+        self.code.when(
+            count >= lanes,
+            lambda: self.store(value, at),
+            lambda: self.store(value, at, first_lanes(self.code, count, lanes)),
+        )
+
     # bfloat16 is the upper half of a float32. Doing that by hand needs no support from the processor or from libraries.
 
     def _widened(self, value: Scalar) -> Scalar:

@@ -35,8 +35,6 @@ class MatMulKernel:
     lanes: int
     left_is_transposed: bool = False
     right_is_transposed: bool = False
-    accumulates: bool = False
-    """Whether it adds to what the product's buffer holds."""
     name = "matmul"
 
     def write(self, workgroup: Workgroup) -> None:
@@ -104,7 +102,7 @@ class _Block:
             self.product.prefetch(place, columns + 1)
         self._prefetch_slab((row - self.first_row) / TILE_ROWS, start + self.depth)
         sums = self._sums([self._left_at(each, start) for each in rows], count)
-        is_first = start.equals(0) & (not self.kernel.accumulates)
+        is_first = start.equals(0)
 
         def store(is_whole: bool) -> None:
             mask = None if is_whole else first_lanes(self.code, self.width, columns)

@@ -14,8 +14,10 @@ from prism_passes.dialect.program import Graph, Node, Program, Value, without_tr
 from prism_passes.dialect.types import Array
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Misfit, ModelError, Refusal
+from prism_passes.kernels.processor import this_processor
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
+from prism_passes.lowering.fusing import fuse_for_kernels, reads_scores
 from prism_passes.lowering.operators.casts import require_machine_type
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
@@ -42,6 +44,8 @@ def lower(program: Program) -> Lowered:
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)
+    if this_processor():
+        fuse_for_kernels(program)
     _refuse_unknown_operators(program)
     return _Lowering(program).run()
 
@@ -94,7 +98,7 @@ class _Lowering:
             raise ModelError.about(program.file, f"input '{name}' cannot be compiled: {refusal}") from None
         names = program.main.dim_names.get(name, {})
         shape = [names.get(axis) if size is None else size for axis, size in enumerate(declared.shape)]
-        only_scores = all(user.is_a(*LOSSES) and argument not in user.operands[1:] for user in program.users(argument))
+        only_scores = all(reads_scores(user) and argument not in user.operands[1:] for user in program.users(argument))
         return Port(name, types.code_of(declared.dtype), shape, needs_alignment=not only_scores)
 
     def _argument(self, port: Port, view: str) -> Tensor:

@@ -6,12 +6,15 @@ from typing import Any, TypeVar
 
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
-from prism_passes.rewrite.binding import OLDEST_OPSET, Binding
+from prism_passes.rewrite.binding import OLDEST_OPSET, Binding, PrivateBinding
 from prism_passes.rewrite.call import Call
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+FUSED_DOMAIN = "onnx_prism.fused"
+
 _LOWERINGS: dict[str, Binding] = {}
+_FUSED: dict[str, PrivateBinding] = {}
 
 
 def lowers(*kinds: str, since: int = OLDEST_OPSET) -> Callable[[F], F]:
@@ -31,7 +34,19 @@ def lowers(*kinds: str, since: int = OLDEST_OPSET) -> Callable[[F], F]:
     return register
 
 
-def lowering_for(operator: Operator) -> Binding | None:
+def lowers_fused(kind: str) -> Callable[[F], F]:
+    """The same for an operator that exists only between our fusions and the lowering."""
+
+    def register(function: F) -> F:
+        _FUSED[kind] = PrivateBinding(function, skipped=1)
+        return function
+
+    return register
+
+
+def lowering_for(operator: Operator) -> Binding | PrivateBinding | None:
+    if operator.domain == FUSED_DOMAIN:
+        return _FUSED.get(operator.kind)
     binding = _LOWERINGS.get(operator.kind) if operator.domain == "" and operator.schema else None
     return binding if binding and operator.opset in binding.opsets else None
 

@@ -29,6 +29,8 @@ class Tensor:
         """For the result of an Expand: its input, which broadcasts to it."""
         self.untransposed: Tensor | None = None
         """For the result of swapping the last two axes: what they were swapped in."""
+        self.unreshaped: Tensor | None = None
+        """For the result of a reshape: the tensor with the same memory, which is all that a kernel needs."""
         self._name = name
 
     @cached_property

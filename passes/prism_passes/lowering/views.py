@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 
 from prism_passes.codegen.scalars import I32, Scalar
+from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
+from prism_passes.kernels.stretch import StretchKernel
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.dispatch import dispatch, shared_out
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.tensor import Tensor, spell_tensor
 
@@ -21,6 +24,12 @@ def reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return f.known(x.known.reshape(shape), x.dtype)
     if x.count == 0 or 0 in shape:
         return f.empty(x.dtype, shape)
+    result = _regrouped(f, x, shape)
+    result.unreshaped = x.unreshaped or x
+    return result
+
+
+def _regrouped(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     result = Tensor(x.dtype, shape, "")
     if not dims.same(x.count, result.count):
         return opaque_reshape(f, x, shape)
@@ -141,14 +150,19 @@ def broadcast_read(f: Function, x: Tensor, sizes: Sequence[Dim], loops: Sequence
     kept = [axis for axis in range(x.rank) if x.shape[axis] != 1 or sizes[axis] == 1]
     x, sizes = reshape(f, x, [x.shape[axis] for axis in kept]), [sizes[axis] for axis in kept]
     if not all(map(dims.same, x.shape, sizes)):
-        # Only at run time does it show whether such an axis has the full length or stretches from 1.
-        own = x.shape
-
-        def source(axis: int, position: Scalar) -> Scalar:
-            return position if dims.same(own[axis], sizes[axis]) else position * f.host.scalar(dims.less(1, own[axis]))
-
-        x = f.empty(x.dtype, sizes) if x.count == 0 else f.remap(x, sizes, source)
+        x = f.empty(x.dtype, sizes) if x.count == 0 or 0 in sizes else _stretched(f, x, sizes)
     return x, [loops[axis] for axis in kept]
+
+
+def _stretched(f: Function, x: Tensor, sizes: Sequence[Dim]) -> Tensor:
+    """Only at run time does it show whether an axis of unproven size has the full length or stretches from 1."""
+    steps = [1 if dims.same(own, size) else dims.less(1, own) for own, size in zip(x.shape, sizes, strict=True)]
+    if f.processor is None or x.dtype not in types.FLOATS:
+        return f.remap(x, sizes, lambda axis, at: at if steps[axis] == 1 else at * f.host.scalar(steps[axis]))
+    strides = [step * dims.product(x.shape[axis + 1 :]) for axis, step in enumerate(steps)]
+    groups, rows_per_group = shared_out(rows := dims.product(sizes[:-1]), sizes[-1])
+    kernel = StretchKernel(x.dtype, x.rank, f.processor.lanes(x.dtype))
+    return dispatch(f, kernel, groups, [rows, rows_per_group, *sizes, *strides], [x], [(x.dtype, sizes)])[0]
 
 
 def elementwise(

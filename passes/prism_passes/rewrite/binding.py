@@ -88,9 +88,10 @@ class PrivateBinding:
 
     opsets = range(1, operators.NEWEST_OPSET + 1)
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], *, skipped: int = 0) -> None:
+        """The first `skipped` parameters are not inputs."""
         self.function = function
-        parameters = inspect.signature(function).parameters.values()
+        parameters = list(inspect.signature(function).parameters.values())[skipped:]
         self._inputs = [parameter for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
         self._is_variadic = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
         self.defaults = {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}

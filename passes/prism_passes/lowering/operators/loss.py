@@ -10,13 +10,10 @@ from prism_passes.kernels import cross_entropy
 from prism_passes.kernels.cross_entropy import LossKernel
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.dispatch import dispatch
+from prism_passes.lowering.dispatch import along_axis, dispatch
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
-
-_SCORES_PER_WORKGROUP = 2**16
-"""Enough to hide the cost of scheduling a workgroup, and few enough to spread small batches over the cores."""
 
 
 @lowers("SoftmaxCrossEntropyLoss")
@@ -52,26 +49,21 @@ def _loss(
     log_prob: bool,
 ) -> list[Tensor]:
     _check_shapes(f, scores, labels, weights)
-    batch, classes, inner = scores.shape[0], scores.shape[1], dims.product(scores.shape[2:])
+    classes, (axis, groups, sizes) = scores.shape[1], along_axis(f, scores, 1)
     kernel = LossKernel(
         dtype=scores.dtype,
         label_dtype=labels.dtype,
-        classes=classes if dims.is_static(classes) else None,
-        classes_are_last=inner == 1,
+        axis=axis,
         ignore_index=ignore_index,
         weighted=weights is not None,
         normalize=normalize,
         stores_losses=reduction == "none",
         stores_log_prob=log_prob,
     )
-    tasks = batch * dims.steps_within(inner, kernel.positions_per_task)
-    tasks_per_group = dims.quotient(_SCORES_PER_WORKGROUP, (classes + 1) * kernel.positions_per_task) + 1
-    groups = dims.maximum(dims.steps_within(tasks, tasks_per_group), 1)
-
     results: list[tuple[DType, tuple[Dim, ...]]] = [(types.FLOAT64, (groups, len(cross_entropy.TOTALS)))]
     results += [(scores.dtype, labels.shape)] * kernel.stores_losses + [(scores.dtype, scores.shape)] * log_prob
     inputs = [scores, labels] if weights is None else [scores, labels, weights]
-    partials, *stored = dispatch(f, kernel, groups, [tasks, tasks_per_group, classes, inner], inputs, results)
+    partials, *stored = dispatch(f, kernel, groups, sizes, inputs, results)
 
     totals = f.accumulate(f.full(types.FLOAT64, partials.shape[1:], 0), lambda a, b: a + b, [(partials, [1, 0])])
     loss, weight, strays = (views.reshape(f, views.window(f, totals, [n], [1]), []) for n in range(totals.shape[0]))

@@ -1,0 +1,40 @@
+"""A copy that broadcasts along axes which only the run shows. IREE would gather it element by element."""
+
+from dataclasses import dataclass
+
+from prism_passes.codegen.scalars import Scalar
+from prism_passes.dialect.types import DType
+from prism_passes.kernels.executable import Workgroup
+
+
+@dataclass(frozen=True)
+class StretchKernel:
+    """Sizes: rows, rows per workgroup, the result's shape, the source's strides. Buffers: the source; the result."""
+
+    dtype: DType
+    rank: int
+    lanes: int
+    name = "stretch"
+
+    def write(self, workgroup: Workgroup) -> None:
+        code, (rows, rows_per_group, *rest) = workgroup.code, workgroup.sizes
+        (*shape, length), (*strides, step) = rest[: self.rank], rest[self.rank :]
+        source, result = workgroup.next_buffer(self.dtype), workgroup.next_buffer(self.dtype)
+
+        def copy_row(row: Scalar) -> None:
+            start, outer = code.constant(0), row
+            for size, stride in zip(shape[::-1], strides[::-1], strict=True):
+                start, outer = start + outer % size * stride, outer / size
+
+            def copy_vector(at: Scalar) -> None:
+                values = code.branch(
+                    step.equals(0),
+                    lambda: source.load(start).spread(self.lanes),
+                    lambda: source.load_first(start + at, length - at, self.lanes),
+                )
+                result.store_first(values, row * length + at, length - at)
+
+            code.each((0, length, self.lanes), copy_vector)
+
+        first = workgroup.number * rows_per_group
+        code.each((first, (first + rows_per_group).minimum(rows), 1), copy_row)
