@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from onnx import ModelProto
 
@@ -12,6 +13,7 @@ from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect.program import Program
 from prism_passes.errors import UsageError
+from prism_passes.training.blocked_loss import block_logits_on_request
 from prism_passes.transforms import decompose as decomposition
 
 
@@ -24,19 +26,32 @@ def decompose(
     loss_form: str | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
     approximate: bool = False,
+    block_logits: int | None = None,
 ) -> ModelProto:
     """A copy of the model without what does not fit `target` (a name or a file) or `opset`, and without `ops`.
 
     With none of those, it loses the two losses and onnxruntime's private operators. `loss_form` is "onehot" or
-    "gather". Given a path, the result holds the model's external data.
+    "gather". `block_logits` is the most rows of a language model's logits that may exist at once.
+    Given a path, the result holds the model's external data.
     """
     request = decomposition.Request.of(
         target=target, ops=ops, opset=opset, loss_form=loss_form, input_shapes=input_shapes, approximate=approximate
     )
     source = Source.open(model)
     program = source.program()
-    outcome = decomposition.decompose(program, request)
+    outcome = decompose_program(program, request, block_logits)
     return finished(source, program, report.notes(outcome))
+
+
+def decompose_program(
+    program: Program, request: decomposition.Request, block_logits: int | None
+) -> decomposition.Outcome:
+    if block_logits is not None:
+        block_logits_on_request(program, block_logits)
+        request = replace(
+            request, loss_form=request.loss_form or "gather"
+        )  # a one-hot tensor is as large as the logits
+    return decomposition.decompose(program, request)
 
 
 def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> ModelProto:

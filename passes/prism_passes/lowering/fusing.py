@@ -5,10 +5,14 @@ from onnx import helper
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.program import Node, Program
+from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP
 from prism_passes.lowering.registry import FUSED_DOMAIN
 from prism_passes.rules.loss import LOSSES
+from prism_passes.training.blocked_loss import block_logits
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.softmax_error import softmax_errors
+
+_FEWEST_CLASSES_WORTH_BLOCKS = 8192
 
 
 def reads_scores(node: Node) -> bool:
@@ -16,7 +20,9 @@ def reads_scores(node: Node) -> bool:
     return node.is_a(*LOSSES) or node.operator.domain == FUSED_DOMAIN
 
 
-def fuse_for_kernels(program: Program) -> None:
+def fuse_for_kernels(program: Program, *, blocks_logits: bool = True) -> None:
+    if blocks_logits:
+        block_logits(program, MOST_ROWS_PER_WORKGROUP, _FEWEST_CLASSES_WORTH_BLOCKS)
     for error in softmax_errors(program):
         (old,) = error.root.results
         result = program.tensor_type(old)

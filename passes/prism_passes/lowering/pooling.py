@@ -8,22 +8,17 @@ from iree.compiler.dialects import stream
 
 
 def use_the_allocator(module: ir.Operation) -> None:
-    """Edits IREE's `stream` stage. Blocks inside loops stay as they are: the host would run ahead and take them all."""
-    for function in module.regions[0].blocks[0].operations:
-        if function.operation.name == "util.func":
-            for block in function.regions[0].blocks:
-                allocations = [each for each in block.operations if isinstance(each, stream.ResourceAllocaOp)]
-                for allocation in allocations if allocations and not _is_in_a_loop(block) else ():
-                    _allocate_at_once(allocation)
+    """Edits IREE's `stream` stage. In a loop the host waits for each turn, so the next reuses its blocks."""
+    allocations: list[stream.ResourceAllocaOp] = []
 
+    def collect(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "stream.resource.alloca":
+            allocations.append(operation.opview)
+        return ir.WalkResult.SKIP if operation.name.endswith(".executable") else ir.WalkResult.ADVANCE
 
-def _is_in_a_loop(block: ir.Block) -> bool:
-    seen, pending = set[ir.Block](), list(block.successors)
-    while pending and block not in seen:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            pending += each.successors
-    return block in seen
+    module.walk(collect, ir.WalkOrder.PRE_ORDER)
+    for allocation in allocations:
+        _allocate_at_once(allocation)
 
 
 def _allocate_at_once(queued: stream.ResourceAllocaOp) -> None:

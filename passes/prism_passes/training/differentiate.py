@@ -17,6 +17,7 @@ from prism_passes.training.backward import Backward
 from prism_passes.training.emission import Emitter
 from prism_passes.training.losses import attach_loss
 from prism_passes.training.ports import Ports, float_value, named_values
+from prism_passes.training.transposes import absorb_transposes
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
@@ -115,6 +116,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
         outputs = program.main.body.results[-len(gradients) :]
         weights = [optimizers.as_input(program, values[name]) for name in gradients]
         optimizers.add_updates(Emitter(program), optimizer, dict(zip(weights, outputs, strict=True)))
+    absorb_transposes(program)
     _remove(program, LOSSES)
     notes += [f"the result {caveat}" for caveat in emitter.caveats]
     return Outcome(program, of, list(gradients), new_inputs, notes)

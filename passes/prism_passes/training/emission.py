@@ -16,14 +16,16 @@ from prism_passes.transforms.legalize import Written, emit_plan
 
 
 class Emitter:
-    """Writes in the model's opset, in front of a node or else at the end, and where it can what onnxruntime runs."""
+    """Writes in the model's opset, in front of a node or else at the end, and where it can what `target` takes."""
 
-    def __init__(self, program: Program, before: Node | None = None) -> None:
+    def __init__(self, program: Program, before: Node | None = None, *, target: str | None = "onnxruntime") -> None:
         self.program = program
         self.opset = program.opsets.setdefault("", 18)
         self.caveats: dict[str, None] = {}
         self._before = before
-        self._planners = [Planner(target, self.opset) for target in (load_target("onnxruntime"), Without(()))]
+        self._planners = [
+            Planner(each, self.opset) for each in (load_target(target) if target else Without(()), Without(()))
+        ]
         self._written: Written = {}
 
     def plan(self, trace: Trace) -> Plan:

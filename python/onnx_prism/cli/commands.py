@@ -22,7 +22,7 @@ def decompose(options: Namespace) -> int:
     _check_options(options, writes_module=False)
     request, source = _request(options), Source.open(options.model)
     program = source.program()
-    outcome = decomposition.decompose(program, request)
+    outcome = api.decompose_program(program, request, options.block_logits)
     for warning in program.warnings:
         print(warning, file=sys.stderr)
     result = source.export(program)

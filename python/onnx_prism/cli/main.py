@@ -44,6 +44,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     decompose.add_argument("model", metavar="MODEL", help=_MODEL)
     decompose.add_argument("-o", "--output", metavar="OUT", required=True, help="its extension picks the format")
+    blocks = "compute the last product, the loss and their gradients in a Loop, this many rows at a time"
+    decompose.add_argument("--block-logits", metavar="ROWS", type=int, help=blocks)
 
     check = command("check", "list what a target does not take, and the routes around it", "in.onnx --target qnn")
     check.add_argument("model", metavar="MODEL", help=_MODEL)

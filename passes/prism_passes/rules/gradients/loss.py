@@ -1,6 +1,5 @@
 """Gradients of the losses, and onnxruntime's training losses. Labels and class weights stop the gradient."""
 
-import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,6 +10,7 @@ from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.gradients.layout import zeros_like
+from prism_passes.rules.gradients.matrix import as_rows
 from prism_passes.rules.loss import CROSS_ENTROPY, LIKELIHOOD, Labels, checked_reduction, reduced
 from prism_passes.rules.softmax_gradient import log_softmax_gradient
 
@@ -27,10 +27,14 @@ def by_one_hot(dy: Tensor, log_prob: Tensor, labels: Labels, weights: Tensor | N
 
 
 def by_scatter(dy: Tensor, log_prob: Tensor, labels: Labels, weights: Tensor | None, reduction: str) -> Tensor:
-    scale, index = _row_scale(dy, labels, labels.weights_by_gather(weights), reduction), labels.index.unsqueeze(1)
+    scale = _row_scale(dy, labels, labels.weights_by_gather(weights), reduction)
+    return labels.without_ignored(scattered_errors(log_prob, labels.index.unsqueeze(1)) * scale)
+
+
+def scattered_errors(log_prob: Tensor, index: Tensor) -> Tensor:
+    """Softmax less one-hot."""
     probabilities = op.Exp(log_prob)
-    errors = op.ScatterElements(probabilities, index, op.GatherElements(probabilities, index, axis=1) - 1, axis=1)
-    return labels.without_ignored(errors * scale)
+    return op.ScatterElements(probabilities, index, op.GatherElements(probabilities, index, axis=1) - 1, axis=1)
 
 
 def _register_gradient_operators(form: Callable[..., Tensor], loss_form: str) -> None:
@@ -151,10 +155,6 @@ def likelihood_in_the_wider_type(
     return loss.cast(narrow), log_prob.cast(narrow)
 
 
-def _as_rows(x: Tensor) -> Tensor:
-    return x.reshape([math.prod(x.shape[:-1]), x.shape[-1]])
-
-
 def _row_count(x: Tensor) -> Tensor:
     return (op.Size(x) // x.size(-1)).cast(x.dtype)
 
@@ -187,7 +187,7 @@ def weighted_by_sample(first: Tensor, second: Tensor, weights: Tensor | None = N
 
 
 def _sample_losses(log_prob: Tensor, labels: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
-    flat = op.NegativeLogLikelihoodLoss(_as_rows(log_prob), op.Reshape(labels, [-1]), reduction="none")
+    flat = op.NegativeLogLikelihoodLoss(as_rows(log_prob), op.Reshape(labels, [-1]), reduction="none")
     losses = flat.reshape_like(labels)
     if weights is None:
         return reduced(losses, op.Size(labels).cast(losses.dtype), reduction)
@@ -208,7 +208,7 @@ def with_sample_weights(
 def times_sample_weights(
     dy: Tensor, log_prob: Tensor, labels: Tensor, weights: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    rows, flat = _as_rows(log_prob), op.Reshape(labels, [-1])
+    rows, flat = as_rows(log_prob), op.Reshape(labels, [-1])
     weight = op.Expand(np.ones((), dy.dtype), op.Shape(flat)) if weights is None else op.Reshape(weights, [-1])
     scale = (
         weight * op.Reshape(dy, [-1]) / (weight.sum(keepdims=False) if checked_reduction(reduction) == "mean" else 1)

@@ -13,11 +13,11 @@ def times_the_other_transposed(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> G
         return _with_a_vector(dy, a, b)
     da = unbroadcast(dy @ b.swap(-1, -2), a, y, trailing=2)
     if b.rank == 2:  # a weight: one product over all rows, in place of one for each batch entry and then a sum
-        return da, op.Gemm(_rows(a), _rows(dy), transA=1)
+        return da, op.Gemm(as_rows(a), as_rows(dy), transA=1)
     return da, unbroadcast(a.swap(-1, -2) @ dy, b, y, trailing=2)
 
 
-def _rows(x: Tensor) -> Tensor:
+def as_rows(x: Tensor) -> Tensor:
     return x if x.rank == 2 else x.reshape([math.prod(x.shape[:-1]), x.shape[-1]])
 
 
