@@ -11,6 +11,7 @@ from onnx_prism.files import PathLike
 from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
+from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.program import Program
 from prism_passes.errors import UsageError
 from prism_passes.training.blocked_loss import block_logits_on_request
@@ -37,10 +38,11 @@ def decompose(
     request = decomposition.Request.of(
         target=target, ops=ops, opset=opset, loss_form=loss_form, input_shapes=input_shapes, approximate=approximate
     )
-    source = Source.open(model)
-    program = source.program()
-    outcome = decompose_program(program, request, block_logits)
-    return finished(source, program, report.notes(outcome))
+    with fewer_collections():
+        source = Source.open(model)
+        program = source.program()
+        outcome = decompose_program(program, request, block_logits)
+        return finished(source, program, report.notes(outcome))
 
 
 def decompose_program(

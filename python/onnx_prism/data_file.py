@@ -96,7 +96,7 @@ class DataFile:
                 "length": extent.length if extent else byte_count(tensor),
             }
             for field in "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data":
-                tensor.ClearField(field)  # type: ignore[arg-type]
+                tensor.ClearField(field)
             tensor.data_location = TensorProto.EXTERNAL
             del tensor.external_data[:]
             for key, value in place.items():

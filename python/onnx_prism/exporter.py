@@ -94,9 +94,17 @@ def _name_dimensions(infos: Iterable[ValueInfoProto], main: Function) -> None:
 
 
 def _drop(entries: Any, names: Collection[str]) -> None:
-    for index in reversed(range(len(entries)) if names else ()):
-        if entries[index].name in names:
-            del entries[index]
+    if names:
+        entries.sort(key=lambda entry: entry.name in names)  # deleting from the middle takes linear time
+        del entries[sum(entry.name not in names for entry in entries) :]
+
+
+def _names_in(node: NodeProto) -> list[str]:
+    return node.input[:] + node.output[:]
+
+
+def _outputs_of(nodes: Iterable[NodeProto]) -> set[str]:
+    return {name for node in nodes for name in node.output[:]}
 
 
 class _Names:
@@ -116,21 +124,25 @@ class _Names:
 class _Writer(protos.ProtoWriter):
     def __init__(self, program: Program, source: ModelProto | None) -> None:
         super().__init__(program)
-        self._given: dict[Value, str] = dict(program.names)
+        self._given: dict[Value, str] = program.names.copy()
         declared = [] if source is None else [info.name for info in source.graph.value_info]
         results = [name for function in program.functions for name in function.result_names]
         self._value_names = _Names([*self._given.values(), *declared, *results])
         self._node_names = _Names(node.source.name for node in program.walk() if node.source)
 
     def name(self, value: Value) -> str:
-        if value not in self._given:
+        name = self._given.get(value)
+        if name is None:
             producer = self.program.producer(value)
             stem = f"{producer.name or producer.operator.kind}_output" if producer else "argument"
-            self._given[value] = self._value_names.new(stem)
-        return self._given[value]
+            name = self._given[value] = self._value_names.new(stem)
+        return name
 
     def nodes(self, graph: Graph) -> list[NodeProto]:
         return [self.node(node) for node in graph.nodes() if not node.is_initializer]
+
+    def node_name(self, node: Node) -> str:
+        return node.name and self._node_names.new(node.name)
 
     def node(self, node: Node) -> NodeProto:
         return self._new_node(node) if node.source is None else self._copied_node(node, node.source)
@@ -146,13 +158,13 @@ class _Writer(protos.ProtoWriter):
             )
             raise ModelError(node.diagnostic(problem))
         proto = super().node(node)
-        if proto.name:
-            proto.name = self._node_names.new(proto.name)
-        if node.origin is not None:
+        if node.origin is not None and node.origin.metadata_props:
             proto.metadata_props.extend(node.origin.metadata_props)
         return proto
 
     def _copied_node(self, node: Node, source: NodeProto) -> NodeProto:
+        if not node.region_count and [*map(self._given.get, node.operands + node.results)] == _names_in(source):
+            return source
         inputs, outputs = self.names(node.inputs), self.names(node.outputs)
         proto = NodeProto()
         proto.CopyFrom(source)
@@ -183,9 +195,8 @@ class _Writer(protos.ProtoWriter):
         outputs = list(map(self.value_info, graph.results, result_names))
         # Inference cannot see past an unknown operator, so keep what the text says about its results.
         custom = [node for node in graph.nodes() if not node.operator.is_standard]
-        declared = [
-            self.value_info(v) for node in custom for v in node.outputs if v is not None and v not in graph.results
-        ]
+        results = set(graph.results)
+        declared = [self.value_info(v) for node in custom for v in node.outputs if v is not None and v not in results]
         return helper.make_graph(nodes, name, inputs, outputs, self._initializers(graph, ()), value_info=declared)
 
     def _initializers(self, graph: Graph, present: Collection[str]) -> list[TensorProto]:
@@ -206,9 +217,11 @@ class _Writer(protos.ProtoWriter):
     def update_graph(self, proto: GraphProto, graph: Graph) -> None:
         """Replace the nodes in a copy of the graph's source."""
         nodes = [*self.nodes(graph), *self.returning(graph.results, [info.name for info in proto.output])]
-        gone = {name for node in proto.node for name in node.output} - {name for node in nodes for name in node.output}
-        del proto.node[:]
-        proto.node.extend(nodes)
+        gone = _outputs_of(proto.node) - _outputs_of(nodes) if proto.value_info else set()
+        proto.ClearField("node")
+        add_node = proto.node.add
+        for node in nodes:
+            add_node().CopyFrom(node)  # `extend` would serialise each and parse it again
         present = {tensor.name for tensor in proto.initializer}
         alive = {self.name(node.results[0]) for node in graph.nodes() if node.is_initializer}
         unused = present - alive - {info.name for info in proto.input}

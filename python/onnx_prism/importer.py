@@ -20,6 +20,7 @@ from onnx_prism.model import Model
 from onnx_prism.ordering import in_order
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.program import (
     LARGEST_INLINE_CONSTANT,
     NODE_NAME,
@@ -66,6 +67,10 @@ def _opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {operators.canonical_domain(entry.domain): entry.version for entry in imports}
 
 
+def _readable(name: str | bytes) -> str:
+    return name if isinstance(name, str) else name.decode(errors="replace")
+
+
 def _declared_types(infos: Iterable[ValueInfoProto]) -> dict[str, str]:
     """Where a name is declared twice, the later declaration counts, unless it says nothing."""
     return {info.name: spelling for info in infos if (spelling := types.spell(info.type)) != types.UNKNOWN}
@@ -80,6 +85,9 @@ class _Importer:
         in_functions = [entry for function in model.proto.functions for entry in function.opset_import]
         opsets = _opsets([*in_functions, *model.proto.opset_import])
         self._program = Program(model.file, opsets)
+        self._operators = Memo[tuple[str, str], operators.Operator](
+            lambda key: self._program.operator(key[0], operators.canonical_domain(key[1]))
+        )
 
     def run(self) -> Program:
         program, proto = self._program, self._model.proto
@@ -180,15 +188,17 @@ class _Importer:
 
     def _nodes(self, protos: Sequence[NodeProto], builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> None:
         for proto in in_order(protos) if self._sorts else protos:
-            node = self._node(proto, builder, scope, declared)
+            outputs = proto.output[:]  # a slice is the fastest way to read a repeated field
+            result_types = [declared.get(name, types.UNKNOWN) if name else types.NONE for name in outputs]
+            node = self._node(proto, result_types, builder, scope)
             node.source = node.origin = proto
-            self._define(scope, proto.output, node.results)
+            self._define(scope, outputs, node.results)
 
-    def _node(self, proto: NodeProto, builder: Builder, scope: _Scope, declared: Mapping[str, str]) -> Node:
-        operator = self._program.operator(proto.op_type, operators.canonical_domain(proto.domain))
+    def _node(self, proto: NodeProto, result_types: Sequence[str], builder: Builder, scope: _Scope) -> Node:
+        operator = self._operators[proto.op_type, proto.domain]
         plain: list[AttributeProto] = []
         graphs: dict[str, GraphProto] = {}
-        for attribute in proto.attribute:
+        for attribute in proto.attribute[:]:
             if attribute.HasField("g"):
                 graphs[attribute.name] = attribute.g
             elif not attribute.HasField("t"):
@@ -200,14 +210,10 @@ class _Importer:
                 return node
             else:
                 plain.append(self._tensor_attribute(attribute.name, attribute.t))
-        node = builder.add(
-            operator,
-            self._look_up(scope, proto.input, proto),
-            [declared.get(name, types.UNKNOWN) if name else types.NONE for name in proto.output],
-            plain,
-            name=proto.name,
-            regions={name: [types.spell(info.type) for info in graph.input] for name, graph in graphs.items()},
-        )
+        inputs = self._look_up(scope, proto.input[:], proto)
+        regions = {name: [types.spell(x.type) for x in graph.input] for name, graph in graphs.items()} if graphs else {}
+        node = builder.add(operator, inputs, result_types, plain, name=_readable(proto.name), regions=regions)
+        node.operator = operator
         if proto.overload:
             node.set_text(OVERLOAD, proto.overload)
         for name, graph in graphs.items():

@@ -37,8 +37,9 @@ def _with_inner_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def nodes_in(model: ModelProto) -> Iterator[NodeProto]:
-    for owner in (model.graph, *model.functions):
-        yield from _with_inner_nodes(owner.node)
+    yield from _with_inner_nodes(model.graph.node)
+    for function in model.functions:
+        yield from _with_inner_nodes(function.node)
 
 
 def graphs_in(model: ModelProto) -> Iterator[GraphProto]:

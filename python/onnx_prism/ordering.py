@@ -35,7 +35,8 @@ def _read_by(node: NodeProto) -> Iterator[str]:
     yield from node.input
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
-        own |= {each.name for each in (*graph.input, *graph.initializer, *(x.values for x in graph.sparse_initializer))}
+        own |= {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        own |= {sparse.values.name for sparse in graph.sparse_initializer}
         read = [*(name for inner in graph.node for name in _read_by(inner)), *(info.name for info in graph.output)]
         yield from (name for name in read if name not in own)
 

@@ -52,7 +52,7 @@ def _lost_in_onnx_text(model: Model) -> list[str]:
 def _serialized(proto: ModelProto, output: Path) -> bytes:
     try:
         with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-            return serialization.registry.get(format_of(output)).serialize_proto(proto)
+            return bytes(serialization.registry.get(format_of(output)).serialize_proto(proto))
     except (message.EncodeError, ValueError):
         raise ModelError.about(output, "the model passes ONNX's limit of 2 GB even without its weights") from None
 

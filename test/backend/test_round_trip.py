@@ -158,12 +158,12 @@ def test_an_input_with_a_default_stays_overridable():
 
 
 def test_a_private_operator_stays_with_a_warning_and_the_loss_after_it_goes():
-    model = parse("""g (float[2,3] x, int64[2] t) => (float loss) {
-        [act] h = com.microsoft.FastGelu(x)
+    model = parse("""g (float[2,2] x, int64[2] t) => (float loss) {
+        [act] h = com.microsoft.Inverse(x)
         loss = SoftmaxCrossEntropyLoss(h, t)
     }""")
-    with pytest.warns(UserWarning, match="'act'.*FastGelu.*stays"):
+    with pytest.warns(UserWarning, match="'act'.*Inverse.*stays"):
         decomposed = onnx_prism.decompose(model)
-    feeds = {"x": np.arange(6, dtype="f4").reshape(2, 3), "t": np.array([0, 2])}
+    feeds = {"x": np.arange(4, dtype="f4").reshape(2, 2), "t": np.array([0, 1])}
     assert SCE not in operators_in(decomposed)
     assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=1e-6)

@@ -37,26 +37,24 @@ class Builder:
         regions: Mapping[str, Sequence[str]] | None = None,
     ) -> Node:
         """`regions` gives the argument types of each subgraph, which the caller then fills."""
-        dialect_name = operator.dialect_name(len(result_types))
-        named = {proto.name: attributes.to_mlir(proto, operator.kind, self._context) for proto in protos}
-        if name:
-            named[NODE_NAME] = self._text(name)
+        dialect_name, operand_count, result_count = operator.layout(len(result_types))
+        named = {proto.name: self._attribute(proto, operator.kind) for proto in protos} if protos else {}
         if dialect_name == operators.CUSTOM:
             named |= {"function_name": self._text(operator.kind), "domain_name": self._text(operator.domain)}
-        elif operator.schema is not None:
-            # As in onnx-mlir, an operation has every operand and result of its schema.
-            if not operators.is_variadic(operator.schema.inputs):
-                inputs = [*inputs, *[None] * (operator.schema.max_input - len(inputs))]
-            if not operators.is_variadic(operator.schema.outputs) and dialect_name == operator.dialect_name(0):
-                result_types = [*result_types, *[types.NONE] * (operator.schema.max_output - len(result_types))]
-        regions = regions or {}
-        order = operator.region_names if set(regions) == set(operator.region_names) else tuple(regions)
-        if regions and order != operator.region_names:
-            named[REGIONS] = ir.ArrayAttr.get([self._text(region) for region in order], self._context)
+        order: tuple[str, ...] = ()
+        if regions:
+            order = operator.region_names if set(regions) == set(operator.region_names) else tuple(regions)
+            if order != operator.region_names:
+                named[REGIONS] = ir.ArrayAttr.get([self._text(region) for region in order], self._context)
         operands = [self.no_value() if value is None else value for value in inputs]
-        node = self._create(dialect_name, operands, result_types, named, len(order))
-        for region_name, region in zip(order, node.operation.regions, strict=True):
-            Graph.fill(self.program, region, regions[region_name])
+        while len(operands) < operand_count:
+            operands.append(self.no_value())
+        if len(result_types) < result_count:
+            result_types = [*result_types, *[types.NONE] * (result_count - len(result_types))]
+        node = self._create(dialect_name, operands, result_types, named, len(order), name)
+        if regions:
+            for region_name, region in zip(order, node.operation.regions, strict=True):
+                Graph.fill(self.program, region, regions[region_name])
         return node
 
     def weight(self, weight: Weight) -> Node:
@@ -71,15 +69,15 @@ class Builder:
         return self._no_value
 
     def terminate(self, dialect_name: str, results: Sequence[Value]) -> None:
-        self._create(dialect_name, results, [], {})
+        self._create(dialect_name, list(results), [], {})
 
     def copy(self, node: Node, values: dict[Value, Value]) -> Node:
         """Copy a node with its subgraphs. `values` maps its operands, and gains its results."""
         program = self.program
         spellings = [program.spelling(result) for result in node.results]
-        named = dict(node.operation.attributes.items())
+        named = dict(node.attribute_key)
         operands = [values[operand] for operand in node.operands]
-        copy = self._create(node.dialect_name, operands, spellings, named, len(node.regions))
+        copy = self._create(node.dialect_name, operands, spellings, named, len(node.regions), node.name)
         copy.operation.location = node.operation.location
         copy.source, copy.origin, copy.is_initializer = node.source, node.origin, node.is_initializer
         for graph, region in zip(node.regions.values(), copy.operation.regions, strict=True):
@@ -92,20 +90,32 @@ class Builder:
     def _text(self, text: str) -> ir.Attribute:
         return ir.StringAttr.get(text, self._context)
 
+    def _attribute(self, proto: AttributeProto, operator_kind: str) -> ir.Attribute:
+        known, key = self.program.mlir_attributes, (operator_kind, proto.SerializeToString())
+        if key not in known:
+            known[key] = attributes.to_mlir(proto, operator_kind, self._context)
+        return known[key]
+
     def _create(
         self,
         dialect_name: str,
-        operands: Sequence[Value],
+        operands: list[Value],
         result_types: Sequence[str],
         named: dict[str, ir.Attribute],
         region_count: int = 0,
+        name: str = "",
     ) -> Node:
-        results = [self.program.mlir_type(spelling) for spelling in result_types]
-        operation = ir.Operation.create(
-            dialect_name, results, operands, named, regions=region_count, loc=self._location, ip=self._point
+        attribute_key, results = (
+            tuple(sorted(named.items())) if named else (),
+            list(map(self.program.mlir_type, result_types)),
         )
-        node = self.program.node(operation)
-        node.origin = self._origin
+        if name:
+            named[NODE_NAME] = self._text(name)
+        operation = ir.Operation.create(
+            dialect_name, results, operands, named, None, region_count, self._location, self._point
+        )
+        node = self.program.adopt(operation, operands, result_types)
+        node.origin, node.name, node.attribute_key = self._origin, name, attribute_key
         return node
 
 

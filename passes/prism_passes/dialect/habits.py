@@ -118,6 +118,7 @@ def _splat_as_operator(node: Node) -> None:
     with node.operation.location:
         one = ir.RankedTensorType.get([1], splat.type.element_type)
     filled.operation.attributes["value"] = ir.DenseElementsAttr.get_splat(one, splat.get_splat_value())
+    filled.changed("attribute_key")
     program.replace(node.results[0], filled.results[0])
     node.erase()
 
@@ -148,7 +149,7 @@ def _align_at_axis(node: Node) -> None:
         operator, result = program.operator("Unsqueeze"), str(TensorType(b.dtype, b.shape + (1,) * len(axes)))
         protos = [helper.make_attribute("axes", axes)] if "axes" in operator.attribute_schemas else []
         inputs = [node.operands[1], *([] if protos else [_constant(node, np.array(axes, np.int64))])]
-        node.operation.operands[1] = Builder(node).add(operator, inputs, [result], protos).results[0]
+        node.set_operand(1, Builder(node).add(operator, inputs, [result], protos).results[0])
 
 
 def _without_later_operands(node: Node) -> None:
@@ -197,7 +198,7 @@ def _with_true_scalars(node: Node) -> None:
     for index in _SCALAR_OPERANDS.get(str(node.operator), ()):
         producer = node.program.producer(node.operands[index]) if index < len(node.operands) else None
         if producer and producer.constant is not None and producer.constant.shape == (1,):
-            node.operation.operands[index] = _constant(node, producer.constant.reshape(()))
+            node.set_operand(index, _constant(node, producer.constant.reshape(())))
             if not producer.is_used:
                 producer.erase()
 

@@ -1,7 +1,7 @@
 """Operators, their schemas at each opset, and their names in the dialect (which are onnx-mlir's)."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnx import AttributeProto, defs
@@ -99,13 +99,13 @@ class Operator:
             return "then_branch", "else_branch"
         return tuple(name for name, schema in self.attribute_schemas.items() if schema.type == OpSchema.AttrType.GRAPH)
 
-    @property
+    @functools.cached_property
     def is_standard(self) -> bool:
         if self.schema is None and self.kind in _EARLY_IN_ONNXRUNTIME:
             return False
         return bool(history(self.kind, self.domain))
 
-    @property
+    @functools.cached_property
     def standardized(self) -> "Operator":
         """Itself, or the standard's operator that onnxruntime had ahead of its time."""
         if self.schema is None and self.kind in _EARLY_IN_ONNXRUNTIME and not self.domain:
@@ -126,6 +126,26 @@ class Operator:
             return f"onnx.{_SINGLE_OUTPUT_NAMES[self.kind]}"
         suffixes = [f"V{suffix}" for suffix, last in _VERSIONED_NAMES.get(self.kind, {}).items() if self.opset <= last]
         return f"onnx.{self.kind}{suffixes[0] if suffixes else ''}"
+
+    @functools.cached_property
+    def layout(self) -> Callable[[int], tuple[str, int, int]]:
+        """From a node's number of results: its name in the dialect, and the fewest operands and results it has there.
+
+        As in onnx-mlir, an operation has every operand and result of its schema.
+        """
+
+        @functools.cache
+        def layout(result_count: int) -> tuple[str, int, int]:
+            name, schema = self.dialect_name(result_count), self.schema
+            if name == CUSTOM or schema is None:
+                return name, 0, 0
+            has_all_results = not is_variadic(schema.outputs) and name == self.dialect_name(0)
+            return name, 0 if is_variadic(schema.inputs) else schema.max_input, schema.max_output * has_all_results
+
+        return layout
+
+    def __hash__(self) -> int:
+        return hash(self.kind)
 
     def __str__(self) -> str:
         return f"{self.domain}.{self.kind}" if self.domain else self.kind
@@ -149,6 +169,7 @@ def _special_names() -> dict[str, tuple[str, range]]:
     return names
 
 
+@functools.lru_cache(maxsize=4096)
 def read_name(dialect_name: str) -> tuple[str, range]:
     """The operator that a name in the dialect stands for, and the opsets in which it goes by that name."""
     name = dialect_name.removeprefix("onnx.")

@@ -2,15 +2,16 @@
 
 The bindings crash rather than raise: on erasing an operation that is still used, on any handle to an erased one, and
 on a child that outlives its module. So passes edit the IR only through this file, which keeps one `Node` per operation.
+Asking the bindings is slow, so a `Node` also remembers its answers, until an edit through this file changes them.
 """
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,6 +19,7 @@ from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from prism_passes.dialect import attributes, operators, types
+from prism_passes.dialect.caching import Memo, cached
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Diagnostic, ModelError, Place, Refusal
@@ -40,6 +42,8 @@ _BOOKKEEPING = {
     *(NODE_NAME, "function_name", "domain_name", "shape_infer_pattern", "inputs_for_infer", "output_element_type"),
     *("input_names", "output_names", "input_dim_params", "output_dim_params", "index_map", "target_layout"),
 }
+_NO_REGIONS: dict[str, Graph] = {}
+_OF_ATTRIBUTES = ("name", "attribute_key", "attributes", "constant")
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -49,7 +53,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def _address(operation: ir.Operation) -> int:
     """An operation's identity. Its hash will not do: that changes with its operands and attributes."""
-    return int(_capsule_pointer(operation.operation._CAPIPtr, b"iree.compiler.ir.Operation._CAPIPtr"))
+    return int(_capsule_pointer(operation._CAPIPtr, b"iree.compiler.ir.Operation._CAPIPtr"))
 
 
 def new_context() -> ir.Context:
@@ -88,9 +92,18 @@ class Program:
         self.is_retargeted = False
         """Whether the opset was chosen, so that the IR version and the imports should follow it."""
         self.warnings: list[Diagnostic] = []
-        self._nodes: dict[int, Node] = {}
-        self._types: dict[str, ir.Type] = {}
-        self._spellings: dict[ir.Type, str] = {}
+        self._nodes: dict[Value | int, Node] = {}
+        """By each of their results, or by the address of an operation that has none."""
+        self.revision = 0
+        """Grows with every edit."""
+        self._layout_revision = 0
+        self._attributes: dict[Hashable, dict[str, AttributeProto]] = {}
+        self._spellings_of_types = Memo[ir.Type, str](str)
+        self._spellings = Memo[Value, str](lambda value: self._spellings_of_types[value.type])
+        self.spelling: Callable[[Value], str] = self._spellings.__getitem__
+        self.mlir_type: Callable[[str], ir.Type] = Memo[str, ir.Type](self._parse_type).__getitem__
+        self.mlir_attributes: dict[tuple[str, bytes], ir.Attribute] = {}
+        """By the kind of operator and the serialised AttributeProto."""
 
     @property
     def main(self) -> Function:
@@ -103,41 +116,51 @@ class Program:
         return chosen[0]
 
     def walk(self) -> Iterator[Node]:
-        for function in list(self.functions):
-            yield from function.body.walk()
+        return itertools.chain.from_iterable(function.body.walk() for function in list(self.functions))
 
     def operator(self, kind: str, domain: str = "") -> Operator:
         return operators.operator(kind, domain, self.opsets.get(domain, 1))
 
     def node(self, operation: ir.Operation) -> Node:
-        address = _address(operation)
-        node = self._nodes.get(address)
-        if node is None:
-            node = self._nodes[address] = Node(self, operation.operation)
+        results = operation.results
+        known = self._nodes.get(results[0] if results else _address(operation.operation))
+        return known or self._add_node(operation.operation, list(results))
+
+    def adopt(self, operation: ir.Operation, operands: list[Value], result_types: Sequence[str]) -> Node:
+        """The node of an operation that was just created."""
+        results = [operation.result] if len(result_types) == 1 else list(operation.results)
+        for index, spelling in enumerate(result_types):
+            self._spellings[results[index]] = spelling
+        node = self._add_node(operation, results)
+        node.operands = operands
+        self.revision = self._layout_revision = self.revision + 1
         return node
 
-    def mlir_type(self, spelling: str) -> ir.Type:
-        if spelling not in self._types:
-            self._types[spelling] = ir.Type.parse(spelling, self.context)
-        return self._types[spelling]
+    def _add_node(self, operation: ir.Operation, results: list[Value]) -> Node:
+        node = Node(self, operation, results)
+        for key in results or [_address(operation)]:
+            self._nodes[key] = node
+        return node
 
-    def spelling(self, value: Value) -> str:
-        mlir_type = value.type
-        if mlir_type not in self._spellings:
-            self._spellings[mlir_type] = str(mlir_type)
-        return self._spellings[mlir_type]
+    def _parse_type(self, spelling: str) -> ir.Type:
+        return ir.Type.parse(spelling, self.context)
 
     def tensor_type(self, value: Value) -> TensorType | None:
         return types.read_tensor(self.spelling(value))
 
     def set_type(self, value: Value, spelling: str) -> None:
-        value.set_type(self.mlir_type(spelling))
+        if spelling != self.spelling(value):
+            value.set_type(self.mlir_type(spelling))
+            self._spellings[value] = spelling
+            self.revision += 1
 
-    def present(self, values: Iterable[Value]) -> list[Value | None]:
+    def present(self, values: list[Value]) -> list[Value | None]:
+        if types.NONE not in map(self.spelling, values):
+            return values
         return without_trailing_none(None if self.spelling(value) == types.NONE else value for value in values)
 
     def producer(self, value: Value) -> Node | None:
-        return self.node(value.owner) if isinstance(value, ir.OpResult) else None
+        return self._nodes.get(value) or (self.node(value.owner) if isinstance(value, ir.OpResult) else None)
 
     def users(self, value: Value) -> list[Node]:
         return [self.node(use.owner) for use in value.uses]
@@ -151,9 +174,18 @@ class Program:
         return producer.constant if producer else None
 
     def replace(self, old: Value, new: Value) -> None:
+        for user in self.users(old):
+            user.changed("operands")
         old.replace_all_uses_with(new)
         if old in self.names and new not in self.names:
             self.names[new] = self.names.pop(old)
+
+    def _forget(self, values: Iterable[Value | int]) -> None:
+        """The memory of an erased value is reused, so nothing may stay known about it."""
+        for value in values:
+            for known in self.names, self._spellings, self._nodes:
+                known.pop(value, None)
+        self.revision = self._layout_revision = self.revision + 1
 
     def add_function(self, symbol: str, argument_types: Sequence[str]) -> Function:
         location = ir.Location.unknown(self.context)
@@ -181,6 +213,9 @@ class Graph:
         self.program = program
         self.block = block
         self.source: GraphProto | None = None
+        self._listed_at = -1
+        self._nodes: list[Node] = []
+        self._operators: list[Node] = []
 
     @classmethod
     def fill(cls, program: Program, region: ir.Region, argument_types: Sequence[str]) -> None:
@@ -203,20 +238,23 @@ class Graph:
 
     def nodes(self, *, structural: bool = False) -> list[Node]:
         """The operators in order; with `structural`, NoValue and the terminator too."""
-        nodes = [self.program.node(operation) for operation in self.block.operations]
-        return nodes if structural else [node for node in nodes if not node.is_structural]
+        if self._listed_at != self.program._layout_revision:
+            self._nodes = list(map(self.program.node, self.block.operations))
+            self._operators = [node for node in self._nodes if not node.is_structural]
+            self._listed_at = self.program._layout_revision
+        return list(self._nodes if structural else self._operators)
 
     def walk(self, *, structural: bool = False) -> Iterator[Node]:
         for node in self.nodes(structural=structural):
             yield node
-            for region in () if node.erased else node.regions.values():
-                yield from region.walk(structural=structural)
+            if node.region_count and not node.erased:
+                for region in node.regions.values():
+                    yield from region.walk(structural=structural)
 
     def forget(self) -> None:
-        for argument in self.arguments:
-            self.program.names.pop(argument, None)
         for node in self.nodes(structural=True):
             node.forget()
+        self.program._forget(self.arguments)
 
 
 class Function:
@@ -229,6 +267,8 @@ class Function:
         self.defines: FunctionProto | None = None
         """The local function's name and attributes, without its nodes."""
         self.result_names: list[str] = []
+        self.inferred_at: tuple[int, bool] | None = None
+        """The program's revision after shape inference, and whether that found all consistent."""
         self.dim_names: dict[str, dict[int, str]] = {}
         """Symbolic dimensions, by the name of an input or output and by axis."""
 
@@ -252,8 +292,12 @@ class Function:
 
 
 class Node:
-    def __init__(self, program: Program, operation: ir.Operation) -> None:
+    """Its lists and dictionaries are shared: never modify them."""
+
+    def __init__(self, program: Program, operation: ir.Operation, results: list[Value]) -> None:
         self.program = program
+        self.region_count = len(operation.regions)
+        self.results = results
         self.operation = operation
         self.dialect_name: str = operation.name
         self.is_structural = self.dialect_name == NO_VALUE or self.dialect_name in TERMINATORS
@@ -263,6 +307,8 @@ class Node:
         self.origin: NodeProto | None = None
         """The node that was read and has become this one, or several."""
         self.is_initializer = False
+        if not self.region_count:
+            self.regions = _NO_REGIONS
 
     def text(self, key: str) -> str:
         attribute = self.operation.attributes.get(key)
@@ -270,9 +316,14 @@ class Node:
 
     def set_text(self, key: str, text: str) -> None:
         self.operation.attributes[key] = ir.StringAttr.get(text, self.program.context)
-        self.__dict__.pop("operator", None)
+        self.changed("operator", *_OF_ATTRIBUTES)
 
-    @cached_property
+    def changed(self, *properties: str) -> None:
+        for name in properties:
+            self.__dict__.pop(name, None)
+        self.program.revision += 1
+
+    @cached
     def operator(self) -> Operator:
         if self.dialect_name == operators.CUSTOM:
             return self.program.operator(self.text("function_name"), self.text("domain_name"))
@@ -282,27 +333,24 @@ class Node:
         return operators.operator(kind, domain, opset)
 
     def is_a(self, *kinds: str) -> bool:
-        return self.operator.kind in kinds and self.operator.domain == ""
+        operator = self.operator
+        return operator.kind in kinds and not operator.domain
 
-    @property
+    @cached
     def name(self) -> str:
         return self.text(NODE_NAME)
 
-    @property
+    @cached
     def operands(self) -> list[Value]:
         return list(self.operation.operands)
 
     @property
-    def results(self) -> list[Value]:
-        return list(self.operation.results)
-
-    @property
     def inputs(self) -> list[Value | None]:
-        return self.program.present(self.operation.operands)
+        return self.program.present(self.operands)
 
     @property
     def outputs(self) -> list[Value | None]:
-        return self.program.present(self.operation.results)
+        return self.program.present(self.results)
 
     @property
     def mlir_attributes(self) -> dict[str, ir.Attribute]:
@@ -311,11 +359,27 @@ class Node:
         except TypeError:
             raise Refusal("MLIR's bindings cannot read a complex constant; give the model as ONNX") from None
 
-    @cached_property
+    @cached
+    def attribute_key(self) -> tuple[tuple[str, ir.Attribute], ...]:
+        return tuple(self.mlir_attributes.items())
+
+    @property
+    def signature(self) -> Hashable:
+        """Equal for nodes with the same operator, attributes and types, so that work on one serves them all."""
+        spellings = map(self.program.spelling, self.operands + self.results)
+        return self.dialect_name, self.operator.opset, self.attribute_key, len(self.operands), *spellings
+
+    @cached
     def attributes(self) -> dict[str, AttributeProto]:
         """ONNX's attributes other than subgraphs."""
+        key = self.dialect_name, self.operator.opset, self.attribute_key
+        if key not in self.program._attributes:
+            self.program._attributes[key] = self._read_attributes()
+        return self.program._attributes[key]
+
+    def _read_attributes(self) -> dict[str, AttributeProto]:
         protos = {}
-        for name, attribute in self.mlir_attributes.items():
+        for name, attribute in self.attribute_key:
             if name in _BOOKKEEPING or name.startswith(("prism.", "onnx.")):
                 continue
             schema = self.operator.attribute_schemas.get(name)
@@ -334,7 +398,11 @@ class Node:
     def replace_operand(self, old: Value, new: Value) -> None:
         for index, operand in enumerate(self.operands):
             if operand == old:
-                self.operation.operands[index] = new
+                self.set_operand(index, new)
+
+    def set_operand(self, index: int, value: Value) -> None:
+        self.operation.operands[index] = value
+        self.changed("operands")
 
     def set_attribute(self, name: str, proto: AttributeProto | None) -> None:
         if proto is None:
@@ -342,19 +410,16 @@ class Node:
         else:
             self.operation.attributes[name] = attributes.to_mlir(proto, self.operator.kind, self.program.context)
         self.source = None
-        for cached in ("attributes", "constant"):
-            self.__dict__.pop(cached, None)
+        self.changed(*_OF_ATTRIBUTES)
 
-    @cached_property
+    @cached
     def regions(self) -> dict[str, Graph]:
-        if len(self.operation.regions) == 0:
-            return {}
         listed = self.operation.attributes.get(REGIONS)
         names = self.operator.region_names if listed is None else [name.value for name in listed]
         regions = zip(names, self.operation.regions, strict=False)
         return {name: Graph(self.program, region.blocks[0]) for name, region in regions if len(region.blocks) == 1}
 
-    @cached_property
+    @cached
     def constant(self) -> Array | None:
         if self.dialect_name != "onnx.Constant" or len(self.attributes) != 1:
             return None
@@ -362,12 +427,12 @@ class Node:
 
     @property
     def weight(self) -> Weight | None:
-        index = self.operation.attributes.get(WEIGHT) if self.program.weights else None
+        index = self.operation.attributes.get(WEIGHT) if self.program.weights and not self.operands else None
         return None if index is None else self.program.weights[int(index.value)]
 
     @property
     def is_used(self) -> bool:
-        return any(self.program.is_used(result) for result in self.operation.results)
+        return any(map(self.program.is_used, self.results))
 
     def precedes(self, other: Node) -> bool:
         """Whether this node's results are in scope at `other`."""
@@ -387,9 +452,8 @@ class Node:
     def forget(self) -> None:
         for region in self.regions.values():
             region.forget()
-        for result in self.results:
-            self.program.names.pop(result, None)
-        del self.program._nodes[_address(self.operation)]
+        self.program._forget(self.results or [_address(self.operation)])
+        self.changed("results", "operands")  # so that asking for them raises
         self.erased = True
 
     def __str__(self) -> str:

@@ -23,6 +23,9 @@ class ProtoWriter(ABC):
     def name(self, value: Value) -> str: ...
 
     @abstractmethod
+    def node_name(self, node: Node) -> str: ...
+
+    @abstractmethod
     def subgraph(self, graph: Graph, attribute_name: str) -> GraphProto: ...
 
     def names(self, values: Sequence[Value | None]) -> list[str]:
@@ -32,11 +35,16 @@ class ProtoWriter(ABC):
         return ValueInfoProto(name=name or self.name(value), type=types.read(self.program.spelling(value)))
 
     def node(self, node: Node) -> NodeProto:
-        proto = NodeProto(op_type=node.operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
-        for field, text in ("name", node.name), ("domain", node.operator.domain), ("overload", node.text(OVERLOAD)):
-            if text:
-                setattr(proto, field, text)
-        proto.attribute.extend(node.attributes.values())
+        operator = node.operator
+        proto = NodeProto(op_type=operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
+        if name := self.node_name(node):
+            proto.name = name
+        if operator.domain:
+            proto.domain = operator.domain
+        if not operator.is_standard and (overload := node.text(OVERLOAD)):
+            proto.overload = overload
+        for attribute in node.attributes.values() if node.attribute_key else ():
+            proto.attribute.add().CopyFrom(attribute)
         for name, graph in node.regions.items():
             proto.attribute.add(name=name, type=AttributeProto.GRAPH, g=self.subgraph(graph, name))
         return proto

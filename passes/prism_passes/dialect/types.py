@@ -103,10 +103,25 @@ class TensorType:
     def size(self, axis: int) -> int | None:
         return self.shape[axis] if self.shape is not None and -len(self.shape) <= axis < len(self.shape) else None
 
+    def merged(self, other: "TensorType") -> "TensorType | None":
+        """What the two say together, or None if they disagree."""
+        if self.dtype != other.dtype:
+            return None
+        if self.shape is None or other.shape is None:
+            return other if self.shape is None else self
+        pairs = list(zip(self.shape, other.shape, strict=False))
+        if self.rank != other.rank or any(None not in pair and pair[0] != pair[1] for pair in pairs):
+            return None
+        return TensorType(self.dtype, tuple(second if first is None else first for first, second in pairs))
+
     def to_proto(self) -> TypeProto:
         return helper.make_tensor_type_proto(code_of(self.dtype), self.shape)
 
     def __str__(self) -> str:
+        return self._spelling
+
+    @functools.cached_property
+    def _spelling(self) -> str:
         dims = "*x" if self.shape is None else "".join("?x" if size is None else f"{size}x" for size in self.shape)
         return f"tensor<{dims}{spell_element(code_of(self.dtype))}>"
 
@@ -123,6 +138,12 @@ def _tensor_type(tensor: TypeProto.Tensor | TypeProto.SparseTensor) -> TensorTyp
 
 
 def spell(proto: TypeProto) -> str:
+    return _spell_serialized(proto.SerializeToString())
+
+
+@functools.lru_cache(maxsize=4096)
+def _spell_serialized(serialized: bytes) -> str:
+    proto = TypeProto.FromString(serialized)
     match proto.WhichOneof("value"):
         case "tensor_type":
             return str(tensor_type_of(proto) or UNKNOWN)

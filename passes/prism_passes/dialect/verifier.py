@@ -1,6 +1,6 @@
 """The dialect's verifier, driven by `onnx.defs`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
@@ -20,18 +20,20 @@ MALFORMED = (AttributeError, DecodeError, KeyError, RuntimeError, TypeError, Val
 def verify(program: Program) -> None:
     """Raise one error that lists every faulty node."""
     check_size(program)
-    if diagnostics := [found for function in program.functions for found in _check_graph(function.body, set())]:
+    sound: set[Hashable] = set()
+    if diagnostics := [found for each in program.functions for found in _check_graph(each.body, set(), sound)]:
         raise ModelError(*diagnostics)
 
 
-def _check_graph(graph: Graph, defined: set[Value]) -> Iterator[Diagnostic]:
+def _check_graph(graph: Graph, defined: set[Value], sound: set[Hashable]) -> Iterator[Diagnostic]:
+    """`sound` holds the signatures of the nodes that have passed."""
     defined.update(graph.arguments)
     for argument in graph.arguments:
-        for problem in _type_problems(graph.program.spelling(argument)):
-            yield Diagnostic(place_of(graph.block.owner.location, graph.program.file), problem)
+        for fault in _type_problems(graph.program.spelling(argument)):
+            yield Diagnostic(place_of(graph.block.owner.location, graph.program.file), fault)
     for node in graph.nodes(structural=True):
         try:
-            problem = next(_problems(node, defined), None)
+            problem = _first_problem(node, defined, sound)
         except Refusal as refusal:
             problem = str(refusal)
         except MALFORMED as error:
@@ -40,15 +42,25 @@ def _check_graph(graph: Graph, defined: set[Value]) -> Iterator[Diagnostic]:
         if problem:
             yield node.diagnostic(problem)
         for region in node.regions.values():
-            yield from _check_graph(region, defined)
+            yield from _check_graph(region, defined, sound)
         defined.update(node.results)
 
 
-def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
-    program, operator = node.program, node.operator
+def _first_problem(node: Node, defined: set[Value], sound: set[Hashable]) -> str | None:
     # MLIR checks no dominance inside the regions of unregistered operations.
-    if any(operand not in defined for operand in node.operands):
-        yield "uses a value before its definition"
+    if not defined.issuperset(node.operands):
+        return "uses a value before its definition"
+    if node.is_structural or node.region_count:
+        return next(_problems(node), None)
+    if (signature := node.signature) not in sound:
+        if problem := next(_problems(node), None):
+            return problem
+        sound.add(signature)
+    return None
+
+
+def _problems(node: Node) -> Iterator[str]:
+    program, operator = node.program, node.operator
     if node.is_structural:
         yield from _structural_problems(node)
         return
@@ -56,7 +68,7 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
         yield "is not in the onnx dialect"
     for result in node.results:
         yield from _type_problems(program.spelling(result))
-    if len(node.regions) != len(node.operation.regions) or any(not body.terminator for body in node.regions.values()):
+    if len(node.regions) != node.region_count or any(not body.terminator for body in node.regions.values()):
         yield "has a region that is not one of its subgraphs, as a single block that ends in onnx.Yield"
     attributes = node.attributes
     if node.dialect_name == operators.CUSTOM and operator.schema is None:
@@ -78,9 +90,9 @@ def _problems(node: Node, defined: set[Value]) -> Iterator[str]:
 def _structural_problems(node: Node) -> Iterator[str]:
     spellings = list(map(node.program.spelling, node.results))
     if node.dialect_name == NO_VALUE:
-        if node.operands or spellings != [types.NONE] or len(node.operation.regions):
+        if node.operands or spellings != [types.NONE] or node.region_count:
             yield "must have no operands, and one result of type none"
-    elif spellings or len(node.operation.regions) or Graph(node.program, node.operation.block).terminator is not node:
+    elif spellings or node.region_count or Graph(node.program, node.operation.block).terminator is not node:
         yield "must come last in its block, and have no results"
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper, shape_inference
 
 from prism_passes.dialect import ceil_mode, operators, types
+from prism_passes.dialect.caching import cached
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Node, Value
 from prism_passes.dialect.types import Array, TensorType
@@ -33,6 +34,9 @@ class Operand:
         if constant is None or constant.size > _LARGEST_VISIBLE_CONSTANT or constant.dtype == object:
             return cls(tensor_type, None, is_constant or constant is not None)
         return cls(TensorType.of_array(constant), constant.tobytes(), True)
+
+    def __hash__(self) -> int:
+        return hash((str(self.type), self.contents))
 
     def expanded_from(self, source: TensorType | None) -> "Operand":
         if self.type.dtype not in _INDEX_TYPES or self.type.rank is None or source is None or source.shape is None:
@@ -74,7 +78,7 @@ class Call:
         if node.regions:
             raise Refusal("it has subgraphs")
         operands = [None if x is None else _operand(node, index, x, known or {}) for index, x in enumerate(node.inputs)]
-        call = cls.of(node.operator, node.attributes.values(), operands, (out is not None for out in node.outputs))
+        call = cls.of(node.operator, node.attributes.values(), operands, [out is not None for out in node.outputs])
         if call.operator.schema:
             return call
         return replace(call, declared=tuple(None if y is None else node.program.tensor_type(y) for y in node.outputs))
@@ -84,7 +88,14 @@ class Call:
         value = helper.make_attribute("value", numpy_helper.from_array(array))
         return cls.of(operators.operator("Constant", "", opset), [value], [], [True])
 
-    @cached_property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached
+    def _hash(self) -> int:
+        return hash((self.operator.kind, self.operator.opset, self.serialized_attributes, self.operands))
+
+    @cached
     def attributes(self) -> dict[str, AttributeProto]:
         return {proto.name: proto for proto in map(AttributeProto.FromString, self.serialized_attributes)}
 
@@ -164,10 +175,16 @@ def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array])
     producer = program.producer(value)
     if producer is not None and producer.is_a("Constant"):
         return Operand.of(tensor_type, producer.constant, is_constant=True)
-    operand = Operand.of(tensor_type, known.get(value))
+    operand = Operand.of(tensor_type, known[value]) if known and value in known else _variable(tensor_type)
     if producer is not None and producer.is_a("Expand"):
         return operand.expanded_from(program.tensor_type(producer.operands[0]))
     return operand
+
+
+@lru_cache(maxsize=4096)
+def _variable(tensor_type: TensorType) -> Operand:
+    """A shared instance, so that equal calls compare quickly."""
+    return Operand(tensor_type)
 
 
 def _type_from_siblings(node: Node, index: int) -> TensorType | None:

@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from prism_passes import limits
 from prism_passes.dialect import operators
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET
@@ -105,8 +106,9 @@ class Planner:
         self._solved: dict[Call, Plan] = {}
         self._failed: dict[Call, Refusal] = {}
         self._unfinished: list[Call] = []
+        self.objection: Callable[[Call], str | None] = Memo(self._objection).__getitem__
 
-    def objection(self, call: Call) -> str | None:
+    def _objection(self, call: Call) -> str | None:
         """Why the call cannot stay: the opset lacks it, or the target does not take it."""
         operator = call.operator
         if operator.domain or operator.schema is None or operator.opset == self._opset:
@@ -120,8 +122,8 @@ class Planner:
         """Raises `Refusal` with what blocks the rules."""
         if self._opset < OLDEST_OPSET:
             raise Refusal(f"opset {self._opset} is too old to write its replacement in; add --opset 13")
-        if call in self._solved:
-            return self._solved[call]
+        if solved := self._solved.get(call):
+            return solved
         if call in self._failed:
             raise type(self._failed[call])(*self._failed[call].args)
         same_operator = [other for other in self._unfinished if other.operator.kind == call.operator.kind]

@@ -103,4 +103,4 @@ def split_pairs(
 def _sample(matrix: Array) -> Array:
     """A grid of its elements, so that a weight in a file is hardly read."""
     rows, columns = (np.linspace(0, size - 1, min(size, _SAMPLED_LINES)).astype(int) for size in matrix.shape)
-    return matrix[np.ix_(rows, columns)]
+    return np.asarray(matrix[np.ix_(rows, columns)])

@@ -7,6 +7,7 @@ from os import PathLike
 
 import prism_passes.rules  # noqa: F401  (registers the rules)
 from prism_passes.dialect import operators
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import NEWEST_OPSET, Operator
 from prism_passes.dialect.program import Node, Program
 from prism_passes.dialect.verifier import verify
@@ -26,7 +27,7 @@ from prism_passes.transforms.local_functions import called_functions, inline_fun
 from prism_passes.transforms.narrow_weights import widen_narrow_weights
 from prism_passes.transforms.propagation import Knowledge, propagate
 from prism_passes.transforms.sequences import resolve_sequences
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 from prism_passes.transforms.unblock import fuse_to_unblock
 
 OLDEST_TARGET_OPSET = 10
@@ -41,6 +42,7 @@ class Without:
     def __init__(self, names: Collection[str], base: Target | None = None) -> None:
         self._names = names
         self._base = base
+        self._suspects = Memo(self._is_suspect)
 
     def _removes(self, operator: Operator) -> bool:
         return str(operator) in self._names or (operator.is_standard and operator.kind in self._names)
@@ -49,6 +51,9 @@ class Without:
         return not self._removes(operator) and (self._base is None or self._base.lists(operator))
 
     def may_object(self, operator: Operator) -> bool:
+        return self._suspects[operator]
+
+    def _is_suspect(self, operator: Operator) -> bool:
         return self._removes(operator) or (self._base is not None and self._base.may_object(operator))
 
     def objection(self, call: Call) -> str | None:
@@ -154,10 +159,12 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     callee = called_functions(program)
 
     def is_suspect(node: Node) -> bool:
-        return not callee(node) and (opset != first_opset or target.may_object(node.operator))
+        return (opset != first_opset or target.may_object(node.operator)) and not callee(node)
 
     suspects = list(filter(is_suspect, program.walk()))
     if not suspects and opset == first_opset and not request.input_shapes and not file:
+        if request.ops is None:
+            _check_shapes(program)
         return outcome, None
     input_shapes.fix(program, request.input_shapes)
     infer_shapes(program)
@@ -172,6 +179,7 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     is_quick = needs_only_types and not request.input_shapes and all(n.operator.is_standard for n in program.walk())
     knowledge = Knowledge(program) if is_quick else propagate(program)
     verify(program)  # again, now that the types are known
+    _check_shapes(program)
     if request.input_shapes:
         input_shapes.fold(program, knowledge)
 
@@ -201,6 +209,13 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     if file and file.static_shapes:
         outcome.obstacles = input_shapes.dynamic_sizes(program, file.name)
     return outcome, legalizer
+
+
+def _check_shapes(program: Program) -> None:
+    """Of a model that was read as ONNX. Text states its types, which --shape-inference checks."""
+    for function in program.functions:
+        if function.body.source is not None:
+            check_shapes(function)
 
 
 def _names_to_remove(program: Program, request: Request) -> set[str]:

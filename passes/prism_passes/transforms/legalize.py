@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from prism_passes import limits
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.errors import Refusal
@@ -49,19 +50,26 @@ class Legalizer:
         self._opset = opset
         self._knowledge = knowledge
         self._callee = called_functions(program)
+        self._is_harmless = Memo(self._always_stays)
 
     def survey(self) -> list[Finding]:
         """Changes nothing. Nodes that only feed what will be folded are not looked at, since they will be gone."""
-        findings, needless = [], set()
+        findings, needless, read_by_needless = [], set[Node](), set[Value]()
         for node in reversed(list(self._program.walk())):
-            users = [user for value in node.results for user in self._program.users(value)]
-            if users and all(user in needless for user in users):
-                needless.add(node)
-            elif finding := self._examine(node):
+            if not (needless and self._feeds_only(needless, read_by_needless, node)):
+                if self._is_harmless[node.operator] or (finding := self._examine(node)) is None:
+                    continue
                 findings.append(finding)
-                if finding.is_folded:
-                    needless.add(node)
+                if not finding.is_folded:
+                    continue
+            needless.add(node)
+            read_by_needless.update(node.operands)
         return _within_limit(findings[::-1])
+
+    def _feeds_only(self, readers: set[Node], their_operands: set[Value], node: Node) -> bool:
+        if their_operands.isdisjoint(node.results):
+            return False
+        return all(readers.issuperset(self._program.users(value)) for value in node.results)
 
     def apply(self, findings: Sequence[Finding]) -> None:
         knowledge = self._knowledge
@@ -82,20 +90,25 @@ class Legalizer:
             for node in list(self._program.walk()):
                 _restamp(node)
 
+    def _always_stays(self, operator: Operator) -> bool:
+        moved = self._in_opset(operator)
+        return str(operator) != "Constant" and moved.schema is operator.schema and not self._target.may_object(moved)
+
     def _examine(self, node: Node) -> Finding | None:
         operator = node.operator
         moved = self._in_opset(operator)
         if node.is_a("Constant"):
             return self._examine_constant(node, moved)
-        if self._callee(node) or (moved.schema is operator.schema and not self._target.may_object(moved)):
+        if self._callee(node):
             return None
         try:
-            objection = self._planner.objection(Call.of_node(node))
+            objection = self._planner.objection(call := Call.of_node(node))
         except Refusal as refusal:
             return self._examine_untyped(node, moved, str(refusal))
         if objection is None:
             return None
-        call = self._knowledge.call(node)
+        if not self._knowledge.values.keys().isdisjoint(node.operands):
+            call = self._knowledge.call(node)
         try:
             plan = self._plan(node, call) if self._planner.objection(call) else None
         except Refusal as refusal:
@@ -202,13 +215,12 @@ def emit_plan(
             return _emit_loop(step, operands, builder, prefix and f"{prefix}/Loop")
         call, kind = step.call, step.call.operator.kind
         key = call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
-        if key not in written:
+        if (results := written.get(key)) is None:
             result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
             name = "" if not prefix or not step.inputs else prefix if kind == kept else f"{prefix}/{kind}"
-            written[key] = builder.add(
-                call.operator, operands, result_types, call.attributes.values(), name=name
-            ).results
-        return written[key]
+            node = builder.add(call.operator, operands, result_types, call.attributes.values(), name=name)
+            results = written[key] = node.results
+        return results
 
     return plan.run(inputs, emit)
 

@@ -3,7 +3,7 @@
 ONNX's inference stops at private operators, and at shape arithmetic such as Div or Where.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,6 +37,9 @@ class Knowledge:
         self.values: dict[Value, Array] = {}
         self._partly: dict[Value, _Partly] = {}
         self._folded_bytes = 0
+        self._constants: dict[Value, Hashable] = {}
+        self._barren: set[Hashable] = set()
+        """The signatures and constant operands of nodes from which nothing was learnt."""
 
     def call(self, node: Node) -> Call:
         """The node's call, as if each operand with a known value were a constant."""
@@ -63,10 +66,23 @@ class Knowledge:
         for value in erase_with_dead_producers(node):
             self.values.pop(value, None)
             self._partly.pop(value, None)
+            self._constants.pop(value, None)
 
     def learn(self, node: Node) -> None:
-        if node.regions or node.is_a("Constant"):
+        if node.regions:
             return
+        if node.is_a("Constant"):
+            self._constants[node.results[0]] = node.attribute_key
+        elif not (self.values.keys().isdisjoint(node.operands) and self._partly.keys().isdisjoint(node.operands)):
+            self._learn(node)
+        elif (key := (node.signature, *map(self._constants.get, node.operands))) not in self._barren:
+            revision = self._program.revision
+            self._learn(node)
+            has_value = any(result in self.values or result in self._partly for result in node.results)
+            if revision == self._program.revision and not has_value:
+                self._barren.add(key)
+
+    def _learn(self, node: Node) -> None:
         try:
             call = self.call(node)
             inferred = call.result_types() if call.operator.schema else traced_result_types(call)

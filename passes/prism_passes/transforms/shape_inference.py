@@ -1,16 +1,18 @@
 """Shape inference: ONNX's own, with data propagation, on a copy of the graph that holds no weights."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_inference
 
 from prism_passes.dialect import ceil_mode, protos, types
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.rewrite.call import Call
 
+_INFERENCE_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError)
 _FAILURE = re.compile(r"node name: n(\d+)\): (?:\[\w+\] )?((?:(?!node name: ).)*)$", re.MULTILINE)
 
 
@@ -21,25 +23,106 @@ def infer_shapes(program: Program, *, strict: bool = False) -> None:
             infer_function(function, strict=strict)
 
 
-def infer_function(function: Function, *, strict: bool = False) -> None:
-    """With `strict`, a node whose shapes cannot be right is an error; otherwise its types stay as they are."""
+def infer_function(function: Function, *, strict: bool = False) -> bool:
+    """Whether all is consistent. If not, that is an error with `strict`; otherwise the types at fault stay."""
+    program = function.program
+    revision, is_consistent = function.inferred_at or (None, False)
+    if strict or revision != program.revision:
+        is_consistent = (not strict and _infer_node_by_node(function)) or _infer_as_a_whole(function, strict)
+        function.inferred_at = program.revision, is_consistent
+    return is_consistent
+
+
+def check_shapes(function: Function) -> None:
+    """Refuse a node that cannot take what the model's inputs lead to. Stale declarations and dead branches pass."""
+    if infer_function(function):
+        return
+    writer = _SkeletonWriter(function.program)
+    skeleton = writer.model(function)
+    del skeleton.graph.value_info[:]
+    try:
+        shape_inference.infer_shapes(skeleton, strict_mode=True)
+    except _INFERENCE_ERRORS as error:
+        node = writer.culprit(error)
+        if node and node in function.body.nodes() and _is_refused(node):
+            raise writer.explain(error) from None
+
+
+def _is_refused(node: Node) -> bool:
+    """A call knows where onnx's inference is wrong."""
+    try:
+        call = Call.of_node(node)
+    except Refusal:
+        return False
+    try:
+        call.result_types()
+    except Refusal:
+        return True
+    return False
+
+
+def _infer_node_by_node(function: Function) -> bool:
+    """Much faster, as nodes of one signature are inferred once. Gives up at the first node that needs more."""
+    program, solved = function.program, dict[Hashable, list[str] | None]()
+    constants = dict[Value, Hashable]()
+    for node in function.body.nodes():
+        if node.dialect_name == "onnx.Constant" and program.tensor_type(node.results[0]) and not node.operands:
+            constants[node.results[0]] = node.attribute_key
+            continue
+        key = node.signature, *map(constants.get, node.operands)
+        if (spellings := solved.get(key) or solved.setdefault(key, _plain_result_types(node))) is None:
+            return False
+        for result, spelling in zip(node.results, spellings, strict=False):
+            program.set_type(result, spelling)
+    return True
+
+
+def _plain_result_types(node: Node) -> list[str] | None:
+    """None unless they follow from the operands' types and small constants, and agree with what is declared."""
+    try:
+        call = Call.of_node(node)
+        inferred = call.result_types()
+    except Refusal:
+        return None
+    if any(x and x.is_constant and x.contents is None and _may_be_sizes(x.type) for x in call.operands):
+        return None
+    spellings = []
+    for result, found in zip(node.results, inferred, strict=False):
+        if (spelling := node.program.spelling(result)) != types.NONE:
+            if found is None or found.shape is None or _may_be_sizes(found):
+                return None
+            declared = found if spelling == types.UNKNOWN else types.read_tensor(spelling)
+            if declared is None or (merged := found.merged(declared)) is None:
+                return None
+            spelling = str(merged)
+        spellings.append(spelling)
+    return spellings
+
+
+def _may_be_sizes(tensor: types.TensorType) -> bool:
+    """ONNX's inference follows the values in such a tensor from node to node."""
+    return tensor.dtype.kind in "iu" and tensor.rank in (0, 1)
+
+
+def _infer_as_a_whole(function: Function, strict: bool) -> bool:
     program = function.program
     for node in filter(_is_declared_too_large, function.body.walk()):
         _forget_sizes_after(node)
     writer = _SkeletonWriter(program)
     skeleton = writer.model(function)
-    try:
-        inferred = shape_inference.infer_shapes(skeleton, strict_mode=strict, data_prop=True)
-    except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        if strict:
-            raise writer.explain(error) from None
-        try:  # Data propagation raises even when inference is told not to.
-            inferred = shape_inference.infer_shapes(skeleton)
-        except (shape_inference.InferenceError, onnx.checker.ValidationError) as second_error:
-            raise writer.explain(second_error) from None
-    for info in _value_infos(inferred.graph):
-        if info.name in writer.values and (spelling := types.spell(info.type)) != types.UNKNOWN:
-            program.set_type(writer.values[info.name], spelling)
+    # Data propagation raises even when inference is told not to.
+    attempts = [(True, True)] if strict else [(True, True), (False, True), (False, False)]
+    for is_strict, follows_values in attempts:
+        try:
+            inferred = shape_inference.infer_shapes(skeleton, strict_mode=is_strict, data_prop=follows_values)
+        except _INFERENCE_ERRORS as error:
+            failure = writer.explain(error)
+            continue
+        for info in _value_infos(inferred.graph, has_subgraphs=any(node.regions for node in function.body.nodes())):
+            if (value := writer.values.get(info.name)) and (spelling := types.spell(info.type)) != types.UNKNOWN:
+                program.set_type(value, spelling)
+        return is_strict
+    raise failure
 
 
 def _is_declared_too_large(node: Node) -> bool:
@@ -78,7 +161,7 @@ def size_names(function: Function) -> dict[Value, tuple[str, ...]]:
                 dim.dim_param = f"{info.name} {axis}"
     try:
         inferred = shape_inference.infer_shapes(skeleton, data_prop=True)
-    except (shape_inference.InferenceError, onnx.checker.ValidationError):
+    except _INFERENCE_ERRORS:
         return {}
     return {
         writer.values[info.name]: tuple(
@@ -89,10 +172,10 @@ def size_names(function: Function) -> dict[Value, tuple[str, ...]]:
     }
 
 
-def _value_infos(graph: GraphProto) -> Iterator[ValueInfoProto]:
+def _value_infos(graph: GraphProto, *, has_subgraphs: bool = True) -> Iterator[ValueInfoProto]:
     yield from graph.input
     yield from graph.value_info
-    for node in graph.node:
+    for node in graph.node if has_subgraphs else ():
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 yield from _value_infos(attribute.g)
@@ -105,6 +188,7 @@ class _SkeletonWriter(protos.ProtoWriter):
         self._names: dict[Value, str] = {}
         self._nodes: list[Node] = []
         self._weights: list[ValueInfoProto] = []
+        self._types = Memo(types.read)
 
     def model(self, function: Function) -> ModelProto:
         graph = self.subgraph(function.body, function.symbol)
@@ -116,37 +200,43 @@ class _SkeletonWriter(protos.ProtoWriter):
         return model
 
     def name(self, value: Value) -> str:
-        if value not in self._names:
+        name = self._names.get(value)
+        if name is None:
             # The space keeps these apart from a local function's own output names.
-            self._names[value] = f" {len(self._names)}"
-            self.values[self._names[value]] = value
-        return self._names[value]
+            name = self._names[value] = f" {len(self._names)}"
+            self.values[name] = value
+        return name
+
+    def node_name(self, node: Node) -> str:
+        self._nodes.append(node)
+        return f"n{len(self._nodes) - 1}"
 
     def node(self, node: Node) -> NodeProto:
         proto = super().node(node)
         if ceil_mode.is_miscounted(node.operator):
             ceil_mode.spell_as_padding(proto)
-        proto.name = f"n{len(self._nodes)}"
-        self._nodes.append(node)
         return proto
 
     def subgraph(self, graph: Graph, attribute_name: str) -> GraphProto:
         proto = GraphProto(name=attribute_name, input=[self.value_info(value) for value in graph.arguments])
+        add_node, spelling = proto.node.add, self.program.spelling
         for node in graph.nodes():
-            outputs = [value for value in node.outputs if value is not None]
             if node.weight:
-                self._weights.append(self.value_info(outputs[0]))
+                self._weights.append(self.value_info(node.results[0]))
                 continue
-            proto.node.append(self.node(node))
-            proto.value_info.extend(
-                self.value_info(value) for value in outputs if self.program.spelling(value) != types.UNKNOWN
-            )
+            add_node().CopyFrom(self.node(node))
+            for value in node.results:
+                if spelling(value) not in (types.UNKNOWN, types.NONE):
+                    proto.value_info.add(name=self.name(value), type=self._types[spelling(value)])
         # Results pass through Identity, because inference cannot return a value of an outer graph.
         results = [value for value in graph.results if self.program.spelling(value) != types.NONE]
         names = [f"result {len(self._nodes)} {index}" for index in range(len(results))]
         proto.node.extend(self.returning(results, names))
         proto.output.extend(ValueInfoProto(name=name) for name in names)
         return proto
+
+    def culprit(self, error: Exception) -> Node | None:
+        return self._nodes[int(failure[1])] if (failure := _FAILURE.search(str(error))) else None
 
     def explain(self, error: Exception) -> ModelError:
         if failure := _FAILURE.search(str(error)):

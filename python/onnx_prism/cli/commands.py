@@ -13,11 +13,13 @@ from onnx_prism.runtime import Compiled
 from onnx_prism.training import api as training
 from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
+from prism_passes.dialect.caching import fewer_collections
 from prism_passes.errors import UsageError, printable
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms import input_shapes
 
 
+@fewer_collections()
 def decompose(options: Namespace) -> int:
     _check_options(options, writes_module=False)
     request, source = _request(options), Source.open(options.model)
@@ -37,6 +39,7 @@ def decompose(options: Namespace) -> int:
     return DONE
 
 
+@fewer_collections()
 def check(options: Namespace) -> int:
     if options.target is None and options.opset is None:
         raise UsageError("check needs --target or --opset")
