@@ -1,20 +1,23 @@
 """What a compiled module records about itself. The lowering writes it, and the runtime reads it."""
 
 import json
-import zlib
 from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from prism_passes.dialect.types import Array, DType
 
 FORMAT_VERSION = 1
 ENTRY_FUNCTION = "main"
 REFLECTION_KEY = "onnx-prism"
+PARAMETER_SCOPE = "model"
 # IREE wraps the message of a failed check in text of its own.
 CHECK_START, CHECK_END = "<onnx-prism>", "</onnx-prism>"
-SEAL_BYTES = 12
-
-
-def seal(contents: memoryview) -> bytes:
-    """What follows the module in its file, where IREE does not look. Damaged code would crash, or compute nonsense."""
-    return b"prismcrc" + zlib.crc32(contents).to_bytes(4, "little")
+ALIGNMENT = 64
+"""Of the memory that IREE uses without a copy."""
+DRIVERS = {"cpu": "local-task", "cuda": "cuda", "rocm": "hip", "vulkan": "vulkan", "metal": "metal"}
+"""IREE's driver for each device."""
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,44 @@ class Signature:
     outputs: list[Port]
     frozen_inputs: list[str]
     """Inputs of the model that were compiled as their default values."""
-    iree_version: str
-    format: int = FORMAT_VERSION
+    narrows_int64: bool
+    """Whether the module takes and gives int32 where a port says int64."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
 
     @classmethod
-    def from_json(cls, text: str) -> "Signature | None":
-        """None if a later release wrote it."""
+    def from_json(cls, text: str) -> "Signature":
         fields = json.loads(text)
-        if fields["format"] > FORMAT_VERSION:
-            return None
-        inputs, outputs = ([Port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
-        return cls(inputs, outputs, fields["frozen_inputs"], fields["iree_version"], fields["format"])
+        return cls(**fields | {side: [Port(**port) for port in fields[side]] for side in ("inputs", "outputs")})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """By what and for what a module was compiled."""
+
+    iree_version: str
+    device: str
+    arch: str
+    machine: str | None
+    instructions: list[str]
+
+
+@dataclass(frozen=True)
+class Module:
+    origin: Origin
+    code: Array
+    """The bytes of IREE's module, aligned."""
+    archive: Array | None
+    """The bytes of its parameter archive, if the weights are not in the code."""
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    storage = np.empty(int(np.prod(shape)) * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, storage, -storage.ctypes.data % ALIGNMENT)
+
+
+def read_aligned(path: Path) -> Array:
+    with path.open("rb") as file:
+        contents = aligned_empty((path.stat().st_size,), np.dtype(np.uint8))
+        return contents[: file.readinto(contents.data)]

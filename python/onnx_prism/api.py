@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from onnx import ModelProto
 
@@ -10,12 +11,15 @@ from onnx_prism import report, saving
 from onnx_prism.files import PathLike
 from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.program import Program
-from prism_passes.errors import UsageError
 from prism_passes.training.blocked_loss import block_logits_on_request
 from prism_passes.transforms import decompose as decomposition
+
+if TYPE_CHECKING:
+    from prism_passes.lowering.driver import Lowered
 
 
 def decompose(
@@ -75,16 +79,28 @@ def save(model: ModelLike, path: PathLike) -> None:
         warnings.warn(str(warning), stacklevel=2)
 
 
-def compile(model: ModelLike, *, device: str = "cpu") -> Compiled:
-    """Compile the model for this machine's processor. Dynamic sizes stay dynamic."""
-    return compile_source(Source.open(model), device)
+def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None) -> Compiled:
+    """Compile the model for "cpu", "cuda", "rocm", "vulkan" or "metal". Dynamic sizes stay dynamic.
+
+    Without `arch`, that is this machine's processor, or the device's usual architecture.
+    """
+    return compile_source(Source.open(model), device, arch)
 
 
-def compile_source(source: Source, device: str) -> Compiled:
-    # Decomposing needs none of the lowering, which is slow to import.
-    from prism_passes.lowering.driver import lower
+def compile_source(source: Source, device: str, arch: str | None) -> Compiled:
     from prism_passes.lowering.iree_compiler import compile_module
 
-    if device != "cpu":
-        raise UsageError(f"the device is '{device}', but only 'cpu' is supported")
-    return Compiled(compile_module(lower(source.program(freeze_defaults=True))), source.file)
+    lowered = lower_source(source, device, arch)
+    with progress(f"compiling {source.file} for {lowered.device}"):
+        module = compile_module(lowered)
+    return Compiled(module, source.file)
+
+
+def lower_source(source: Source, device: str, arch: str | None) -> "Lowered":
+    # Decomposing needs none of the lowering, which is slow to import.
+    from prism_passes.lowering.devices import device_named
+    from prism_passes.lowering.driver import lower
+
+    with progress(f"lowering {source.file}"):
+        target = device_named(device, arch)
+        return lower(source.program(freeze_defaults=True), target)

@@ -1,6 +1,5 @@
 """Running compiled modules."""
 
-import ctypes
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,56 +9,74 @@ import iree.runtime as iree
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
-from onnx_prism import files
+from onnx_prism import files, module_files
 from onnx_prism.feeds import check_feed
+from onnx_prism.hardware import hardware_for, reason_of
+from onnx_prism.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
-from prism_passes.dialect.types import Array, DType
-from prism_passes.errors import ModelError, first_line, suggestion
-from prism_passes.module_format import Port, Signature
+from prism_passes.dialect.types import INT32, INT64, Array
+from prism_passes.errors import ModelError, Refusal, first_line, suggestion
+from prism_passes.module_format import Module, Port, Signature
 
-_ALIGNMENT = 64
-_LARGEST_COPIED_OUTPUT = 2**20
-_MOST_POOLED_SHAPES = 2
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
-_RECOMPILE = "compile the model again with `onnx-prism compile`"
+_IREE_ERRORS = RuntimeError, ValueError, IndexError, NotImplementedError, MemoryError
 
 
 def load(path: files.PathLike) -> "Compiled":
     """Open a module that `Compiled.save` or `onnx-prism compile` wrote. It is native code: load only what you trust."""
-    data = memoryview(files.read_bytes(path))
-    contents, seal = data[: -module_format.SEAL_BYTES], data[-module_format.SEAL_BYTES :]
-    if seal != module_format.seal(contents):
-        raise ModelError.about(path, f"this is damaged, or is not a module from onnx-prism; {_RECOMPILE}")
-    return Compiled(contents, str(path))
+    compiled = Compiled(module_files.read(path), str(path))
+    compiled._start()
+    return compiled
 
 
 class Compiled:
     """A model compiled to native code. Get one from `compile` or `load`."""
 
-    def __init__(self, contents: bytes | memoryview, file: str) -> None:
+    def __init__(self, module: Module, file: str) -> None:
         self._file = file
-        self._contents = _aligned(np.frombuffer(contents, np.uint8))
+        self._module = module
         self._lock = threading.Lock()
-        self._device = iree.get_driver("local-task").create_default_device(allocators=["caching"])
-        self._pooled_shapes: set[object] = set()
-        instance = iree.VmInstance()
+        self._instance = iree.VmInstance()
+        self._context = None
         try:
-            module = iree.VmModule.wrap_buffer(instance, self._contents)
-            self._function = module.lookup_function(module_format.ENTRY_FUNCTION)
-            self._signature = self._read_signature()
-            self._context = iree.VmContext(instance, [iree.create_hal_module(instance, self._device), module])
-        except (RuntimeError, ValueError, IndexError, NotImplementedError) as error:
-            reason = first_line(str(error).partition("; ")[2] or error, 120)
-            raise ModelError.about(file, f"IREE {IREE_VERSION} cannot load this ({reason}); {_RECOMPILE}") from None
+            self._code = iree.VmModule.wrap_buffer(self._instance, module.code)
+        except _IREE_ERRORS as error:
+            raise self._load_error(error) from None
+        self._function = self._code.lookup_function(module_format.ENTRY_FUNCTION)
+        self._signature = Signature.from_json(self._function.reflection[module_format.REFLECTION_KEY])
 
-    def _read_signature(self) -> Signature:
-        recorded = self._function.reflection.get(module_format.REFLECTION_KEY) if self._function else None
-        if recorded is None:
-            raise ModelError.about(self._file, f"this module was not written by onnx-prism; {_RECOMPILE}")
-        if (signature := Signature.from_json(recorded)) is None:
-            raise ModelError.about(self._file, f"a newer onnx-prism wrote this module; upgrade, or {_RECOMPILE}")
-        return signature
+    def _start(self) -> Any:
+        """Not before it is needed: a module for another machine can still be saved."""
+        with self._lock:
+            if self._context is None:
+                try:
+                    self._hardware = hardware_for(self._module.origin)
+                    self._context = iree.VmContext(self._instance, [*self._imports(), self._code])
+                except Refusal as refusal:
+                    raise ModelError.about(self._file, str(refusal)) from None
+                except _IREE_ERRORS as error:
+                    raise self._load_error(error) from None
+            return self._context
+
+    def _imports(self) -> list[Any]:
+        imports = [iree.create_hal_module(self._instance, self._hardware.device)]
+        if self._module.archive is not None:
+            index = iree.ParameterIndex()
+            index.load_from_file_handle(iree.FileHandle.wrap_memory(self._module.archive), "irpa")
+            provider = index.create_provider(scope=module_format.PARAMETER_SCOPE)
+            imports.append(iree.create_io_parameters_module(self._instance, provider))
+        return imports
+
+    def _load_error(self, error: Exception) -> ModelError:
+        origin = self._module.origin
+        if check := _FAILED_CHECK.search(str(error)):
+            return ModelError.about(self._file, check[1])
+        if origin.iree_version != IREE_VERSION:
+            problem = f"IREE {origin.iree_version} compiled this, and IREE {IREE_VERSION} cannot load it"
+        else:
+            problem = f"this is for {origin.device} ({origin.arch}), and IREE cannot load it here"
+        return ModelError.about(self._file, f"{problem} ({reason_of(error)}); {RECOMPILE}")
 
     @property
     def input_names(self) -> list[str]:
@@ -70,9 +87,8 @@ class Compiled:
         return [port.name for port in self._signature.outputs]
 
     def save(self, path: files.PathLike) -> None:
-        with files.replacing(path) as file:
-            file.write(self._contents.data)
-            file.write(module_format.seal(self._contents.data))
+        """Weights of over 2 GB go into a second file, which has ".irpa" added to the name."""
+        module_files.write(self._module, path)
 
     def run(self, feeds: Mapping[str, Any]) -> list[Array]:
         """The outputs, in the model's order, for arrays by input name."""
@@ -80,29 +96,26 @@ class Compiled:
         return self._invoke(self._checked(feeds))
 
     def _invoke(self, arrays: Sequence[Array]) -> list[Array]:
-        arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(len(self._signature.outputs))
-        for array in arrays:
-            arguments.push_ref(self._borrow(array))
+        context, hardware, signature = self._start(), self._hardware, self._signature
+        arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(len(signature.outputs))
+        outputs: list[Array] = []
         try:
+            for array in arrays:
+                arguments.push_ref(hardware.send(array).ref)
             with self._lock:
-                self._bound_the_pool(arrays)
-                self._context.invoke(self._function, arguments, results)
-        except (RuntimeError, ValueError, IndexError, MemoryError) as error:
+                hardware.prepare_for(arrays)
+                context.invoke(self._function, arguments, results)
+            for index, port in enumerate(signature.outputs):
+                view, dtype = results.get_as_object(index, iree.HalBufferView), types.dtype_of(port.element_type)
+                if 0 in view.shape:
+                    outputs.append(np.empty(view.shape, dtype))
+                else:
+                    stored = INT32 if dtype == INT64 and signature.narrows_int64 else dtype
+                    outputs.append(hardware.receive(view, stored, [*arrays, *outputs]).astype(dtype, copy=False))
+        except _IREE_ERRORS as error:
             check = _FAILED_CHECK.search(str(error))
             raise ModelError.about(self._file, check[1] if check else f"IREE failed: {first_line(error)}") from None
-        outputs: list[Array] = []
-        for index, port in enumerate(self._signature.outputs):
-            view = results.get_as_object(index, iree.HalBufferView)
-            outputs.append(_to_array(self._device, view, types.dtype_of(port.element_type), [*arrays, *outputs]))
         return outputs
-
-    def _bound_the_pool(self, arrays: Sequence[Array]) -> None:
-        """The allocator keeps each block that is dropped, for a later call with the same sizes."""
-        shapes = tuple(array.shape for array in arrays)
-        if shapes not in self._pooled_shapes and len(self._pooled_shapes) == _MOST_POOLED_SHAPES:
-            self._device.allocator.trim()
-            self._pooled_shapes.clear()
-        self._pooled_shapes.add(shapes)
 
     def _feeds_among(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Without the arrays that are not meant as inputs, such as recorded results."""
@@ -134,51 +147,18 @@ class Compiled:
         except (RuntimeError, TypeError, ValueError) as error:
             raise ModelError.about(self._file, f"input '{port.name}' is not an array: {first_line(error)}") from None
         check_feed(self._file, port.name, array, dtype, port.shape)
+        if dtype == INT64 and self._signature.narrows_int64:
+            return self._narrowed(port.name, array)
         is_usable = array.dtype == dtype and array.flags.c_contiguous and array.size > 0
-        if is_usable and array.ctypes.data % (_ALIGNMENT if port.needs_alignment else dtype.itemsize) == 0:
+        if is_usable and array.ctypes.data % (module_format.ALIGNMENT if port.needs_alignment else dtype.itemsize) == 0:
             return array
-        return _aligned(array, dtype)
+        copy = module_format.aligned_empty(array.shape, dtype)
+        copy[...] = array
+        return copy
 
-    def _borrow(self, array: Array) -> Any:
-        """The array as an IREE buffer, without a copy. IREE asks for writable memory, but never writes to an input."""
-        buffer = self._device.allocator.import_host_allocation(
-            _memory_of(array, owner=array), iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT
-        )
-        return iree.HalBufferView(buffer, array.shape, _element_type(array.dtype)).ref
-
-
-def _memory_of(array: Array, *, owner: object) -> Any:
-    memory = (ctypes.c_char * max(array.nbytes, 1)).from_address(array.ctypes.data)
-    memory.owner = owner  # type: ignore[attr-defined]
-    return memory
-
-
-def _element_type(dtype: DType) -> Any:
-    family = (
-        "BOOL"
-        if dtype == types.BOOL
-        else "BFLOAT"
-        if dtype == types.BFLOAT16
-        else "FLOAT"
-        if dtype in types.FLOATS
-        else "INT"
-    )
-    return getattr(iree.HalElementType, f"{family}_{dtype.itemsize * 8}")
-
-
-def _aligned(array: Array, dtype: DType | None = None) -> Array:
-    storage = np.empty(array.nbytes + 2 * _ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, dtype or array.dtype, storage, -storage.ctypes.data % _ALIGNMENT)
-    copy[...] = array
-    return copy
-
-
-def _to_array(device: Any, view: Any, dtype: DType, others: Sequence[Array]) -> Array:
-    if 0 in view.shape:
-        return np.empty(view.shape, dtype)
-    mapped = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}"))
-    # A tuple drops its items last first, so the block goes back to an allocator that still exists.
-    array: Array = np.ndarray(view.shape, dtype, _memory_of(mapped, owner=(device, mapped)))
-    # IREE returns one buffer for equal outputs, and for an input that is passed through.
-    is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, given) for given in others)
-    return array if is_own else array.copy()
+    def _narrowed(self, name: str, array: Array) -> Array:
+        narrow = array.astype(INT32)
+        for number in array[narrow != array][:1]:
+            problem = f"input '{name}' holds {number}, but this device computes int64 in 32 bits"
+            raise ModelError.about(self._file, f"{problem}; choose another --device or --arch")
+        return narrow

@@ -14,6 +14,7 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_prism
 from onnx_prism.model_files import Source
+from prism_passes.lowering.devices import device_named
 from prism_passes.lowering.driver import lower
 from runtimes import run_on
 
@@ -101,7 +102,7 @@ def run_route(route, model, feeds):
 
 
 def lowered_text(model):
-    return lower(Source.open(model).program(freeze_defaults=True)).text
+    return lower(Source.open(model).program(freeze_defaults=True), device_named()).text
 
 
 def operators_in(model):

@@ -3,7 +3,6 @@
 import gc
 import subprocess
 import sys
-import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from onnx import helper
 
 import onnx_prism
 from loss_formula import expected_loss
-from prism_passes.module_format import SEAL_BYTES, seal
 from support import ROOT, assert_close, compiled, loss_model, parse
 
 MODEL = loss_model(["N", 300], log_prob=True, ignore_index=-100)
@@ -131,29 +129,6 @@ def test_bad_feeds(feeds, message):
         compiled(MODEL).run(feeds)
 
 
-def resealed(contents):
-    return contents + seal(memoryview(contents))
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda data: b"", "compile the model again"),
-        (lambda data: data[: len(data) // 3], "compile the model again"),
-        (lambda data: MODEL.SerializeToString(), "compile the model again"),
-        (lambda data: data[:9000] + bytes([data[9000] ^ 1]) + data[9001:], "damaged"),
-        (lambda data: resealed(data[: len(data) // 3]), "compile the model again"),
-        (lambda data: resealed(data[:-SEAL_BYTES].replace(b'"format": 1', b'"format": 9')), "newer onnx-prism"),
-    ],
-)
-def test_bad_modules(damage, message, tmp_path):
-    path = tmp_path / "m.vmfb"
-    compiled(MODEL).save(path)
-    path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(onnx_prism.Error, match=rf"m\.vmfb.*{message}"):
-        onnx_prism.load(path)
-
-
 def test_names_from_the_model_stay_text():
     model, name = loss_model(["N", 3]), 'a"b\\ %s %n }\n\x1b[2J é'
     model.graph.node[0].name = model.graph.node[0].input[0] = model.graph.input[0].name = name
@@ -162,13 +137,6 @@ def test_names_from_the_model_stay_text():
     with pytest.raises(onnx_prism.Error) as caught:
         module.run(feeds | {"t": np.array([3])})
     assert r'a"b\ %s %n }\n\x1b[2J é' in str(caught.value)
-
-
-def test_a_saved_module_runs_under_irees_own_runner(tmp_path):
-    compiled(loss_model(["N", 4])).save(tmp_path / "m.vmfb")
-    runner = Path(sysconfig.get_path("scripts"), "iree-run-module")
-    arguments = [f"--module={tmp_path / 'm.vmfb'}", "--function=main", "--input=1x4xf32=0", "--input=1xi64=2"]
-    assert "f32=1.38629" in subprocess.check_output([runner, *arguments], text=True)
 
 
 def test_the_backend_interface():

@@ -66,10 +66,20 @@ def quoted(text: str) -> str:
     return '"' + "".join(chr(b) if b in plain else f"\\{b:02X}" for b in text.encode(errors="replace")) + '"'
 
 
+def beyond_32_bits(what: object) -> str:
+    return f"{what} is beyond the 32 bits in which this device computes int64; choose another --device or --arch"
+
+
 class Code:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.lacks: frozenset[Element] = frozenset()
+        """Of I64, which IREE then narrows to 32 bits, and F64."""
         self._numbers = itertools.count()
+
+    @property
+    def widest_float(self) -> Element:
+        return F32 if F64 in self.lacks else F64
 
     def fresh(self) -> str:
         return f"%v{next(self._numbers)}"
@@ -80,12 +90,18 @@ class Code:
         return name
 
     def value(self, text: str, element: Element, lanes: int | None = None) -> Scalar:
+        if element == F64 and F64 in self.lacks:
+            raise Refusal("it is computed in float64, which this device lacks; compile for another --device or --arch")
         return Scalar(self, self.assign(text), element, lanes)
 
     def argument(self, element: Element, lanes: int | None = None) -> Scalar:
         return Scalar(self, self.fresh(), element, lanes)
 
     def constant(self, value: float, element: Element = INDEX, lanes: int | None = None) -> Scalar:
+        if element == I64 and I64 in self.lacks and not -(2**31) <= value < 2**31:
+            if value not in (-(2**63), 2**63 - 1):  # where a search for a maximum or a minimum starts
+                raise Refusal(beyond_32_bits(value))
+            value = int(value) >> 32
         literal = element.literal(value) if lanes is None else f"dense<{element.literal(value)}>"
         return self.value(f"arith.constant {literal} : {spell(element, lanes)}", element, lanes)
 

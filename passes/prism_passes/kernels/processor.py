@@ -1,9 +1,6 @@
 """What a kernel needs to know of the processor that it is written for."""
 
-import platform
 from dataclasses import dataclass
-
-import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
@@ -20,10 +17,3 @@ class Processor:
 
 
 AVX512, AVX2, SSE, NEON = Processor(64, 32), Processor(32, 16), Processor(16, 16), Processor(16, 32)
-
-
-def this_processor() -> Processor:
-    features = np._core._multiarray_umath.__cpu_features__  # type: ignore[attr-defined]
-    if platform.machine().lower() in ("aarch64", "arm64"):
-        return NEON
-    return AVX512 if features.get("AVX512F") else AVX2 if features.get("AVX") else SSE

@@ -4,28 +4,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from iree.compiler.version import VERSION as IREE_VERSION
+from iree.compiler import ir
 
 import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
 from prism_passes.codegen.scalars import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.operators import NEWEST_OPSET
 from prism_passes.dialect.program import Graph, Node, Program, Value, without_trailing_none
-from prism_passes.dialect.types import Array
+from prism_passes.dialect.types import Array, DType
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Misfit, ModelError, Refusal
-from prism_passes.kernels.processor import this_processor
+from prism_passes.lowering import instructions, narrowing
+from prism_passes.lowering.devices import Device
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
 from prism_passes.lowering.fusing import fuse_for_kernels, reads_scores
 from prism_passes.lowering.operators.casts import require_machine_type
+from prism_passes.lowering.operators.loss import check_labels
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, can_decompose
 from prism_passes.rewrite.trace import Step
-from prism_passes.rules.loss import LOSSES
+from prism_passes.rules.loss import LIKELIHOOD, LOSSES
 from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
@@ -36,18 +38,23 @@ class Lowered:
     file: str
     text: str
     weights: Mapping[str, Callable[[], Array]]
+    device: Device
+
+    def readable_text(self) -> str:
+        """As MLIR prints it."""
+        return str(ir.Module.parse(self.text, ir.Context()))
 
 
-def lower(program: Program) -> Lowered:
+def lower(program: Program, device: Device) -> Lowered:
     inline_functions(program)
     verify(program)
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)
-    if this_processor():
+    if device.processor is not None:
         fuse_for_kernels(program)
     _refuse_unknown_operators(program)
-    return _Lowering(program).run()
+    return _Lowering(program, device).run()
 
 
 def _refuse_unknown_operators(program: Program) -> None:
@@ -65,9 +72,9 @@ class _Declined(Exception):
 
 
 class _Lowering:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, device: Device) -> None:
         self._program = program
-        self._f = Function()
+        self._f = Function(device)
         self._target = Lowerable()
         self._planner = Planner(self._target, NEWEST_OPSET)
         self._tensors: dict[Value, Tensor] = {}
@@ -82,9 +89,9 @@ class _Lowering:
             Port(name, types.code_of(x.dtype), [*(x.static_type.shape or ())])
             for name, x in zip(main.result_names, outputs, strict=True)
         ]
-        signature = Signature(ports, output_ports, self._program.frozen_inputs, IREE_VERSION)
-        text = self._module_text(views, outputs, signature)
-        return Lowered(self._program.file, text, self._f.weights)
+        signature = Signature(ports, output_ports, self._program.frozen_inputs, types.INT64 in self._f.device.lacks)
+        text = self._module_text(views, [*map(self._f.exportable, outputs)], signature)
+        return Lowered(self._program.file, text, self._f.weights, self._f.device)
 
     def _input_port(self, argument: Value) -> Port:
         program = self._program
@@ -93,7 +100,7 @@ class _Lowering:
             if declared is None or declared.shape is None:
                 users = "".join(f", which {user} reads," for user in program.users(argument)[:1])
                 raise Refusal(f"it{users} is not a tensor of known rank; declare its shape (sizes may stay dynamic)")
-            require_machine_type(declared.dtype)
+            self._require_type(declared.dtype)
         except Refusal as refusal:
             raise ModelError.about(program.file, f"input '{name}' cannot be compiled: {refusal}") from None
         names = program.main.dim_names.get(name, {})
@@ -131,7 +138,7 @@ class _Lowering:
     def _lower_node(self, node: Node, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
         self._f.host.subject = str(node)
         if weight := node.weight:
-            require_machine_type(weight.type.dtype)
+            self._require_type(weight.type.dtype)
             return [self._f.weight(weight.type.dtype, [size or 0 for size in weight.type.shape or ()], weight.load)]
         wanted = [output is not None for output in node.outputs]
         if node.is_a(*LOSSES):  # the log-probabilities are stored only if something reads them
@@ -168,6 +175,11 @@ class _Lowering:
         )
 
     def _lower_call(self, call: Call, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
+        if self._f.processor is None and call.operator.kind in LOSSES:  # their kernel is for CPUs
+            if call.operator.kind == LIKELIHOOD:  # the rule would make a stray label's loss NaN
+                ignored = call.attributes.get("ignore_index")
+                check_labels(self._f, *filter(None, inputs), ignore_index=None if ignored is None else ignored.i)
+            return self._planner.plan(call).run(inputs, self._lower_step)
         try:
             return self._apply(call, inputs, {})
         except Refusal as refusal:
@@ -183,8 +195,14 @@ class _Lowering:
         returned = binding.function(self._f, *arguments, **{**binding.keywords(call), **subgraphs})
         results: list[Tensor] = [returned] if isinstance(returned, Tensor) else list(returned)
         for result in results:
-            require_machine_type(result.dtype)
+            self._require_type(result.dtype)
+        for result in results[:1]:
+            narrowing.forbid_overflow(self._f, call, inputs, result, partial(self._apply, subgraphs=subgraphs))
         return results
+
+    def _require_type(self, dtype: DType) -> None:
+        require_machine_type(dtype)
+        narrowing.require_type(self._f.device, dtype)
 
     def _module_text(self, views: Sequence[str], outputs: Sequence[Tensor], signature: Signature) -> str:
         f = self._f
@@ -193,7 +211,8 @@ class _Lowering:
         reflection = f"iree.reflection = {{{quoted(REFLECTION_KEY)} = {quoted(signature.to_json())}}}"
         parameters = ", ".join(f"{view}: {BUFFER_VIEW}" for view in views)
         header = f"func.func @{ENTRY_FUNCTION}({parameters}) -> ({output_types}) attributes {{{reflection}}} {{"
-        return "\n".join([*f.globals, header, *f.host.prologue, *f.host.body, *f.host.epilogue, returned, "}", ""])
+        function = [header, *f.host.prologue, *f.host.body, *f.host.epilogue, returned, "}"]
+        return "\n".join([instructions.guard(f.device.instructions), *f.globals, *function, ""])
 
 
 def _operand(tensor: Tensor | None) -> Operand | None:

@@ -6,17 +6,18 @@ from typing import TypeAlias
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, quoted
+from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, beyond_32_bits, quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels.executable import Kernel
-from prism_passes.kernels.processor import this_processor
 from prism_passes.lowering import dims
+from prism_passes.lowering.devices import Device
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.host import Host
 from prism_passes.lowering.tensor import Tensor, spell_tensor
+from prism_passes.module_format import PARAMETER_SCOPE
 
 Strided: TypeAlias = Mapping[int, int]
 """A position that is a sum over loops, each times a step, as in a sliding window."""
@@ -36,14 +37,16 @@ def _spell_position(loop: int | Strided) -> str:
 
 
 class Function:
-    def __init__(self) -> None:
-        self.processor = this_processor()
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.processor = device.processor
         self.host = Host()
         self.code = self.host.code
+        self.code.lacks = frozenset(Element.of(dtype) for dtype in device.lacks & {types.INT64, types.FLOAT64})
         self.globals: list[str] = []
         self.kernels: dict[Kernel, str] = {}
         self.weights: dict[str, Callable[[], Array]] = {}
-        """The contents of globals, which are attached once the text has been parsed."""
+        """The contents of globals, which the text only names."""
 
     # Tensors that the host knows.
 
@@ -62,6 +65,8 @@ class Function:
         spelled = spell_tensor(element, array.shape)
         if array.size == 0:
             return self.empty(dtype, array.shape).name
+        if self._narrows(dtype):
+            self.require_narrow(array)
         if array.dtype != object:
             return self.code.assign(f'arith.constant dense<"0x{array.tobytes().hex()}"> : {spelled}')
         if dtype == types.BOOL:  # IREE cannot put a tensor.from_elements of i1 into a kernel
@@ -74,12 +79,26 @@ class Function:
         def load_global() -> str:
             if dtype == types.BOOL:  # resources hold whole bytes
                 return self.cast(self.weight(np.dtype(np.uint8), shape, lambda: load().view(np.uint8)), dtype).name
+            if self._narrows(dtype):
+                self.require_narrow(numbers := load())
+                return self.cast(self.known(numbers.astype(types.INT32)), dtype).name
             symbol, spelled = f"weight{len(self.weights)}", spell_tensor(Element.of(dtype), shape)
             self.weights[symbol] = load
-            self.globals.append(f"util.global private @{symbol} : {spelled}")
+            parameter = f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{symbol}">'
+            self.globals.append(f"util.global private @{symbol} = {parameter} : {spelled}")
             return self.code.assign(f"util.global.load immutable @{symbol} : {spelled}")
 
         return Tensor(dtype, shape, self._on_first_use(load_global))
+
+    def _narrows(self, dtype: DType) -> bool:
+        return dtype == types.INT64 and dtype in self.device.lacks
+
+    def require_narrow(self, integers: Array) -> None:
+        """That numbers or host expressions fit int32."""
+        suspects = integers if integers.dtype == object else integers[integers.astype(types.INT32) != integers]
+        for number in map(dims.plain, suspects.flat):
+            fits = dims.less(number, 2**31) * dims.at_most(-(2**31), number)
+            self.host.require(fits, beyond_32_bits(number if dims.is_static(number) else "a size"))
 
     def _on_first_use(self, emit: Callable[[], str]) -> Callable[[], str]:
         """The value is defined in the present scope, whichever region is being written when it is first needed."""
@@ -179,10 +198,16 @@ class Function:
     # Operands of other operations.
 
     def imported(self, view: str, label: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        if self._narrows(dtype):
+            return self.cast(self.imported(view, label, types.INT32, shape), dtype)
         spelled = self.shaped_type(Tensor(dtype, shape, ""))
         return Tensor(
             dtype, shape, self.code.assign(f"hal.tensor.import {view} {quoted(label)} : {BUFFER_VIEW} -> {spelled}")
         )
+
+    def exportable(self, x: Tensor) -> Tensor:
+        """In the type that it has in a buffer view."""
+        return self.cast(x, types.INT32) if self._narrows(x.dtype) else x
 
     def dynamic_sizes(self, shape: Sequence[Dim]) -> str:
         return ", ".join(self.host.scalar(size).name for size in shape if not dims.is_static(size))

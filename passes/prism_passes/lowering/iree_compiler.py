@@ -1,5 +1,6 @@
-"""From lowered text to an IREE module."""
+"""From lowered text to an IREE module. The weights go by way of a file, so that no process holds them twice."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,17 +9,20 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from iree.compiler import ir
+from iree.compiler.version import VERSION as IREE_VERSION
 
-from prism_passes.errors import ModelError, first_line
+from prism_passes.errors import ModelError, UsageError, first_line, printable
+from prism_passes.lowering import parameter_archive
 from prism_passes.lowering.driver import Lowered
+from prism_passes.module_format import Module, Origin, read_aligned
+
+LARGEST_EMBEDDED_BYTES = 2 * 10**9
+"""More weights than this stay in a parameter archive."""
 
 _FLAGS = (
-    "--iree-hal-target-device=local",
-    "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-llvmcpu-target-cpu=host",
-    "--iree-llvmcpu-debug-symbols=false",
     "--iree-input-demote-f64-to-f32=false",
+    # It would make several copies of the weights. What depends on constants alone is computed on loading instead.
+    "--iree-opt-const-eval=false",
 )
 _FAST = (
     "--iree-opt-level=O3",
@@ -29,43 +33,36 @@ _FAST = (
 _PLAIN = ("--iree-opt-level=O0",)
 
 
-def compile_module(lowered: Lowered) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="onnx-prism-") as folder:
-        source, output = Path(folder, "model.mlirbc"), Path(folder, "model.vmfb")
-        _write_bytecode(lowered, source)
-        for tuning in _FAST, _PLAIN:
-            if not (problem := _run(source, output, *_FLAGS, *tuning)):
-                return output.read_bytes()
-    raise _internal_error(lowered, problem)
+def compile_module(lowered: Lowered) -> Module:
+    try:
+        with tempfile.TemporaryDirectory(prefix="onnx-prism-", ignore_cleanup_errors=True) as folder:
+            return _compile_in(Path(folder), lowered)
+    except OSError as error:
+        problem = f"cannot compile in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
+        raise UsageError(printable(problem)) from None
 
 
-def _run(source: Path, output: Path, *flags: str) -> str:
+def _compile_in(folder: Path, lowered: Lowered) -> Module:
+    source, archive, output, job = (folder / name for name in ("model.mlir", "model.irpa", "model.vmfb", "job.json"))
+    device = lowered.device
+    source.write_text(lowered.text)
+    with archive.open("wb") as file:
+        spans = parameter_archive.write(file, lowered.weights)
+    embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
+    paths = {"source": str(source), "archive": str(archive), "output": str(output)}
+    job.write_text(json.dumps(paths | {"embedded": spans if embeds else {}, "pools": device.processor is not None}))
+    for tuning in _FAST, _PLAIN:
+        if not (problem := _run(job, *_FLAGS, *device.flags, *tuning)):
+            origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
+            return Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
+    problem = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(problem)}"
+    raise ModelError.about(lowered.file, problem)
+
+
+def _run(job: Path, *flags: str) -> str:
     """What went wrong, if anything."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.iree_process", str(source), str(output), *flags]
+    command = [sys.executable, "-P", "-m", f"{__package__}.iree_process", str(job), *flags]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
     reason = re.search(r"error: (.*)", finished.stderr)
     return "" if finished.returncode == 0 else reason[1] if reason else f"it ended with status {finished.returncode}"
-
-
-def _write_bytecode(lowered: Lowered, path: Path) -> None:
-    context = ir.Context()
-    try:
-        module = ir.Module.parse(lowered.text, context)
-    except ir.MLIRError as error:
-        raise _internal_error(lowered, error.error_diagnostics[0].message) from None
-    for operation in module.body.operations:
-        if load := lowered.weights.get(symbol := operation.attributes["sym_name"].value):
-            contents = np.ascontiguousarray(load()).reshape(-1).view(np.uint8)
-            tensor_type = operation.attributes["type"].value
-            operation.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
-                contents, symbol, tensor_type, alignment=1, context=context
-            )
-    with path.open("wb") as file:
-        module.operation.write_bytecode(file)
-
-
-def _internal_error(lowered: Lowered, reason: str) -> ModelError:
-    return ModelError.about(
-        lowered.file, f"IREE could not compile this model, which is a bug to report: {first_line(reason)}"
-    )

@@ -1,35 +1,61 @@
-"""`iree-compile`, with our edit between two of its stages. Arguments: the source, the output, and its flags.
+"""`iree-compile`, with our edits before and between its stages. Arguments: a JSON file with the job, and its flags.
 
 It runs in a process of its own, so that a crash is an error that we can report. The stages cannot be two runs of
 `iree-compile` itself, because the bytecode between them loses the weights.
 """
 
 import ctypes
+import json
+import mmap
 import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+from iree.compiler import ir
 from iree.compiler.api import ctypes_dl as api
 
 from prism_passes.lowering.pooling import use_the_allocator
 
+_Spans = Mapping[str, Sequence[int]]
 
-def _set_phase(invocation: api.Invocation, end: str, phase: bytes) -> None:
+
+def _invocation(session: api.Session, end: str, phase: bytes) -> api.Invocation:
+    invocation = session.invocation()
+    invocation.enable_console_diagnostics()
     setter = getattr(api._dylib, f"ireeCompilerInvocationSetCompile{end}Phase")
     setter(ctypes.c_void_p(invocation._inv_p), phase)
+    return invocation
 
 
-def main(source: str, output: str, *flags: str) -> bool:
+def _embed(module: ir.Operation, archive: str, spans: _Spans) -> None:
+    """Nothing is read until the module is written."""
+    with open(archive, "rb") as file:
+        weights = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    for operation in module.regions[0].blocks[0].operations:
+        if operation.operation.name == "util.global" and (symbol := operation.attributes["sym_name"].value) in spans:
+            offset, length = spans[symbol]
+            operation.attributes["initial_value"] = ir.DenseResourceElementsAttr.get_from_buffer(
+                weights[offset : offset + length],
+                symbol,
+                operation.attributes["type"].value,
+                alignment=1,
+                context=module.context,
+            )
+
+
+def main(flags: Sequence[str], *, source: str, archive: str, embedded: _Spans, pools: bool, output: str) -> bool:
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     session.context  # noqa: B018  (the bindings must own the context before they are handed a module of it)
-    first, second = session.invocation(), session.invocation()
-    first.enable_console_diagnostics()
-    _set_phase(first, "To", b"stream")
-    if not first.parse_source(api.Source.open_file(session, source)) or not first.execute():
+    first, second = _invocation(session, "To", b"stream"), _invocation(session, "From", b"stream")
+    if not first.parse_source(api.Source.open_file(session, source)):
         return False
     module = first.export_module()
-    use_the_allocator(module)
-    second.enable_console_diagnostics()
-    _set_phase(second, "From", b"stream")
+    _embed(module, archive, embedded)
+    if not first.execute():
+        return False
+    if pools:
+        use_the_allocator(module)
     second.import_module(module)
     if not second.execute():
         return False
@@ -40,4 +66,4 @@ def main(source: str, output: str, *flags: str) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*sys.argv[1:]))
+    sys.exit(not main(sys.argv[2:], **json.loads(Path(sys.argv[1]).read_text())))

@@ -48,7 +48,7 @@ class _Slot:
 
 
 def _send(f: Function, *tensors: Tensor) -> list[_Typed]:
-    exports = [f"hal.tensor.export {x.name} : {f.shaped_type(x)} -> {BUFFER_VIEW}" for x in tensors]
+    exports = [f"hal.tensor.export {x.name} : {f.shaped_type(x)} -> {BUFFER_VIEW}" for x in map(f.exportable, tensors)]
     return [(f.code.assign(text), BUFFER_VIEW) for text in exports]
 
 

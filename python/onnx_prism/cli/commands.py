@@ -5,10 +5,11 @@ import sys
 from argparse import Namespace
 from pathlib import Path
 
-from onnx_prism import api, model_files, npz, report, runtime, saving
+from onnx_prism import api, files, model_files, npz, report, runtime, saving
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
+from onnx_prism.module_files import archive_of
 from onnx_prism.runtime import Compiled
 from onnx_prism.training import api as training
 from onnx_prism.verification import verifier
@@ -94,19 +95,41 @@ def grad(options: Namespace) -> int:
 
 
 def compile(options: Namespace) -> int:
+    if options.emit == "linalg":
+        return _emit_linalg(options)
+    if options.output is None:
+        raise UsageError("compile needs -o OUT.vmfb")
     _check_options(options, writes_module=True)
     source = Source.open(options.model)
-    compiled = api.compile_source(source, options.device)
+    compiled = api.compile_source(source, options.device, options.arch)
     if options.verify:
         _verify(options, source, compiled, options.model)
     compiled.save(options.output)
-    _say(f"wrote {options.output}")
+    archive = "" if compiled._module.archive is None else f", and its weights to {archive_of(options.output)}"
+    _say(f"wrote {options.output}{archive}")
+    return DONE
+
+
+def _emit_linalg(options: Namespace) -> int:
+    if options.verify or any(value is not None for value in (options.inputs, options.rtol, options.atol)):
+        raise UsageError("--emit linalg makes no module to verify")
+    text = api.lower_source(Source.open(options.model), options.device, options.arch).readable_text()
+    if options.output in (None, "-"):
+        print(text, end="")
+    else:
+        files.write_bytes(options.output, text.encode())
+        _say(f"wrote {options.output}")
     return DONE
 
 
 def run(options: Namespace) -> int:
     arrays = npz.read(options.inputs) if options.inputs else {}
-    compiled = runtime.load(options.file) if _is_module(options.file) else api.compile(options.file)
+    if not _is_module(options.file):
+        compiled = api.compile(options.file, device=options.device or "cpu", arch=options.arch)
+    elif options.device or options.arch:
+        raise UsageError("--device and --arch are for a model; a module runs on the device that it was compiled for")
+    else:
+        compiled = runtime.load(options.file)
     results = compiled.run(compiled._feeds_among(arrays))
     outputs = dict(zip(compiled.output_names, results, strict=True))
     if options.output:

@@ -75,8 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 
     compile_ = command("compile", "compile a model ahead of time", "model.onnx -o model.vmfb --verify")
     compile_.add_argument("model", metavar="MODEL", help=_MODEL)
-    compile_.add_argument("-o", "--output", metavar="OUT.vmfb", required=True)
-    compile_.add_argument("--device", choices=["cpu"], default="cpu")
+    compile_.add_argument("-o", "--output", metavar="OUT.vmfb", help="needed for a module; the IR goes to stdout")
+    compile_.add_argument("--emit", choices=["module", "linalg"], default="module", help="linalg is the lowered IR")
 
     for writer in decompose, compile_:
         writer.add_argument("--verify", action="store_true", help="write OUT only if it computes what MODEL does")
@@ -89,6 +89,12 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("file", metavar="FILE", help="a .vmfb, or a model to compile first")
     run.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
+
+    for compiler, default in (compile_, "cpu"), (run, None):
+        devices = ["cpu", "cuda", "rocm", "vulkan", "metal"]
+        compiler.add_argument("--device", choices=devices, default=default, help="what to compile for (default: cpu)")
+        examples = "such as x86-64-v3, aarch64, sm_80 or gfx1100 (default: this processor, or the device's usual one)"
+        compiler.add_argument("--arch", metavar="NAME", help=examples)
     return parser
 
 

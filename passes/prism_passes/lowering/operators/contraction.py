@@ -45,7 +45,7 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
 def batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
     """Of [batch, M, K] and [batch, K, N]. Half precision gives float32."""
     (batch, m, k), n = a.shape, b.shape[2]
-    if a.dtype not in types.FLOATS:
+    if a.dtype not in types.FLOATS or f.processor is None:
         return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
     if 0 in (batch, m, n):
         return f.empty(a.dtype, [batch, m, n])

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar, is_small
+from prism_passes.codegen.scalars import I64, INDEX, Scalar, is_small
 from prism_passes.dialect import types
 from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import INT64, Array
@@ -89,8 +89,9 @@ def _length_of_float_range(f: Function, *bounds: Tensor) -> Dim:
         return max(math.ceil(steps), 0)
 
     def count(start: Scalar, limit: Scalar, delta: Scalar) -> Scalar:
-        steps = ((limit.to(F64) - start.to(F64)) / delta.to(F64)).apply("math.ceil")
-        return (abs(steps) < 2.0**62).select(steps.maximum(0), -1).to(I64)
+        wide, most = f.code.widest_float, 2.0**31 if I64 in f.code.lacks else 2.0**62
+        steps = ((limit.to(wide) - start.to(wide)) / delta.to(wide)).apply("math.ceil")
+        return (abs(steps) < most).select(steps.maximum(0), -1).to(I64)
 
     (length,) = f.integers(views.elementwise(f, INT64, count, *bounds), "its inputs")
     return f.host.as_size(length, no_end)

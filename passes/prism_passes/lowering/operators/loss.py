@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prism_passes.codegen.scalars import I32
+from prism_passes.codegen.scalars import I32, I64, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
@@ -67,14 +67,32 @@ def _loss(
 
     totals = f.accumulate(f.full(types.FLOAT64, partials.shape[1:], 0), lambda a, b: a + b, [(partials, [1, 0])])
     loss, weight, strays = (views.reshape(f, views.window(f, totals, [n], [1]), []) for n in range(totals.shape[0]))
-    allowed = f"0 to {classes - 1}" if dims.is_static(classes) else "0 to the class count less 1"
-    ignored = "set ignore_index to skip it" if ignore_index is None else f"only {ignore_index} is ignored"
     flag = views.elementwise(f, types.INT32, lambda count: (count > 0).to(I32), strays)
-    f.host.require_clear(flag.name, f"a label is outside the classes ({allowed}); {ignored}")
+    f.host.require_clear(flag.name, _stray_label(classes, ignore_index))
     if reduction == "none":
         return stored
     reduced = views.elementwise(f, scores.dtype, lambda a, b: a / b if reduction == "mean" else a, loss, weight)
     return [reduced, *stored]
+
+
+def check_labels(
+    f: Function, scores: Tensor, labels: Tensor, weights: Tensor | None = None, *, ignore_index: int | None
+) -> None:
+    """What the kernel checks, for a loss that is computed without it."""
+    _check_shapes(f, scores, labels, weights)
+
+    def is_stray(label: Scalar) -> Scalar:
+        label = label.to(I64)
+        is_outside = (label < 0) | (label >= f.host.scalar(scores.shape[1]).to(I64))
+        return is_outside if ignore_index is None else is_outside & label.differs(ignore_index)
+
+    f.forbid(labels, is_stray, _stray_label(scores.shape[1], ignore_index))
+
+
+def _stray_label(classes: Dim, ignore_index: int | None) -> str:
+    allowed = f"0 to {classes - 1}" if dims.is_static(classes) else "0 to the class count less 1"
+    ignored = "set ignore_index to skip it" if ignore_index is None else f"only {ignore_index} is ignored"
+    return f"a label is outside the classes ({allowed}); {ignored}"
 
 
 def _check_shapes(f: Function, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:

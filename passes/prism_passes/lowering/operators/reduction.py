@@ -9,7 +9,7 @@ import numpy as np
 from prism_passes.codegen.scalars import I64, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import BOOL, INT64, DType
-from prism_passes.lowering import dims, views
+from prism_passes.lowering import dims, folding, views
 from prism_passes.lowering.axes import around, axes_in, placed, size_at, without
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function, Read
@@ -45,11 +45,14 @@ def _kept_then_reduced(x: Tensor, axes: Sequence[int]) -> tuple[list[int], Read]
 def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
     combine, identity = _REDUCTIONS[kind]
     count, wide = dims.product(size_at(x.shape, axis) for axis in axes), types.widened(x.dtype)
-    if combine is operator.add and wide == types.FLOAT32 and dims.at_most(count, _LONGEST_FLOAT32_SUM) != 1:
+    is_long_sum = combine is operator.add and wide == types.FLOAT32 and dims.at_most(count, _LONGEST_FLOAT32_SUM) != 1
+    if is_long_sum and f.processor is not None:
         wide = types.FLOAT64
 
     def folded(terms: Tensor, fixed_axes: Sequence[int]) -> Tensor:
         kept, read = _kept_then_reduced(terms, fixed_axes)
+        if f.processor is None:
+            return folding.in_blocks(f, terms, kept, wide, identity(x.dtype), combine)
         initial = f.full(wide, [terms.shape[axis] for axis in kept], identity(x.dtype))
         return f.accumulate(initial, lambda so_far, value: combine(so_far, value.to(so_far.element)), [read])
 

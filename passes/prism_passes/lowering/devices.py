@@ -1,0 +1,120 @@
+"""What a module is compiled for. IREE is asked what an architecture has, so there is no table of them here."""
+
+import functools
+import re
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+from iree.compiler.tools.binaries import find_tool
+
+from prism_passes.dialect import types
+from prism_passes.dialect.types import DType
+from prism_passes.errors import UsageError, printable, suggestion
+from prism_passes.kernels.processor import AVX2, AVX512, NEON, SSE, Processor
+from prism_passes.lowering import instructions
+from prism_passes.module_format import DRIVERS
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    arch: str
+    flags: tuple[str, ...]
+    """For IREE's compiler."""
+    processor: Processor | None = None
+    """None for a GPU, which gets no vector kernels."""
+    machine: str | None = None
+    """Of a CPU: x86-64 or aarch64."""
+    instructions: tuple[str, ...] = ()
+    """The extensions that a CPU must have."""
+    lacks: frozenset[DType] = frozenset()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.arch})"
+
+
+@dataclass(frozen=True)
+class _Gpu:
+    option: str | None
+    default: str
+    others: str
+
+
+_GPUS = {
+    "cuda": _Gpu("--iree-cuda-target", "sm_60", "sm_70, sm_80, sm_86 or sm_120; newer GPUs run code for older ones"),
+    "rocm": _Gpu("--iree-rocm-target", "gfx942", "gfx90a, gfx950, gfx1100 or gfx1201, as `rocminfo` names the GPU"),
+    "vulkan": _Gpu("--iree-vulkan-target", "vp_android_baseline_2022", "rdna3, ampere, valhall4 or adreno"),
+    "metal": _Gpu(None, "apple", "no other"),
+}
+_TYPES_BY_CAPABILITY = {
+    "fp64": ["f8"],
+    "fp16": ["f2"],
+    "int64": ["i8", "u8"],
+    "int16": ["i2", "u2"],
+    "int8": ["i1", "u1"],
+}
+_TRIPLES = {"x86-64": "x86_64-unknown-unknown-eabi-elf", "aarch64": "aarch64-unknown-unknown-eabi-elf"}
+_CPU_FLAGS = (
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-debug-symbols=false",
+)
+
+
+def device_named(name: str = "cpu", arch: str | None = None) -> Device:
+    if not isinstance(name, str) or name not in DRIVERS:
+        raise UsageError(printable(f"there is no device '{name}'; choose from {', '.join(DRIVERS)}"))
+    if arch is not None and not (isinstance(arch, str) and re.fullmatch(r"[\w.-]+", arch, re.ASCII)):
+        raise UsageError(f"{arch!r} is not the name of an architecture")
+    return _cpu(arch or "host") if name == "cpu" else _gpu(name, arch or _GPUS[name].default)
+
+
+@functools.cache
+def _gpu(name: str, arch: str) -> Device:
+    gpu = _GPUS[name]
+    # Apple's own compiler is not needed: the driver builds the shaders from source when the module is loaded.
+    choice = f"{gpu.option}={arch}" if gpu.option else "--iree-metal-compile-to-metallib=false"
+    flags: tuple[str, ...] = f"--iree-hal-target-device={DRIVERS[name]}", choice
+    computes = re.search(r"compute = +([\w|]+)", _description(*flags))
+    if computes is None or (gpu.option is None and arch != gpu.default):
+        raise UsageError(f"IREE knows no {name} architecture '{arch}'; try the default, {gpu.default}, or {gpu.others}")
+    missing = _TYPES_BY_CAPABILITY.keys() - set(computes[1].split("|"))
+    lacks = {np.dtype(code) for capability in missing for code in _TYPES_BY_CAPABILITY[capability]}
+    if types.INT64 in lacks:
+        flags += ("--iree-input-demote-i64-to-i32",)
+    return Device(name, arch, flags, lacks=frozenset(lacks))
+
+
+@functools.cache
+def _cpu(arch: str) -> Device:
+    known: list[str] = []
+    for triple in {"host": [None], "aarch64": [_TRIPLES["aarch64"]]}.get(arch, [*_TRIPLES.values()]):
+        flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={'generic' if arch == 'aarch64' else arch}"]
+        flags += [f"--iree-llvmcpu-target-triple={triple}"] if triple else []
+        description = _description(*flags)
+        if accepted := re.search(r"List of accepted CPUs: (.*)", description):
+            known += accepted[1].split(", ")
+        elif found := re.search(r'cpu_features = "(.*?)".*target_triple = "(x86_64|aarch64|arm64)', description):
+            return _cpu_with(arch, flags, "x86-64" if found[2] == "x86_64" else "aarch64", found[1])
+    hint = suggestion(arch, known) or "; try x86-64-v2, x86-64-v3, x86-64-v4, aarch64, or a name that clang knows"
+    raise UsageError(f"IREE knows no x86-64 or aarch64 processor '{arch}'{hint}")
+
+
+def _cpu_with(arch: str, flags: list[str], machine: str, features: str) -> Device:
+    states = {feature[1:]: feature[0] == "+" for feature in features.split(",") if feature}
+    needed = instructions.checkable(machine, [name for name, is_on in states.items() if is_on])
+    if unused := [f"-{name}" for name in states if name not in instructions.usable(machine, needed)]:
+        if arch == "host" and (named := re.search(r'cpu = "(.+?)"', _description(*flags))):
+            flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={named[1]}"]
+        flags = [*flags, f"--iree-llvmcpu-target-cpu-features={','.join([*(f'+{n}' for n in needed), *unused])}"]
+    processor = NEON if machine == "aarch64" else AVX512 if "avx512f" in needed else AVX2 if "avx" in needed else SSE
+    return Device("cpu", arch, tuple(flags), processor, machine, needed)
+
+
+@functools.cache
+def _description(*flags: str) -> str:
+    """From a process of its own, because IREE crashes on some names that it does not know."""
+    command = [find_tool("iree-compile"), "-", "--compile-to=preprocessing", *flags]
+    finished = subprocess.run(command, input="module {}", capture_output=True, text=True, errors="replace", check=False)
+    return finished.stdout + finished.stderr

@@ -1,0 +1,112 @@
+"""The devices that modules run on, and how arrays get there and back."""
+
+import ctypes
+import platform
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+
+from prism_passes.dialect import types
+from prism_passes.dialect.types import Array, DType
+from prism_passes.errors import Refusal, first_line
+from prism_passes.module_format import DRIVERS, Origin
+
+_LARGEST_COPIED_OUTPUT = 2**20
+_MOST_POOLED_SHAPES = 2
+_MACHINES = {"x86_64": "x86-64", "amd64": "x86-64", "arm64": "aarch64"}
+
+
+def hardware_for(origin: Origin) -> "Cpu | Gpu":
+    """Raises `Refusal` where this machine has no such device."""
+    if origin.device != "cpu":
+        return Gpu(origin.device)
+    machine = platform.machine().lower()
+    if (machine := _MACHINES.get(machine, machine)) != origin.machine:
+        raise Refusal(f"it is for an {origin.machine} processor, and this is {machine}; compile it without --arch")
+    return Cpu()
+
+
+class Cpu:
+    """Uses arrays where they lie, and keeps its memory between calls."""
+
+    def __init__(self) -> None:
+        self.device = iree.get_driver(DRIVERS["cpu"]).create_default_device(allocators=["caching"])
+        self._pooled_shapes: set[object] = set()
+
+    def prepare_for(self, arrays: Sequence[Array]) -> None:
+        """The allocator keeps each block that is dropped, for a later call with the same sizes."""
+        shapes = tuple(array.shape for array in arrays)
+        if shapes not in self._pooled_shapes and len(self._pooled_shapes) == _MOST_POOLED_SHAPES:
+            self.device.allocator.trim()
+            self._pooled_shapes.clear()
+        self._pooled_shapes.add(shapes)
+
+    def send(self, array: Array) -> Any:
+        """The caller keeps the array alive. IREE asks for writable memory, but never writes to an input."""
+        buffer = self.device.allocator.import_host_allocation(
+            _memory_of(array, owner=array), iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT
+        )
+        return iree.HalBufferView(buffer, array.shape, _element_type(array.dtype))
+
+    def receive(self, view: Any, dtype: DType, others: Sequence[Array]) -> Array:
+        mapped = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}"))
+        # A tuple drops its items last first, so the block goes back to an allocator that still exists.
+        array: Array = np.ndarray(view.shape, dtype, _memory_of(mapped, owner=(self.device, mapped)))
+        # IREE returns one buffer for equal outputs, and for an input that is passed through.
+        is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, x) for x in others)
+        return array if is_own else array.copy()
+
+
+class Gpu:
+    """The driver's first device. Inputs and outputs are copied."""
+
+    def __init__(self, name: str) -> None:
+        try:
+            if DRIVERS[name] not in iree.HalDriver.query():
+                raise RuntimeError("this build of IREE has no driver for it")
+            self.device = iree.get_driver(DRIVERS[name]).create_default_device()
+        except (RuntimeError, ValueError, IndexError, NotImplementedError) as error:
+            problem = f"it needs a {name} device, and none is available ({reason_of(error)})"
+            raise Refusal(f"{problem}; install the GPU's driver, or compile it with --device cpu") from None
+
+    def prepare_for(self, arrays: Sequence[Array]) -> None:
+        pass
+
+    def send(self, array: Array) -> Any:
+        """Shaders read whole words, and no buffer may be empty."""
+        contents = np.zeros(array.nbytes // 4 + 1, np.uint32)
+        np.ndarray(array.shape, array.dtype, contents)[...] = array
+        buffer = self.device.allocator.allocate_buffer_copy(
+            iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, self.device, contents
+        )
+        return iree.HalBufferView(buffer, array.shape, _element_type(array.dtype))
+
+    def receive(self, view: Any, dtype: DType, others: Sequence[Array]) -> Array:
+        """Through a staging buffer: IREE's own `to_host` fails on Vulkan for want of page alignment."""
+        source, usage = view.get_buffer(), iree.BufferUsage.TRANSFER_TARGET | iree.BufferUsage.MAPPING_SCOPED
+        kind = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+        staging = self.device.allocator.allocate_buffer(kind, usage, source.byte_length())
+        semaphore = self.device.create_semaphore(0)
+        before, after = (iree.HalFence.create_at(semaphore, step) for step in range(2))
+        self.device.queue_copy(source, staging, before, after)
+        after.wait()
+        array: Array = staging.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}")).view(dtype).copy()
+        return array
+
+
+def reason_of(error: Exception) -> str:
+    """IREE's errors start with a place in its own source, and a status."""
+    return first_line(str(error).partition("; ")[2] or error, 120)
+
+
+def _memory_of(array: Array, *, owner: object) -> Any:
+    memory = (ctypes.c_char * max(array.nbytes, 1)).from_address(array.ctypes.data)
+    memory.owner = owner  # type: ignore[attr-defined]
+    return memory
+
+
+def _element_type(dtype: DType) -> Any:
+    family = {types.BOOL: "BOOL", types.BFLOAT16: "BFLOAT"}.get(dtype, "FLOAT" if dtype in types.FLOATS else "INT")
+    return getattr(iree.HalElementType, f"{family}_{dtype.itemsize * 8}")
