@@ -1,122 +1,99 @@
-"""Time the compiled loss and both decomposed forms beside their peers, and print the table in docs/performance.md.
+"""Time onnx-prism beside its peers, and write the tables and the chart of docs/performance.md.
 
-Needs the `torch` extra. All contenders take turns within each round, so that they share the machine's moods.
+Needs the `benchmark` extra, a C++ compiler for torch.compile, and 10 GB of memory. It downloads distilgpt2.
 """
 
 import argparse
-import os
+import gc
+import importlib.metadata
 import platform
-import statistics
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import re
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-import onnx
-import onnxruntime
+import matplotlib
 import torch
-from onnx import TensorProto, helper
+from benchmarks import kernels, language_model, memory, rewriting
+from benchmarks.timing import CORES, Comparison
+from matplotlib.figure import Figure
 
-import onnx_prism
-
-IGNORE_INDEX = -100
-OURS, READ, COMPILED_PEER, ORIGINAL = "onnx-prism", "reading the scores once", "torch.compile", "onnxruntime"
-GATHER = "onnxruntime, gather form"
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-SETTLE_SECONDS = 0.05  # thread pools spin for a while after their work, which would slow the next contender
+DOCS = Path(__file__).parents[1] / "docs"
 
 
-def loss_model(shape: Sequence[int]) -> onnx.ModelProto:
-    node = helper.make_node("SoftmaxCrossEntropyLoss", ["scores", "labels"], ["loss"], ignore_index=IGNORE_INDEX)
-    inputs = [
-        helper.make_tensor_value_info("scores", TensorProto.FLOAT, ["batch", *shape[1:]]),
-        helper.make_tensor_value_info("labels", TensorProto.INT64, ["batch", *shape[2:]]),
-    ]
-    graph = helper.make_graph([node], "loss", inputs, [helper.make_tensor_value_info("loss", TensorProto.FLOAT, [])])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+def decompose(rounds: int) -> Iterator[Comparison]:
+    seconds = rewriting.measure()
+    ours = seconds[rewriting.OURS]
+    yield Comparison("peers", "`decompose`, 20,000 nodes", ours, "onnxscript's rewriter", seconds[rewriting.PEER], "s")
+    yield Comparison("growth", "`decompose`, 200,000 nodes", seconds[rewriting.OURS_ON_MANY], "20,000 nodes", ours, "s")
 
 
-def contenders(shape: Sequence[int], ignored_share: float) -> dict[str, Callable[[], object]]:
-    torch.manual_seed(0)
-    scores, labels = torch.randn(*shape), torch.randint(shape[1], (shape[0], *shape[2:]))
-    labels[torch.rand(labels.shape) < ignored_share] = IGNORE_INDEX
-    feeds = {"scores": scores.numpy(), "labels": labels.numpy()}
-    numpy_feeds = {name: array.copy() for name, array in feeds.items()}
-    model = loss_model(shape)
-    compiled = onnx_prism.compile(model)
-
-    def eager() -> torch.Tensor:
-        return torch.nn.functional.cross_entropy(scores, labels, ignore_index=IGNORE_INDEX)
-
-    torch.compiler.reset()
-    compiled_peer = torch.compile(torch.nn.functional.cross_entropy)
-    torch._dynamo.mark_dynamic(scores, 0)
-    torch._dynamo.mark_dynamic(labels, 0)
-
-    def on_onnxruntime(variant: onnx.ModelProto) -> Callable[[], object]:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = CORES
-        session = onnxruntime.InferenceSession(variant.SerializeToString(), options)
-        return lambda: session.run(None, feeds)[0]
-
-    pool, parts = ThreadPoolExecutor(CORES), np.array_split(feeds["scores"].reshape(-1), CORES)
-    return {
-        READ: lambda: list(pool.map(np.max, parts)),
-        OURS: lambda: compiled.run(feeds)[0],
-        f"{OURS}, from unaligned NumPy arrays": lambda: compiled.run(numpy_feeds)[0],
-        COMPILED_PEER: lambda: compiled_peer(scores, labels, ignore_index=IGNORE_INDEX),
-        "PyTorch eager": eager,
-        ORIGINAL: on_onnxruntime(model),
-        GATHER: on_onnxruntime(onnx_prism.decompose(model, loss_form="gather")),
-        "onnxruntime, one-hot form": on_onnxruntime(onnx_prism.decompose(model, loss_form="onehot")),
-    }
+PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
+    part.__name__: part
+    for part in (
+        kernels.losses,
+        kernels.gradient,
+        kernels.softmaxes,
+        language_model.distilgpt2,
+        decompose,
+        memory.logits,
+    )
+}
 
 
-def measure(shape: Sequence[int], ignored_share: float, rounds: int) -> dict[str, float]:
-    """Median milliseconds. A contender with a wrong loss ends the run."""
-    runs = contenders(shape, ignored_share)
-    losses = {name: run() for name, run in runs.items()}
-    for name in losses.keys() - {READ}:
-        np.testing.assert_allclose(
-            np.asarray(losses[name]), np.asarray(losses["PyTorch eager"]), rtol=1e-4, err_msg=name
-        )
-    times: dict[str, list[float]] = {name: [] for name in runs}
-    for _ in range(rounds):
-        for name, run in runs.items():
-            time.sleep(SETTLE_SECONDS)
-            run()  # wakes the contender's threads
-            start = time.perf_counter()
-            run()
-            times[name].append((time.perf_counter() - start) * 1e3)
-    return {name: statistics.median(samples) for name, samples in times.items()}
+def row(each: Comparison) -> str:
+    ours, theirs = (f"{x:.{2 if x < 3 else 1 if x < 100 else 0}f} {each.unit}" for x in (each.ours, each.theirs))
+    return f"| {each.work} | {ours} | {each.peer} | {theirs} | **{each.ratio:.2f}** |"
 
 
-def processor() -> str:
+def table(comparisons: Sequence[Comparison]) -> str:
+    return "\n".join(["| Work | Ours | Against | Theirs | Ratio |", "|---|---:|---|---:|---:|", *map(row, comparisons)])
+
+
+def machine() -> str:
     info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    return next((line.partition(": ")[2] for line in lines if line.startswith("model name")), platform.machine())
+    names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnxruntime", "onnxscript")]
+    return f"Measured on {CORES} cores of an {(names or [platform.machine()])[0]}, with {', '.join(versions)}."
+
+
+def draw(comparisons: Sequence[Comparison], path: Path) -> None:
+    figure = Figure(figsize=(9, 0.34 * len(comparisons) + 0.8), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([each.work.replace("`", "") for each in comparisons], [each.ratio for each in comparisons])
+    axes.bar_label(bars, [f"{each.ratio:.2f} of {each.peer}" for each in comparisons], padding=3, fontsize=9)
+    axes.axvline(1, color="grey", linewidth=1, zorder=0)
+    axes.set(xlabel="our time over the peer's (shorter is faster)", xlim=(0, 1.6))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "chart"}):
+        figure.savefig(path, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+
+
+def write_page(comparisons: Sequence[Comparison]) -> None:
+    def contents(match: re.Match[str]) -> str:
+        name = match[1]
+        text = machine() if name == "machine" else table([each for each in comparisons if each.table == name])
+        return f"<!-- {name} -->\n{text}\n<!-- end -->"
+
+    page = DOCS / "performance.md"
+    page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", contents, page.read_text(), flags=re.DOTALL))
+    draw([each for each in comparisons if each.table == "peers"], DOCS / "performance.svg")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", default=["2048x50257", "16384x1000", "8x21x512x512"], metavar="NxCx...")
+    parser.add_argument("--only", choices=PARTS, nargs="+", help="print these parts, and write nothing")
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--ignored", type=float, default=0.0, help="the share of labels at ignore_index (default: 0)")
     options = parser.parse_args()
     torch.set_num_threads(CORES)
-    columns = [measure([*map(int, shape.split("x"))], options.ignored, options.rounds) for shape in options.shapes]
-
-    def row(*cells: str) -> None:
-        print("| " + " | ".join(cells) + " |")
-
-    print(f"{processor()}, {CORES} cores; torch {torch.__version__}, onnxruntime {onnxruntime.__version__}\n")
-    row("ms", *options.shapes)
-    row("---", *["---:"] * len(columns))
-    for name in columns[0]:
-        row(name, *(f"{column[name]:.1f}" for column in columns))
-    for name, peer in (OURS, COMPILED_PEER), (OURS, READ), (GATHER, ORIGINAL):
-        row(f"**{name} / {peer}**", *(f"**{column[name] / column[peer]:.2f}**" for column in columns))
+    comparisons = []
+    for name in options.only or PARTS:
+        for comparison in PARTS[name](options.rounds):
+            print(row(comparison), flush=True)
+            comparisons.append(comparison)
+            gc.collect()
+    if not options.only:
+        write_page(comparisons)
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),
-    "benchmark": ("torch", [["python", "tools/benchmark.py"]]),
+    "benchmark": ("torch,benchmark", [["python", "tools/benchmark.py"]]),
 }
 
 

@@ -79,28 +79,29 @@ def save(model: ModelLike, path: PathLike) -> None:
         warnings.warn(str(warning), stacklevel=2)
 
 
-def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None) -> Compiled:
+def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None, block_logits: bool = True) -> Compiled:
     """Compile the model for "cpu", "cuda", "rocm", "vulkan" or "metal". Dynamic sizes stay dynamic.
 
-    Without `arch`, that is this machine's processor, or the device's usual architecture.
+    Without `arch`, that is this machine's processor, or the device's usual architecture. With `block_logits`, a language
+    model's logits exist only a block of rows at a time.
     """
-    return compile_source(Source.open(model), device, arch)
+    return compile_source(Source.open(model), device, arch, block_logits)
 
 
-def compile_source(source: Source, device: str, arch: str | None) -> Compiled:
+def compile_source(source: Source, device: str, arch: str | None, block_logits: bool) -> Compiled:
     from prism_passes.lowering.iree_compiler import compile_module
 
-    lowered = lower_source(source, device, arch)
+    lowered = lower_source(source, device, arch, block_logits)
     with progress(f"compiling {source.file} for {lowered.device}"):
         module = compile_module(lowered)
     return Compiled(module, source.file)
 
 
-def lower_source(source: Source, device: str, arch: str | None) -> "Lowered":
+def lower_source(source: Source, device: str, arch: str | None, block_logits: bool) -> "Lowered":
     # Decomposing needs none of the lowering, which is slow to import.
     from prism_passes.lowering.devices import device_named
     from prism_passes.lowering.driver import lower
 
     with progress(f"lowering {source.file}"):
         target = device_named(device, arch)
-        return lower(source.program(freeze_defaults=True), target)
+        return lower(source.program(freeze_defaults=True), target, blocks_logits=block_logits)

@@ -145,6 +145,13 @@ def test_optimizer(kind, options):
     assert trainer.trained_model().graph.node == parse(LINEAR).graph.node
 
 
+def test_a_compiled_step():
+    step = onnx_prism.compile(onnx_prism.grad(parse(LINEAR), loss="mse", optimizer="adamw"))
+    trainer = onnx_prism.Trainer(parse(LINEAR), step, learning_rate=0.05)
+    assert [set(trainer.step(BATCH)) for _ in range(4)] == [{"y", "loss"}] * 4
+    assert_close(weights_of(trainer), by_hand("adamw", 4, 0.05, weight_decay=0.01), rtol=3e-6)
+
+
 def test_weights_that_are_also_inputs_are_trained():
     model = parse(LINEAR.replace("x)", "x, float[2] w, float[1] b)", 1), 9)
     for model.ir_version in 3, 8:

@@ -45,14 +45,14 @@ class Lowered:
         return str(ir.Module.parse(self.text, ir.Context()))
 
 
-def lower(program: Program, device: Device) -> Lowered:
+def lower(program: Program, device: Device, *, blocks_logits: bool = True) -> Lowered:
     inline_functions(program)
     verify(program)
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)
     if device.processor is not None:
-        fuse_for_kernels(program)
+        fuse_for_kernels(program, blocks_logits=blocks_logits)
     _refuse_unknown_operators(program)
     return _Lowering(program, device).run()
 

@@ -20,7 +20,7 @@ def reads_scores(node: Node) -> bool:
     return node.is_a(*LOSSES) or node.operator.domain == FUSED_DOMAIN
 
 
-def fuse_for_kernels(program: Program, *, blocks_logits: bool = True) -> None:
+def fuse_for_kernels(program: Program, *, blocks_logits: bool) -> None:
     if blocks_logits:
         block_logits(program, MOST_ROWS_PER_WORKGROUP, _FEWEST_CLASSES_WORTH_BLOCKS)
     for error in softmax_errors(program):

@@ -101,7 +101,7 @@ def compile(options: Namespace) -> int:
         raise UsageError("compile needs -o OUT.vmfb")
     _check_options(options, writes_module=True)
     source = Source.open(options.model)
-    compiled = api.compile_source(source, options.device, options.arch)
+    compiled = api.compile_source(source, options.device, options.arch, options.block_logits)
     if options.verify:
         _verify(options, source, compiled, options.model)
     compiled.save(options.output)
@@ -113,7 +113,8 @@ def compile(options: Namespace) -> int:
 def _emit_linalg(options: Namespace) -> int:
     if options.verify or any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--emit linalg makes no module to verify")
-    text = api.lower_source(Source.open(options.model), options.device, options.arch).readable_text()
+    source = Source.open(options.model)
+    text = api.lower_source(source, options.device, options.arch, options.block_logits).readable_text()
     if options.output in (None, "-"):
         print(text, end="")
     else:

@@ -77,6 +77,8 @@ def _parser() -> argparse.ArgumentParser:
     compile_.add_argument("model", metavar="MODEL", help=_MODEL)
     compile_.add_argument("-o", "--output", metavar="OUT.vmfb", help="needed for a module; the IR goes to stdout")
     compile_.add_argument("--emit", choices=["module", "linalg"], default="module", help="linalg is the lowered IR")
+    whole = "keep a language model's logits whole, which takes more memory"
+    compile_.add_argument("--no-block-logits", dest="block_logits", action="store_false", help=whole)
 
     for writer in decompose, compile_:
         writer.add_argument("--verify", action="store_true", help="write OUT only if it computes what MODEL does")

@@ -1,6 +1,7 @@
-"""A training loop on onnxruntime."""
+"""A training loop, on onnxruntime or on a compiled step."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -11,9 +12,10 @@ from onnx_prism.feeds import check_feed, check_names
 from onnx_prism.files import PathLike
 from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.runtime import Compiled
 from onnx_prism.verification.evaluators import onnxruntime_session
 from prism_passes.dialect import types
-from prism_passes.dialect.types import Array
+from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import ModelError, first_line
 from prism_passes.training.differentiate import GRAD
 from prism_passes.training.optimizers import LEARNING_RATE, STEP, UPDATED
@@ -21,9 +23,52 @@ from prism_passes.training.optimizers import LEARNING_RATE, STEP, UPDATED
 _FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
 
 
+@dataclass(frozen=True)
+class _Stepper:
+    file: str
+    inputs: Mapping[str, TensorType]
+    optional: Collection[str]
+    outputs: Sequence[str]
+    run: Callable[[list[str], Mapping[str, Array]], list[Array]]
+
+
+def _of_compiled(step: Compiled) -> _Stepper:
+    def run(names: list[str], feeds: Mapping[str, Array]) -> list[Array]:
+        results = dict(zip(step.output_names, step.run(feeds), strict=True))
+        return [results[name] for name in names]
+
+    inputs = {
+        port.name: TensorType(
+            types.dtype_of(port.element_type), tuple(n if isinstance(n, int) else None for n in port.shape)
+        )
+        for port in step._signature.inputs
+    }
+    return _Stepper(step._file, inputs, (), step.output_names, run)
+
+
+def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
+    """onnxruntime has no base class for its errors."""
+    model = Source.open(step).model()
+    try:
+        session = onnxruntime_session(model, providers, optimized=True)
+    except Exception as error:
+        raise ModelError.about(model.file, f"onnxruntime cannot load it: {first_line(error)}") from None
+
+    def run(names: list[str], feeds: Mapping[str, Array]) -> list[Array]:
+        try:
+            return list(session.run(names, feeds))
+        except Exception as error:
+            raise ModelError.about(file, f"the step failed: {first_line(error)}") from None
+
+    file, graph = model.file, model.proto.graph
+    inputs = {info.name: tensor for info in graph.input if (tensor := types.tensor_type_of(info.type))}
+    return _Stepper(file, inputs, {x.name for x in graph.initializer}, [info.name for info in graph.output], run)
+
+
 class Trainer:
     """Carries the state of `step`, which `grad(model, optimizer=...)` made, from one batch to the next.
 
+    The step runs on onnxruntime, unless it is a `Compiled`.
     `state` holds the weights and the optimizer's state by name. `initial` gives those that are no initializers of the
     model. `learning_rate` may be changed between steps.
     """
@@ -31,17 +76,16 @@ class Trainer:
     def __init__(
         self,
         model: ModelLike,
-        step: ModelLike,
+        step: ModelLike | Compiled,
         *,
         learning_rate: float = 1e-3,
         initial: Mapping[str, npt.ArrayLike] | None = None,
         providers: Sequence[str] = ("CPUExecutionProvider",),
     ) -> None:
         self.learning_rate = learning_rate
-        self._model, stepper = Source.open(model).model(), Source.open(step).model()
-        self._file, graph = stepper.file, stepper.proto.graph
-        self._types = {info.name: tensor for info in graph.input if (tensor := types.tensor_type_of(info.type))}
-        outputs = [info.name for info in graph.output]
+        self._model = Source.open(model).model()
+        self._stepper = _of_compiled(step) if isinstance(step, Compiled) else _on_onnxruntime(step, providers)
+        self._file, self._types, outputs = self._stepper.file, self._stepper.inputs, self._stepper.outputs
         carried = [name for name in self._types if name + UPDATED in outputs]
         if STEP not in carried:
             raise ModelError.about(self._file, "it updates no weights; make it with grad's option optimizer")
@@ -49,21 +93,13 @@ class Trainer:
         self._results = sorted(
             set(outputs) - {name + end for name in carried for end in (UPDATED, GRAD)}, key=outputs.index
         )
-        self._optional = {tensor.name for tensor in graph.initializer}
-        try:
-            self._session = onnxruntime_session(stepper, providers, optimized=True)
-        except Exception as error:  # onnxruntime has no base class for its errors
-            raise ModelError.about(self._file, f"onnxruntime cannot load it: {first_line(error)}") from None
 
     def step(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """Train on one batch. Returns the model's own outputs and its loss, from before the update."""
         own = [name for name in self._types if name not in self.state and name != LEARNING_RATE]
-        check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._optional])
+        check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._stepper.optional])
         arrays = self._checked(self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)})
-        try:
-            results = self._session.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
-        except Exception as error:
-            raise ModelError.about(self._file, f"the step failed: {first_line(error)}") from None
+        results = self._stepper.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
         self.state = dict(zip(self.state, results[len(self._results) :], strict=True))
         return dict(zip(self._results, results, strict=False))
 
