@@ -128,7 +128,7 @@ class _Writer(protos.ProtoWriter):
         declared = [] if source is None else [info.name for info in source.graph.value_info]
         results = [name for function in program.functions for name in function.result_names]
         self._value_names = _Names([*self._given.values(), *declared, *results])
-        self._node_names = _Names(node.source.name for node in program.walk() if node.source)
+        self._node_names = _Names(node.name for node in program.walk() if node.source is not None)
 
     def name(self, value: Value) -> str:
         name = self._given.get(value)

@@ -210,7 +210,11 @@ class _Importer:
                 return node
             else:
                 plain.append(self._tensor_attribute(attribute.name, attribute.t))
-        inputs = self._look_up(scope, proto.input[:], proto)
+        try:
+            inputs = [scope[name] if name else None for name in proto.input[:]]
+        except _Undefined as undefined:
+            reader = f"node '{proto.name or next(iter(proto.output), '')}' ({proto.op_type})"
+            raise self._explained(undefined, reader) from None
         regions = {name: [types.spell(x.type) for x in graph.input] for name, graph in graphs.items()} if graphs else {}
         node = builder.add(operator, inputs, result_types, plain, name=_readable(proto.name), regions=regions)
         node.operator = operator
@@ -228,13 +232,13 @@ class _Importer:
                 scope[name] = value
                 self._program.names[value] = name
 
-    def _look_up(self, scope: _Scope, names: Iterable[str], reader: NodeProto | str) -> list[Value | None]:
-        """Only a node may leave a name empty."""
+    def _look_up(self, scope: _Scope, names: Iterable[str], reader: str) -> list[Value]:
         try:
-            return [scope[name] if name or isinstance(reader, str) else None for name in names]
+            return [scope[name] for name in names]
         except _Undefined as undefined:
-            if not self._sorts:
-                raise
-            if isinstance(reader, NodeProto):
-                reader = f"node '{reader.name or next(iter(reader.output), '')}' ({reader.op_type})"
-            raise self._error(f"{reader} reads '{undefined}', which nothing defines; correct that name") from None
+            raise self._explained(undefined, reader) from None
+
+    def _explained(self, undefined: _Undefined, reader: str) -> Exception:
+        """Until the nodes have been sorted, it need not be an error."""
+        problem = f"{reader} reads '{undefined}', which nothing defines; correct that name"
+        return self._error(problem) if self._sorts else undefined

@@ -151,7 +151,7 @@ def with_weight(tensor):
         ("m.onnx", serialized(f"f = Flatten(t) [n] y = {SCE}(x, f)"), "the labels have shape [2, 1]"),
         ("m.onnx", serialized("h = Relu(x) [n] y = MatMul(h, x)"), "node 'n' (MatMul): Incompatible dimensions"),
         ("m.onnx", serialized("h = Relu(x) [n] y = Conv(h, x)"), "node 'n' (Conv)"),
-        ("m.onnx", serialized("h = Neg(t) [n] y = Add(x, h)"), "node 'n' (Add)"),
+        ("m.onnx", serialized("h = IsNaN(x) [n] y = Add(x, h)"), "node 'n' (Add)"),
         ("m.onnx", serialized("y = Cast<to=99>(x)"), "'to' is 99"),
         ("m.onnx", serialized("y = Elu<alpha=1.0>(x)").replace(b"alpha", b"\xffalph"), "malformed"),
         ("m.onnx", serialized("y = Relu(x)").replace(b"local", b"\xffocal"), "malformed"),

@@ -7,12 +7,13 @@ from collections.abc import Callable
 
 import onnx_ir
 from onnx import ModelProto, TensorProto, helper
-from onnxscript.rewriter import pattern
+from onnxscript.rewriter import pattern, rewrite
 
 import onnx_prism
 
 NODES, MANY_NODES = 20_000, 200_000
-OURS, PEER, OURS_ON_MANY = "onnx-prism", "onnxscript", "onnx-prism, 200,000 nodes"
+OURS, OURS_ON_MANY = "onnx-prism", "onnx-prism, 200,000 nodes"
+PEER, PEER_WITHOUT_CLEAN_UP = "onnxscript", "onnxscript, without its clean-up passes"
 _ROUNDS = 3
 
 
@@ -32,33 +33,40 @@ def with_prism(model: ModelProto) -> ModelProto:
     return onnx_prism.decompose(model, ops=["HardSwish"])
 
 
-def with_onnxscript(model: ModelProto) -> ModelProto:
-    """Only the rule: `onnxscript.rewriter.rewrite` would add its clean-up passes."""
-    rule = pattern.RewriteRule(
+def _rule() -> pattern.RewriteRule:
+    return pattern.RewriteRule(
         lambda op, x: op.HardSwish(x), lambda op, x: op.Mul(x, op.HardSigmoid(x, alpha=1 / 6, beta=0.5))
     )
+
+
+def with_onnxscript(model: ModelProto) -> ModelProto:
+    return rewrite(model, [_rule()])
+
+
+def with_onnxscripts_rule_alone(model: ModelProto) -> ModelProto:
     graph = onnx_ir.serde.deserialize_model(model)
-    pattern.RewriteRuleSet([rule]).apply_to_model(graph)
+    pattern.RewriteRuleSet([_rule()]).apply_to_model(graph)
     return onnx_ir.serde.serialize_model(graph)
 
 
-def _timed(rewrite: Callable[[ModelProto], ModelProto], model: ModelProto) -> float:
+def _timed(contender: Callable[[ModelProto], ModelProto], model: ModelProto) -> float:
     gc.collect()
     start = time.process_time()
-    result = rewrite(model)
+    result = contender(model)
     seconds = time.process_time() - start
     kinds, blocks = Counter(node.op_type for node in result.graph.node), len(model.graph.node) // 5
     if kinds != Counter(Mul=2 * blocks, Relu=blocks, HardSigmoid=blocks, Tanh=blocks, Add=blocks):
-        raise AssertionError(f"{rewrite.__name__} made another rewrite: {kinds}")
+        raise AssertionError(f"{contender.__name__} made another rewrite: {kinds}")
     return seconds
 
 
 def measure() -> dict[str, float]:
     """Seconds of CPU time by contender: the best of some interleaved rounds."""
+    contenders = {OURS: with_prism, PEER: with_onnxscript, PEER_WITHOUT_CLEAN_UP: with_onnxscripts_rule_alone}
     model = chain(NODES)
-    rounds = [(_timed(with_prism, model), _timed(with_onnxscript, model)) for _ in range(_ROUNDS)]
-    ours, peer = map(min, zip(*rounds, strict=True))
-    return {OURS: ours, PEER: peer, OURS_ON_MANY: _timed(with_prism, chain(MANY_NODES))}
+    rounds = [{name: _timed(contender, model) for name, contender in contenders.items()} for _ in range(_ROUNDS)]
+    best = {name: min(seconds[name] for seconds in rounds) for name in contenders}
+    return best | {OURS_ON_MANY: _timed(with_prism, chain(MANY_NODES))}
 
 
 if __name__ == "__main__":

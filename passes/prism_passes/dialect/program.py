@@ -12,6 +12,7 @@ import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from types import ModuleType
 from typing import Any, TypeAlias, TypeVar
 
@@ -68,6 +69,15 @@ def without_trailing_none(items: Iterable[T | None]) -> list[T | None]:
     while kept and kept[-1] is None:
         kept.pop()
     return kept
+
+
+class Inference(Enum):
+    """What came of shape inference."""
+
+    CONFLICTING = auto()
+    CONSISTENT = auto()
+    COMPLETE = auto()
+    """No size depends on a value that is computed, so nothing more can be learnt about the types."""
 
 
 @dataclass(frozen=True)
@@ -228,7 +238,7 @@ class Graph:
 
     @property
     def terminator(self) -> Node | None:
-        last = self.block.operations[-1] if len(self.block.operations) else None
+        last = self.block.operations[-1] if next(iter(self.block.operations), None) is not None else None
         return self.program.node(last) if last is not None and last.name in TERMINATORS else None
 
     @property
@@ -267,10 +277,11 @@ class Function:
         self.defines: FunctionProto | None = None
         """The local function's name and attributes, without its nodes."""
         self.result_names: list[str] = []
-        self.inferred_at: tuple[int, bool] | None = None
-        """The program's revision after shape inference, and whether that found all consistent."""
         self.dim_names: dict[str, dict[int, str]] = {}
         """Symbolic dimensions, by the name of an input or output and by axis."""
+        self.inferred_at: int | None = None
+        """The program's revision after shape inference."""
+        self.inference = Inference.CONFLICTING
 
     def add_argument(self, spelling: str, name: str) -> Value:
         argument = self.body.block.add_argument(self.program.mlir_type(spelling), self.operation.location)

@@ -1,6 +1,6 @@
 """The dialect's verifier, driven by `onnx.defs`."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
@@ -25,6 +25,13 @@ def verify(program: Program) -> None:
         raise ModelError(*diagnostics)
 
 
+def verify_types(nodes: Iterable[Node]) -> None:
+    """Of nodes that were verified before their types were inferred."""
+    sound: set[Hashable] = set()
+    if diagnostics := [node.diagnostic(problem) for node in nodes if (problem := _own_problem(node, sound))]:
+        raise ModelError(*diagnostics)
+
+
 def _check_graph(graph: Graph, defined: set[Value], sound: set[Hashable]) -> Iterator[Diagnostic]:
     """`sound` holds the signatures of the nodes that have passed."""
     defined.update(graph.arguments)
@@ -33,7 +40,9 @@ def _check_graph(graph: Graph, defined: set[Value], sound: set[Hashable]) -> Ite
             yield Diagnostic(place_of(graph.block.owner.location, graph.program.file), fault)
     for node in graph.nodes(structural=True):
         try:
-            problem = _first_problem(node, defined, sound)
+            # MLIR checks no dominance inside the regions of unregistered operations.
+            is_dominated = defined.issuperset(node.operands)
+            problem = _own_problem(node, sound) if is_dominated else "uses a value before its definition"
         except Refusal as refusal:
             problem = str(refusal)
         except MALFORMED as error:
@@ -41,15 +50,12 @@ def _check_graph(graph: Graph, defined: set[Value], sound: set[Hashable]) -> Ite
             continue
         if problem:
             yield node.diagnostic(problem)
-        for region in node.regions.values():
+        for region in node.regions.values() if node.region_count else ():
             yield from _check_graph(region, defined, sound)
         defined.update(node.results)
 
 
-def _first_problem(node: Node, defined: set[Value], sound: set[Hashable]) -> str | None:
-    # MLIR checks no dominance inside the regions of unregistered operations.
-    if not defined.issuperset(node.operands):
-        return "uses a value before its definition"
+def _own_problem(node: Node, sound: set[Hashable]) -> str | None:
     if node.is_structural or node.region_count:
         return next(_problems(node), None)
     if (signature := node.signature) not in sound:

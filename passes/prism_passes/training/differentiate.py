@@ -22,7 +22,7 @@ from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 
 GRAD = "_grad"
 
@@ -85,6 +85,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
     optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
     inline_functions(program)
     propagate(program)
+    check_shapes(program.main)
     of, result, _ = float_value(program, request.of)
     if of not in program.main.result_names:
         program.main.add_result(result, of)

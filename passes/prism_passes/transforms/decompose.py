@@ -10,7 +10,7 @@ from prism_passes.dialect import operators
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import NEWEST_OPSET, Operator
 from prism_passes.dialect.program import Node, Program
-from prism_passes.dialect.verifier import verify
+from prism_passes.dialect.verifier import verify, verify_types
 from prism_passes.errors import Diagnostic, ModelError, UsageError, suggestion
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner, Target, can_decompose
@@ -175,10 +175,11 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
         lambda each: opset >= _FIRST_OPSET_WITH_SEQUENCES and target.lists(each),
         Planner(Without([]), first_opset),
     )
-    needs_only_types = not (file or request.opset) and all(n.operator.kind in LOSSES for n in suspects)
-    is_quick = needs_only_types and not request.input_shapes and all(n.operator.is_standard for n in program.walk())
-    knowledge = Knowledge(program) if is_quick else propagate(program)
-    verify(program)  # again, now that the types are known
+    is_surgical = not (file or request.opset or request.input_shapes)
+    needs_only_types = is_surgical and all(n.operator.kind in LOSSES for n in suspects)
+    is_quick = needs_only_types and all(n.operator.is_standard for n in program.walk())
+    knowledge = Knowledge(program) if is_quick else propagate(program, spares_ifs=is_surgical)
+    verify_types(filter(is_suspect, program.walk()))
     _check_shapes(program)
     if request.input_shapes:
         input_shapes.fold(program, knowledge)

@@ -11,7 +11,7 @@ import numpy as np
 from prism_passes import limits
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Graph, Node, Program, Value
+from prism_passes.dialect.program import Graph, Inference, Node, Program, Value
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
@@ -81,6 +81,14 @@ class Knowledge:
             has_value = any(result in self.values or result in self._partly for result in node.results)
             if revision == self._program.revision and not has_value:
                 self._barren.add(key)
+
+    def learn_from_constants(self, graph: Graph) -> None:
+        known: set[Value] = set()
+        for node in graph.nodes(structural=True):
+            if known.issuperset(node.operands):
+                if not node.is_structural:
+                    self.learn(node)
+                known.update(node.results)
 
     def _learn(self, node: Node) -> None:
         try:
@@ -177,20 +185,30 @@ class Knowledge:
         return None if is_known is None else _Partly(np.where(is_known, result, 1).astype(result.dtype), is_known)
 
 
-def propagate(program: Program) -> Knowledge:
-    """Refine the types, and put in the place of each If with a known condition the branch that it takes."""
+def propagate(program: Program, *, spares_ifs: bool = False) -> Knowledge:
+    """Refine the types, and put in the place of each If with a known condition the branch that it takes.
+
+    With `spares_ifs`, an If stays unless it hides the rank of a result.
+    """
     while True:
         infer_shapes(program)
         knowledge, choices = Knowledge(program), []
         for function in program.functions:
+            if function.inferred_at == program.revision and function.inference is Inference.COMPLETE:
+                knowledge.learn_from_constants(function.body)
+                continue
             for node in function.body.walk():
                 knowledge.learn(node)
-                if node.is_a("If") and node.operands[0] in knowledge.values:
+                if node.is_a("If") and node.operands[0] in knowledge.values and not (spares_ifs and _is_ranked(node)):
                     choices.append((node, bool(knowledge.values[node.operands[0]].all())))
         if not choices:
             return knowledge
         for node, condition in reversed(choices):
             _take_branch(node, condition)
+
+
+def _is_ranked(node: Node) -> bool:
+    return all(tensor and tensor.rank is not None for tensor in map(node.program.tensor_type, node.results))
 
 
 def _take_branch(node: Node, condition: bool) -> None:

@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_infere
 
 from prism_passes.dialect import ceil_mode, protos, types
 from prism_passes.dialect.caching import Memo
-from prism_passes.dialect.program import Function, Graph, Node, Program, Value
+from prism_passes.dialect.program import Function, Graph, Inference, Node, Program, Value
 from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.rewrite.call import Call
 
@@ -23,25 +23,24 @@ def infer_shapes(program: Program, *, strict: bool = False) -> None:
             infer_function(function, strict=strict)
 
 
-def infer_function(function: Function, *, strict: bool = False) -> bool:
-    """Whether all is consistent. If not, that is an error with `strict`; otherwise the types at fault stay."""
-    program = function.program
-    revision, is_consistent = function.inferred_at or (None, False)
-    if strict or revision != program.revision:
-        is_consistent = (not strict and _infer_node_by_node(function)) or _infer_as_a_whole(function, strict)
-        function.inferred_at = program.revision, is_consistent
-    return is_consistent
+def infer_function(function: Function, *, strict: bool = False) -> Inference:
+    """With `strict`, a node whose shapes cannot be right is an error; otherwise its types stay as they are."""
+    if strict or function.inferred_at != function.program.revision:
+        is_complete = not strict and _infer_node_by_node(function)
+        function.inference = Inference.COMPLETE if is_complete else _infer_as_a_whole(function, strict)
+        function.inferred_at = function.program.revision
+    return function.inference
 
 
 def check_shapes(function: Function) -> None:
     """Refuse a node that cannot take what the model's inputs lead to. Stale declarations and dead branches pass."""
-    if infer_function(function):
+    if infer_function(function) is not Inference.CONFLICTING:
         return
     writer = _SkeletonWriter(function.program)
     skeleton = writer.model(function)
     del skeleton.graph.value_info[:]
     try:
-        shape_inference.infer_shapes(skeleton, strict_mode=True)
+        shape_inference.infer_shapes(skeleton, check_type=True, strict_mode=True)
     except _INFERENCE_ERRORS as error:
         node = writer.culprit(error)
         if node and node in function.body.nodes() and _is_refused(node):
@@ -66,10 +65,10 @@ def _infer_node_by_node(function: Function) -> bool:
     program, solved = function.program, dict[Hashable, list[str] | None]()
     constants = dict[Value, Hashable]()
     for node in function.body.nodes():
-        if node.dialect_name == "onnx.Constant" and program.tensor_type(node.results[0]) and not node.operands:
+        if node.dialect_name == "onnx.Constant" and program.tensor_type(node.results[0]):
             constants[node.results[0]] = node.attribute_key
             continue
-        key = node.signature, *map(constants.get, node.operands)
+        key = (node.signature, *map(constants.get, node.operands)) if constants else node.signature
         if (spellings := solved.get(key) or solved.setdefault(key, _plain_result_types(node))) is None:
             return False
         for result, spelling in zip(node.results, spellings, strict=False):
@@ -104,7 +103,7 @@ def _may_be_sizes(tensor: types.TensorType) -> bool:
     return tensor.dtype.kind in "iu" and tensor.rank in (0, 1)
 
 
-def _infer_as_a_whole(function: Function, strict: bool) -> bool:
+def _infer_as_a_whole(function: Function, strict: bool) -> Inference:
     program = function.program
     for node in filter(_is_declared_too_large, function.body.walk()):
         _forget_sizes_after(node)
@@ -113,15 +112,16 @@ def _infer_as_a_whole(function: Function, strict: bool) -> bool:
     # Data propagation raises even when inference is told not to.
     attempts = [(True, True)] if strict else [(True, True), (False, True), (False, False)]
     for is_strict, follows_values in attempts:
+        checks_types = is_strict and not strict
         try:
-            inferred = shape_inference.infer_shapes(skeleton, strict_mode=is_strict, data_prop=follows_values)
+            inferred = shape_inference.infer_shapes(skeleton, checks_types, is_strict, follows_values)
         except _INFERENCE_ERRORS as error:
             failure = writer.explain(error)
             continue
         for info in _value_infos(inferred.graph, has_subgraphs=any(node.regions for node in function.body.nodes())):
             if (value := writer.values.get(info.name)) and (spelling := types.spell(info.type)) != types.UNKNOWN:
                 program.set_type(value, spelling)
-        return is_strict
+        return Inference.CONSISTENT if is_strict else Inference.CONFLICTING
     raise failure
 
 
