@@ -66,7 +66,10 @@ FAMILIES = {
         c = Conv<group=4, pads=[1,2,0,1], dilations=[1,2], strides=[2,1]>(image, taps)
         pairs = Concat<axis=1>(taps, taps)  d = Conv<group=2, auto_pad="SAME_LOWER", strides=[1,3]>(image, pairs)
         e, f = TopK(x, at2)  n = Shape<start=1>(i)  g, h = TopK<largest=0>(i, n)  j, k = TopK<axis=1>(x, n)
-        l, m = TopK(i, at1)  o = NonZero(i)""",
+        l, m = TopK(i, at1)  o = NonZero(i)
+        p, q = MaxPool<kernel_shape=[2,3], pads=[1,1,0,2], strides=[2,1]>(image)
+        r = MaxPool<kernel_shape=[2], dilations=[2], ceil_mode=1, strides=[2]>(x)
+        s = MaxPool<kernel_shape=[3], strides=[2]>(x)""",
     "products": """
         t = Transpose(z)  a = MatMul(x, t)  b = MatMul(t, x)  v = Gather(z, zero)  c = MatMul(x, v)  d = MatMul(v, t)
         u = Unsqueeze(x, at1)  e = MatMul(a, u)  f = Einsum<equation="abc,bc->ca">(x, z)
@@ -104,6 +107,18 @@ def test_every_lowering_is_in_a_family():
     covered = set().union(*(operators_in(family_model(body)) for body in FAMILIES.values()))
     tested_apart = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "If", "Loop", "Scan", "BitCast"}
     assert set(lowered_kinds()) - covered == tested_apart
+
+
+def test_updates_in_place_do_not_share_their_memory():
+    """Each pair starts from equal tensors, which IREE merges."""
+    body = """a = Slice(x, at0, at2, last)  b = Slice(x, at2, far, last)  n = Neg(a)
+        p = Constant<value_ints=[0, 0, 0, 2, 0, 0, 0, 0]>()  q = Constant<value_ints=[0, 0, 0, 0, 0, 0, 0, 2]>()
+        c = Pad(n, p)  d = Pad(b, q)  pads = Add(c, d)  e = Concat<axis=3>(n, a)  f = Concat<axis=3>(n, b)  joins = Add(e, f)
+        g, h = TopK(n, at1)  j, k = TopK(b, at1)  tops = Add(g, j)  places = Sub(h, k)
+        l = CumSum(n, one)  m = CumSum<exclusive=1>(b, one)  o = CumSum<exclusive=1>(a, one)  sums = Sum(l, m, o)"""
+    model = parse(f"g (float[A,2,B,4] x) => (pads, joins, tops, places, sums) <{CONSTANTS}> {{ {body} }}")
+    feeds = {"x": np.random.default_rng(0).random((3, 2, 5, 4), "f4")}
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-6)
 
 
 def test_a_scatter_leaves_its_input_alone():

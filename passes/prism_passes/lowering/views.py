@@ -85,7 +85,7 @@ def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def own_copy(f: Function, x: Tensor) -> Tensor:
-    """For an update in place. IREE updates even the caller's array, and removes any copy that it recognises as one."""
+    """For an update in place. IREE updates even an input or a shared tensor, and drops any copy that it recognises."""
     hidden = f.code.value(f"util.optimization_barrier {f.code.constant(1, I32).name} : i32", I32)
     return f.compute(x.dtype, x.shape, lambda value: hidden.equals(1).select(value, 0), [(x, range(x.rank))])
 
@@ -118,7 +118,7 @@ def flipped(f: Function, x: Tensor, axis: int) -> Tensor:
 
 
 def inserted(f: Function, whole: Tensor, starts: Sequence[Dim], part: Tensor) -> Tensor:
-    """`whole` with a block replaced. IREE overwrites it, even if it is an input."""
+    """Replaces a block in place, so nothing else may use `whole`, nor any tensor that IREE can tell is equal to it."""
     if 0 in (whole.count, part.count):
         return whole
     where = f"{f.mixed(starts)} {f.mixed(part.shape)} {[1] * part.rank}"
@@ -127,12 +127,15 @@ def inserted(f: Function, whole: Tensor, starts: Sequence[Dim], part: Tensor) ->
 
 
 def joined(f: Function, parts: Sequence[Tensor], axis: int, shape: Sequence[Dim]) -> Tensor:
-    filled = [part for part in parts if part.count != 0]
-    if not filled or 0 in shape:
-        return f.empty(parts[0].dtype, shape)
-    operands = f"{', '.join(part.name for part in filled)} : ({', '.join(part.type for part in filled)})"
-    text = f"tensor.concat dim({axis}) {operands} -> {spell_tensor(parts[0].element, shape)}"
-    return Tensor(parts[0].dtype, shape, f.code.assign(text))
+    """IREE would build two `tensor.concat` that start alike in one buffer."""
+    dtype, starts = parts[0].dtype, [0] * len(shape)
+    if 0 in shape:
+        return f.empty(dtype, shape)
+    whole = Tensor(dtype, shape, f.code.assign(f"flow.tensor.alloca : {f.shaped_type(Tensor(dtype, shape, ''))}"))
+    for part in parts:
+        whole = inserted(f, whole, starts, part)
+        starts[axis] += part.shape[axis]
+    return whole
 
 
 def broadcast_shape(f: Function, *shapes: Sequence[Dim]) -> list[Dim]:

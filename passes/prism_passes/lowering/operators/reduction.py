@@ -21,7 +21,7 @@ _LONGEST_FLOAT32_SUM = 4096
 """Beyond this a running float32 sum loses digits that other runtimes keep by adding pairwise."""
 
 
-def _limits(dtype: DType) -> tuple[float, float]:
+def limits(dtype: DType) -> tuple[float, float]:
     if dtype in types.FLOATS:
         return -math.inf, math.inf
     return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -31,8 +31,8 @@ _REDUCTIONS: dict[str, tuple[_Combine, Callable[[DType], float]]] = {
     "ReduceSum": (operator.add, lambda _: 0),
     "ReduceMean": (operator.add, lambda _: 0),
     "ReduceProd": (operator.mul, lambda _: 1),
-    "ReduceMax": (Scalar.maximum, lambda dtype: _limits(dtype)[0]),
-    "ReduceMin": (Scalar.minimum, lambda dtype: _limits(dtype)[1]),
+    "ReduceMax": (Scalar.maximum, lambda dtype: limits(dtype)[0]),
+    "ReduceMin": (Scalar.minimum, lambda dtype: limits(dtype)[1]),
 }
 
 
@@ -94,7 +94,7 @@ def _register_search(kind: str, reduction: str) -> None:
         axis = checked_axis(axis, x.rank)
         f.host.require(dims.less(0, x.shape[axis]), "the axis it searches is empty")
         extreme, (kept, read) = _reduce(f, reduction, x, [axis]), _kept_then_reduced(x, [axis])
-        prefer, nowhere = (Scalar.maximum, -1) if select_last_index else (Scalar.minimum, _limits(INT64)[1])
+        prefer, nowhere = (Scalar.maximum, -1) if select_last_index else (Scalar.minimum, limits(INT64)[1])
 
         def body(best: Scalar, value: Scalar, sought: Scalar) -> Scalar:
             is_hit = value.equals(sought) | value.differs(value)  # NaN wins, as in NumPy

@@ -101,7 +101,7 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
 def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
     f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
     filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
-    return views.inserted(f, filled, before, x)
+    return views.inserted(f, views.own_copy(f, filled), before, x)
 
 
 def _inside(position: Scalar, size: Scalar, mode: str) -> Scalar:

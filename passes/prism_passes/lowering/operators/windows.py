@@ -1,14 +1,17 @@
-"""Conv, as the weights times a matrix of the input's windows. With one channel to a group, it sums the taps."""
+"""Operators that slide a window. Padding that depends on the input's size is left to the rules, which make it a Pad."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from prism_passes.codegen.scalars import Scalar
+from prism_passes.codegen.scalars import I64, Scalar
 from prism_passes.dialect import types
+from prism_passes.dialect.types import INT64
 from prism_passes.errors import Misfit, Refusal
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.function import Function, Strided
+from prism_passes.lowering.function import Function, Read, Strided
 from prism_passes.lowering.operators.contraction import matmul
+from prism_passes.lowering.operators.reduction import limits
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.rules.windows import Window, windows_of
@@ -28,8 +31,8 @@ def conv(
     strides: list[int] | None,
     dilations: list[int] | None,
 ) -> Tensor:
-    if "SAME" in auto_pad:
-        raise Refusal("its pads are not explicit")
+    """The weights times a matrix of the input's windows; or, with one channel to a group, a sum over the taps."""
+    _require_explicit_pads(auto_pad)
     if x.rank != w.rank or x.rank < 3 or group < 1 or len(kernel_shape or w.shape[2:]) != x.rank - 2:
         raise Misfit("it needs an input [N, C, ...], weights [M, C / group, ...] and a positive group")
     windows = windows_of(x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
@@ -41,7 +44,8 @@ def conv(
         f.host.require_equal(size, stated, "its kernel_shape is not that of its weights")
     counts = [_count(f, window) for window in windows]
 
-    image = views.reshape(f, _padded(f, x, windows), [batch, group, depth, *(each.padded_size for each in windows)])
+    image = _padded(f, x, windows)
+    image = views.reshape(f, image, [batch, group, depth, *image.shape[2:]])
     weights = views.reshape(f, w, [group, maps_each, depth, *kernel])
     sums = (_tap_by_tap if depth == 1 and group > 1 else _by_product)(f, image, weights, windows, counts)
     y = views.reshape(f, sums, [batch, maps, *counts])
@@ -52,6 +56,50 @@ def conv(
     return f.compute(x.dtype, y.shape, lambda total, bias: total + bias.to(total.element), reads)
 
 
+@lowers("MaxPool")
+def max_pool(
+    f: Function,
+    x: Tensor,
+    *,
+    auto_pad: str,
+    ceil_mode: int,
+    storage_order: int,
+    kernel_shape: list[int],
+    wanted: Sequence[bool],
+    **steps: Any,
+) -> list[Tensor]:
+    """Indices name the first maximum of each window."""
+    _require_explicit_pads(auto_pad, ceil_mode)
+    windows = windows_of(x.shape[2:], kernel_shape, auto_pad=auto_pad, **steps)
+    shape, rank = [*x.shape[:2], *(_count(f, window) for window in windows)], x.rank
+    lowest = limits(x.dtype)[0]
+    reads: list[Read] = [
+        (_padded(f, x, windows, lowest), [0, 1, *_sliding(windows, 2, rank)]),
+        (f.empty(x.dtype, kernel_shape), range(rank, 2 * rank - 2)),  # gives the taps' loops their lengths
+    ]
+    largest = f.accumulate(f.full(x.dtype, shape, lowest), lambda so_far, value, _: so_far.maximum(value), reads)
+    if not any(wanted[1:]):
+        return [largest]
+    if storage_order:
+        raise Refusal("its Indices are column-major")
+    nowhere = limits(INT64)[1]
+
+    def first_hit(best: Scalar, value: Scalar, _: Scalar, top: Scalar) -> Scalar:
+        is_hit, index = ~(value < top), f.position(0) * f.host.scalar(x.shape[1]) + f.position(1)
+        for n, window in enumerate(windows):
+            at = f.position(2 + n) * window.stride + f.position(rank + n) * window.dilation
+            at, size = at - f.host.scalar(window.before), f.host.scalar(window.size)
+            is_hit, index = is_hit & (at >= 0) & (at < size), index * size + at
+        return best.minimum(is_hit.select(index.to(I64), nowhere))
+
+    return [largest, f.accumulate(f.full(INT64, shape, nowhere), first_hit, [*reads, (largest, range(rank))])]
+
+
+def _require_explicit_pads(auto_pad: str, ceil_mode: int = 0) -> None:
+    if "SAME" in auto_pad or ceil_mode:
+        raise Refusal("its pads are not explicit")
+
+
 def _count(f: Function, window: Window) -> Dim:
     f.host.require(dims.less(0, window.kernel), "its kernel is empty")
     count = dims.quotient(window.padded_size - window.extent + window.stride, window.stride)
@@ -59,11 +107,13 @@ def _count(f: Function, window: Window) -> Dim:
     return dims.maximum(count, 0)
 
 
-def _padded(f: Function, x: Tensor, windows: Sequence[Window]) -> Tensor:
-    if not any(window.is_padded for window in windows):
-        return x
-    zeros = f.full(x.dtype, [*x.shape[:2], *(window.padded_size for window in windows)], 0)
-    return views.inserted(f, zeros, [0, 0, *(window.before for window in windows)], x)
+def _padded(f: Function, x: Tensor, windows: Sequence[Window], value: float = 0) -> Tensor:
+    if any(window.is_padded for window in windows):
+        frame = views.own_copy(f, f.full(x.dtype, [*x.shape[:2], *(each.padded_size for each in windows)], value))
+        x = views.inserted(f, frame, [0, 0, *(window.before for window in windows)], x)
+    # IREE drops a loop of one turn, and then expects the axis to be as long as the window.
+    sizes = [window.extent if _count(f, window) == 1 else window.padded_size for window in windows]
+    return views.window(f, x, [0] * x.rank, [*x.shape[:2], *sizes])
 
 
 def _sliding(windows: Sequence[Window], first_place: int, first_tap: int) -> list[Strided]:
