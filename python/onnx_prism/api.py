@@ -82,8 +82,8 @@ def save(model: ModelLike, path: PathLike) -> None:
 def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None, block_logits: bool = True) -> Compiled:
     """Compile the model for "cpu", "cuda", "rocm", "vulkan" or "metal". Dynamic sizes stay dynamic.
 
-    Without `arch`, that is this machine's processor, or the device's usual architecture. With `block_logits`, a language
-    model's logits exist only a block of rows at a time.
+    Without `arch`, that is this machine's processor, or the device's usual architecture. With `block_logits`, a
+    language model's logits exist only a block of rows at a time.
     """
     return compile_source(Source.open(model), device, arch, block_logits)
 

@@ -105,6 +105,14 @@ def test_through_a_local_function():
     assert run_named(onnx_prism.grad(parse(text), wrt="x"), x=np.array([1, 2], "f4"))["x_grad"].tolist() == [2, 4]
 
 
+def test_through_a_sequence():
+    text = """g (float[2, n] x) => (float[n] y) <int64 zero = {0}, int64 one = {1}> {
+        rows = SplitToSequence<keepdims = 0>(x)  a = SequenceAt(rows, zero)  b = SequenceAt(rows, one)  y = Mul(a, b)
+    }"""
+    feeds = {"x": np.array([[2], [3]], "f4"), "y_grad": np.ones(1, "f4")}
+    assert run_named(onnx_prism.grad(parse(text), wrt="x"), **feeds)["x_grad"].tolist() == [[3], [2]]
+
+
 def test_an_old_opset_is_raised_only_if_it_must_be():
     text = "g (float[n] x, int64[m] i) => (float y) { p = GatherElements(x, i)  y = ReduceSum<keepdims = 0>(p) }"
     with pytest.warns(UserWarning, match="needs opset 18"):

@@ -9,6 +9,7 @@ from prism_passes.dialect import ceil_mode
 from prism_passes.dialect.program import Program, Value
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.tensor import constant
 from prism_passes.rules.gradients.layout import zeros_like
 from prism_passes.rules.loss import LOSSES
@@ -22,6 +23,7 @@ from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.sequences import resolve_sequences
 from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 
 GRAD = "_grad"
@@ -96,6 +98,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
     parameters.hide_contents(program, chosen)
     notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
     _remove(program, decomposition.private_operators(program), opset)
+    resolve_sequences(program, lambda _: False, Planner(decomposition.Without(()), program.opsets[""]))
     new_inputs = []
     if request.loss:
         labels, of = attach_loss(program, request.loss, of, request.loss_options)
