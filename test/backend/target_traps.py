@@ -170,6 +170,9 @@ def layers():
     for name, shape in {"shared": (1, 3, 2), "own": (2, 3, 2)}.items():
         yield f"RotaryEmbedding_{name}", trap("RotaryEmbedding", normal(2, 2, 3, 4), *normal(2, *shape), opset=23)
     heads = normal(3, 2, 2, 3, 4)
+    yield "Attention_right_window", trap("Attention", *heads, right_window_size=1, opset=25)
+    scales = np.abs(normal(3, 2)) / 20 + 0.01
+    yield "QuantizeLinear_blocks", trap("QuantizeLinear", np.abs(normal(3, 4)), scales.tolist(), block_size=2, opset=21)
     yield "Attention_masked_row", trap("Attention", *heads, np.tri(3, k=-1, dtype=bool), opset=23)
 
 
