@@ -104,4 +104,8 @@ def lower_source(source: Source, device: str, arch: str | None, block_logits: bo
 
     with progress(f"lowering {source.file}"):
         target = device_named(device, arch)
-        return lower(source.program(freeze_defaults=True), target, blocks_logits=block_logits)
+        program = source.program(freeze_defaults=True)
+        lowered = lower(program, target, blocks_logits=block_logits)
+    for warning in program.warnings:
+        warnings.warn(str(warning), stacklevel=4)
+    return lowered

@@ -1,4 +1,4 @@
-"""How many of ONNX's node tests pass through `onnx_prism.backend`. `python test/backend/compiled_coverage.py` prints it.
+"""How many of ONNX's node tests pass through `onnx_prism.backend`. Run this file to print the count.
 
 Most of a small compilation is IREE starting, so tests of one opset share a model, side by side. If such a model fails,
 it is halved until the test at fault is alone.
@@ -28,9 +28,9 @@ def side_by_side(cases):
 
 
 def assert_right(cases):
-    feeds = [array for case in cases for array in data_of(case)[0].values()]
     with warnings.catch_warnings(action="ignore"):
-        outputs = iter(backend.run_model(side_by_side(cases) if cases[1:] else cases[0].model, feeds))
+        prepared = backend.prepare(side_by_side(cases) if cases[1:] else cases[0].model)
+    outputs = iter(prepared.run([array for case in cases for array in data_of(case)[0].values()]))
     for case in cases:
         expected = data_of(case)[1]
         rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows

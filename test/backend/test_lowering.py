@@ -113,7 +113,8 @@ def test_updates_in_place_do_not_share_their_memory():
     """Each pair starts from equal tensors, which IREE merges."""
     body = """a = Slice(x, at0, at2, last)  b = Slice(x, at2, far, last)  n = Neg(a)
         p = Constant<value_ints=[0, 0, 0, 2, 0, 0, 0, 0]>()  q = Constant<value_ints=[0, 0, 0, 0, 0, 0, 0, 2]>()
-        c = Pad(n, p)  d = Pad(b, q)  pads = Add(c, d)  e = Concat<axis=3>(n, a)  f = Concat<axis=3>(n, b)  joins = Add(e, f)
+        c = Pad(n, p)  d = Pad(b, q)  pads = Add(c, d)
+        e = Concat<axis=3>(n, a)  f = Concat<axis=3>(n, b)  joins = Add(e, f)
         g, h = TopK(n, at1)  j, k = TopK(b, at1)  tops = Add(g, j)  places = Sub(h, k)
         l = CumSum(n, one)  m = CumSum<exclusive=1>(b, one)  o = CumSum<exclusive=1>(a, one)  sums = Sum(l, m, o)"""
     model = parse(f"g (float[A,2,B,4] x) => (pads, joins, tops, places, sums) <{CONSTANTS}> {{ {body} }}")
@@ -223,14 +224,16 @@ def test_a_call_that_its_lowering_refuses_takes_another_route():
 def test_rules_that_loop_over_a_dynamic_length():
     body = 'a, b = GRU<hidden_size=2, direction="reverse">(x, w, r)  c, d, e, f = Unique(i)'
     model, random = (
-        family_model(body, "float[S,B,3] x, float[1,6,3] w, float[1,6,2] r, int64[S] i"),
+        family_model(body, "float[S,B,3] x, float[1,6,3] w, float[1,6,2] r, float[S] i"),
         np.random.default_rng(0),
     )
+    with pytest.warns(UserWarning, match="Unique.*assumes that.*no NaN"):
+        module = onnx_prism.compile(model)
     for length, batch in (1, 1), (77, 3):
         shapes = {"x": (length, batch, 3), "w": (1, 6, 3), "r": (1, 6, 2)}
         feeds = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
-        feeds["i"] = random.integers(-9, 9, length)
-        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
+        feeds["i"] = random.integers(-9, 9, length).astype("f4")
+        assert_same_outputs(module.run(feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(("name", "dtype", "rtol"), [("float16", np.float16, 1e-3), ("bfloat16", BFLOAT16, 8e-3)])

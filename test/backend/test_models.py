@@ -39,7 +39,7 @@ def test_decomposed(name, form, tmp_path):
     check_against_pytorch(name, lambda feeds: run(decomposed, feeds))
 
 
-@pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.parametrize("name", NAMES)
 def test_compiled(name):
     compiled = onnx_prism.compile(MODELS / f"{name}.onnx")
     check_against_pytorch(name, compiled.run)

@@ -1,21 +1,36 @@
-"""Every node test of ONNX, compiled: right, or refused by name. Slow, so it runs only with `-m slow`."""
+"""ONNX's node tests through `onnx_prism.backend`: right or refused by name, and nine in ten of them right."""
+
+import random
 
 import pytest
 
-import onnx_prism
-from support import assert_same_outputs, data_of, onnx_cases
+from compiled_coverage import verdicts
+from core_coverage import maths_cases
+from support import onnx_cases, operators_in
+
+SAMPLED = 32
+
+
+def assert_coverage(names):
+    cases, reached = maths_cases(), 0
+    for name, outcome, reason in verdicts(cases[name] for name in names):
+        assert outcome != "wrong", f"{name}: {reason}"
+        assert outcome == "right" or any(kind in reason for kind in operators_in(cases[name].model)), reason
+        reached += outcome == "right"
+    assert reached >= 0.9 * len(names)
+
+
+def test_a_sample():
+    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", onnx_cases())
-def test_right_or_refused(name, record_property):
-    case = onnx_cases()[name]
-    try:
-        compiled = onnx_prism.compile(case.model)
-    except onnx_prism.Error as error:
-        assert "cannot be compiled" in str(error)
-        record_property("refused", str(error))
-        return
-    feeds, expected = data_of(case)
-    rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
-    assert_same_outputs(compiled.run(feeds), expected, rtol=rtol, atol=case.atol)
+def test_all():
+    assert_coverage(maths_cases())
+
+
+@pytest.mark.slow
+def test_none_of_the_others_is_wrong():
+    """Those of strings, sequences, optionals and random numbers."""
+    others = [case for name, case in onnx_cases().items() if name not in maths_cases()]
+    assert [verdict for verdict in verdicts(others) if verdict[1] == "wrong"] == []

@@ -86,7 +86,7 @@ def _results(f: Function, operation: str, count: int) -> Iterator[str]:
 def branch(f: Function, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
     """The results of the first side if the condition is not 0, and else of the second."""
     if dims.is_static(condition):
-        return sides[condition == 0]()
+        return sides[int(condition == 0)]()
     scopes, results, texts = [f.host.new_scope() for _ in sides], [], []
     for scope, side in zip(scopes, sides, strict=True):
         with f.host.inside(scope):

@@ -1,6 +1,7 @@
 """Floats of up to 8 bits and integers of up to 4. Each number takes a byte, in the encoding that ml_dtypes gives it."""
 
 import math
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -19,8 +20,12 @@ def _is_integer(dtype: DType) -> bool:
     return "int" in dtype.name
 
 
+def _info(dtype: DType) -> Any:
+    return (ml_dtypes.iinfo if _is_integer(dtype) else ml_dtypes.finfo)(dtype)
+
+
 def bits_of(dtype: DType) -> int:
-    return int((ml_dtypes.iinfo if _is_integer(dtype) else ml_dtypes.finfo)(dtype).bits)
+    return int(_info(dtype).bits)
 
 
 def decoded(f: Function, x: Tensor, dtype: DType) -> Tensor:
@@ -34,7 +39,7 @@ def decoded(f: Function, x: Tensor, dtype: DType) -> Tensor:
 def encoded(f: Function, x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
     def code(value: Scalar) -> Scalar:
         if _is_integer(dtype):
-            return value.to(I64 if value.element.bits == 64 else I32) & 2 ** bits_of(dtype) - 1
+            return value.to(I64 if value.element.bits == 64 else I32) & (1 << bits_of(dtype)) - 1
         value = value.to(F64 if value.element.bits == 64 else F32)
         if dtype == ml_dtypes.float8_e8m0fnu:
             return _power_of_two(value, saturate, round_mode)
@@ -53,7 +58,7 @@ def _nearest_float(x: Scalar, dtype: DType, saturate: int) -> Scalar:
         with np.errstate(all="ignore"):
             return int(np.array(number, np.float32).astype(dtype).view(np.uint8))
 
-    info, (integer, fraction_bits, bias) = ml_dtypes.finfo(dtype), _layout(x)
+    info, (integer, fraction_bits, bias) = _info(dtype), _layout(x)
     size, largest = abs(x).minimum(2 * float(info.max)), code_of(float(info.max))
     exponent = ((size.reinterpreted(integer) >> fraction_bits) - bias).maximum(info.minexp)
     scale = ((info.nmant + bias - exponent) << fraction_bits).reinterpreted(x.element)
@@ -71,7 +76,7 @@ def _power_of_two(x: Scalar, saturate: int, round_mode: str) -> Scalar:
     carries = {"down": 0, "nearest": 2 ** (fraction_bits - 1), "up": 2**fraction_bits - 1}
     if round_mode not in carries:
         raise Misfit(f"round_mode is '{round_mode}', but must be 'up', 'down' or 'nearest'")
-    code = ((abs(x).reinterpreted(integer) + carries[round_mode]) >> fraction_bits) + (127 - bias)
+    code: Scalar = ((abs(x).reinterpreted(integer) + carries[round_mode]) >> fraction_bits) + (127 - bias)
     if saturate:
         return x.differs(x).select(255, code.maximum(0).minimum(254))
     return (x.differs(x) | x.equals(0) | (code < 0)).select(255, code.minimum(255))

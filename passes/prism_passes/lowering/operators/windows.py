@@ -123,7 +123,7 @@ def _sliding(windows: Sequence[Window], first_place: int, first_tap: int) -> lis
 def _by_product(f: Function, image: Tensor, w: Tensor, windows: Sequence[Window], counts: Sequence[Dim]) -> Tensor:
     """The whole batch makes one product, so that small images fill the tiles too."""
     batch, (group, maps, *taps), rank = image.shape[0], w.shape, len(windows)
-    read = image, [2 + rank, 0, 1, *_sliding(windows, 3 + rank, 2)]
+    read: Read = image, [2 + rank, 0, 1, *_sliding(windows, 3 + rank, 2)]
     columns = f.compute(image.dtype, [group, *taps, batch, *counts], lambda value: value, [read])
     columns = views.reshape(f, columns, [group, dims.product(taps), batch * dims.product(counts)])
     product = matmul(f, views.reshape(f, w, [group, maps, dims.product(taps)]), columns)
@@ -132,7 +132,7 @@ def _by_product(f: Function, image: Tensor, w: Tensor, windows: Sequence[Window]
 
 def _tap_by_tap(f: Function, image: Tensor, w: Tensor, windows: Sequence[Window], counts: Sequence[Dim]) -> Tensor:
     (batch, group, _, *sizes), (_, maps, _, *kernel), rank = image.shape, w.shape, len(windows)
-    pixels = views.reshape(f, image, [batch, group, *sizes]), [0, 1, *_sliding(windows, 3, 3 + rank)]
+    pixels: Read = views.reshape(f, image, [batch, group, *sizes]), [0, 1, *_sliding(windows, 3, 3 + rank)]
     taps = views.reshape(f, w, [group, maps, *kernel]), [1, 2, *range(3 + rank, 3 + 2 * rank)]
 
     def add(total: Scalar, pixel: Scalar, tap: Scalar) -> Scalar:
