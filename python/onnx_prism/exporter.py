@@ -4,7 +4,17 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+    numpy_helper,
+)
 
 from prism_passes.dialect import ceil_mode, operators, protos, types
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
@@ -27,7 +37,7 @@ def export_program(program: Program, source: ModelProto | None) -> ModelProto:
     del model.functions[:]
     for function in program.functions:
         if function.defines is not None:
-            model.functions.append(writer.function(function, writer.nodes(function.body)))
+            model.functions.append(writer.function(function))
             # New nodes are of the model's opset.
             if program.is_retargeted or any(node.source is None for node in function.body.walk()):
                 for entry in model.functions[-1].opset_import:
@@ -138,42 +148,43 @@ class _Writer(protos.ProtoWriter):
             name = self._given[value] = self._value_names.new(stem)
         return name
 
-    def nodes(self, graph: Graph) -> list[NodeProto]:
-        return [self.node(node) for node in graph.nodes() if not node.is_initializer]
+    def add_nodes(self, graph: Graph, owner: GraphProto | FunctionProto) -> None:
+        add = owner.node.add
+        for node in graph.nodes():
+            if node.is_initializer:
+                continue
+            if node.source is None:
+                self._add_new_node(node, owner)
+                continue
+            (proto := add()).CopyFrom(node.source)
+            if node.region_count or [*map(self._given.get, node.operands + node.results)] != _names_in(node.source):
+                self._update_node(proto, node)
 
     def node_name(self, node: Node) -> str:
         return node.name and self._node_names.new(node.name)
 
-    def node(self, node: Node) -> NodeProto:
-        return self._new_node(node) if node.source is None else self._copied_node(node, node.source)
-
-    def _new_node(self, node: Node) -> NodeProto:
-        if node.weight:
-            value = numpy_helper.from_array(node.weight.load())
-            return helper.make_node("Constant", [], self.names(node.outputs), value=value)
+    def _add_new_node(self, node: Node, owner: GraphProto | FunctionProto) -> None:
+        if not node.operands and (weight := node.weight):
+            value = owner.node.add(op_type="Constant", output=self.names(node.outputs)).attribute.add(name="value")
+            value.type = AttributeProto.TENSOR
+            value.t.CopyFrom(numpy_helper.from_array(weight.load()))
+            return
         model_operator = self.program.operator(node.operator.kind, node.operator.domain)
         if model_operator.schema is not node.operator.schema:
             problem = (
                 f"is of opset {node.operator.opset}, but other operators need {model_operator.opset}; use one opset"
             )
             raise ModelError(node.diagnostic(problem))
-        proto = super().node(node)
+        proto = self.add_node(node, owner)
         if node.origin is not None and node.origin.metadata_props:
             proto.metadata_props.extend(node.origin.metadata_props)
-        return proto
 
-    def _copied_node(self, node: Node, source: NodeProto) -> NodeProto:
-        if not node.region_count and [*map(self._given.get, node.operands + node.results)] == _names_in(source):
-            return source
-        inputs, outputs = self.names(node.inputs), self.names(node.outputs)
-        proto = NodeProto()
-        proto.CopyFrom(source)
-        proto.input[:] = [*inputs, *[""] * (len(source.input) - len(inputs))]
-        proto.output[:] = [*outputs, *[""] * (len(source.output) - len(outputs))]
+    def _update_node(self, proto: NodeProto, node: Node) -> None:
+        for names, values in (proto.input, node.inputs), (proto.output, node.outputs):
+            names[:] = [*self.names(values), *[""] * (len(names) - len(values))]
         for attribute in proto.attribute if node.regions else ():
             if attribute.name in node.regions:
                 self.update_graph(attribute.g, node.regions[attribute.name])
-        return proto
 
     def subgraph(self, graph: Graph, attribute_name: str) -> GraphProto:
         if graph.source is None:
@@ -190,14 +201,17 @@ class _Writer(protos.ProtoWriter):
         return proto
 
     def new_graph(self, graph: Graph, name: str, result_names: Sequence[str]) -> GraphProto:
-        inputs = [self.value_info(argument) for argument in graph.arguments]
-        nodes = [*self.nodes(graph), *self.returning(graph.results, result_names)]
-        outputs = list(map(self.value_info, graph.results, result_names))
+        proto = GraphProto(name=name, input=[self.value_info(argument) for argument in graph.arguments])
+        self.add_nodes(graph, proto)
+        proto.node.extend(self.returning(graph.results, result_names))
+        proto.output.extend(map(self.value_info, graph.results, result_names))
         # Inference cannot see past an unknown operator, so keep what the text says about its results.
         custom = [node for node in graph.nodes() if not node.operator.is_standard]
         results = set(graph.results)
         declared = [self.value_info(v) for node in custom for v in node.outputs if v is not None and v not in results]
-        return helper.make_graph(nodes, name, inputs, outputs, self._initializers(graph, ()), value_info=declared)
+        proto.value_info.extend(declared)
+        proto.initializer.extend(self._initializers(graph, ()))
+        return proto
 
     def _initializers(self, graph: Graph, present: Collection[str]) -> list[TensorProto]:
         tensors = []
@@ -216,12 +230,11 @@ class _Writer(protos.ProtoWriter):
 
     def update_graph(self, proto: GraphProto, graph: Graph) -> None:
         """Replace the nodes in a copy of the graph's source."""
-        nodes = [*self.nodes(graph), *self.returning(graph.results, [info.name for info in proto.output])]
-        gone = _outputs_of(proto.node) - _outputs_of(nodes) if proto.value_info else set()
+        computed = _outputs_of(proto.node) if proto.value_info else set()
         proto.ClearField("node")
-        add_node = proto.node.add
-        for node in nodes:
-            add_node().CopyFrom(node)  # `extend` would serialise each and parse it again
+        self.add_nodes(graph, proto)
+        proto.node.extend(self.returning(graph.results, [info.name for info in proto.output]))
+        gone = computed and computed - _outputs_of(proto.node)
         present = {tensor.name for tensor in proto.initializer}
         alive = {self.name(node.results[0]) for node in graph.nodes() if node.is_initializer}
         unused = present - alive - {info.name for info in proto.input}

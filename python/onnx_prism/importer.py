@@ -23,7 +23,6 @@ from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.program import (
     LARGEST_INLINE_CONSTANT,
-    NODE_NAME,
     Graph,
     Node,
     Program,
@@ -205,8 +204,7 @@ class _Importer:
                 plain.append(attribute)
             elif operator == self._constant and len(proto.attribute) == len(proto.output) == 1 and not proto.input:
                 node = self._tensor(attribute.t, builder)
-                if proto.name:
-                    node.set_text(NODE_NAME, proto.name)
+                node.name = _readable(proto.name)
                 return node
             else:
                 plain.append(self._tensor_attribute(attribute.name, attribute.t))
@@ -217,7 +215,6 @@ class _Importer:
             raise self._explained(undefined, reader) from None
         regions = {name: [types.spell(x.type) for x in graph.input] for name, graph in graphs.items()} if graphs else {}
         node = builder.add(operator, inputs, result_types, plain, name=_readable(proto.name), regions=regions)
-        node.operator = operator
         if proto.overload:
             node.set_text(OVERLOAD, proto.overload)
         for name, graph in graphs.items():

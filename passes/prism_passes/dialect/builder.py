@@ -7,7 +7,7 @@ from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators, types
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import NO_VALUE, NODE_NAME, REGIONS, WEIGHT, Graph, Node, Program, Value, Weight
+from prism_passes.dialect.program import NO_VALUE, REGIONS, WEIGHT, Graph, Node, Program, Value, Weight
 
 
 class Builder:
@@ -52,6 +52,8 @@ class Builder:
         if len(result_types) < result_count:
             result_types = [*result_types, *[types.NONE] * (result_count - len(result_types))]
         node = self._create(dialect_name, operands, result_types, named, len(order), name)
+        if operator.opset == self.program.opsets.get(operator.domain, 1):
+            node.operator = operator
         if regions:
             for region_name, region in zip(order, node.operation.regions, strict=True):
                 Graph.fill(self.program, region, regions[region_name])
@@ -109,8 +111,6 @@ class Builder:
             tuple(sorted(named.items())) if named else (),
             list(map(self.program.mlir_type, result_types)),
         )
-        if name:
-            named[NODE_NAME] = self._text(name)
         operation = ir.Operation.create(
             dialect_name, results, operands, named, None, region_count, self._location, self._point
         )

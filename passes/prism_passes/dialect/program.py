@@ -44,7 +44,7 @@ _BOOKKEEPING = {
     *("input_names", "output_names", "input_dim_params", "output_dim_params", "index_map", "target_layout"),
 }
 _NO_REGIONS: dict[str, Graph] = {}
-_OF_ATTRIBUTES = ("name", "attribute_key", "attributes", "constant")
+_OF_ATTRIBUTES = ("attribute_key", "attributes", "constant")
 
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -124,6 +124,10 @@ class Program:
         if len(chosen) != 1:
             raise ModelError.about(self.file, f"found {len(entries)} functions; name the model's own @main_graph")
         return chosen[0]
+
+    def library(self) -> dict[tuple[str, str, str], Function]:
+        """The local functions, by domain, name and overload."""
+        return {(d.domain, d.name, d.overload): f for f in self.functions if (d := f.defines) is not None}
 
     def walk(self) -> Iterator[Node]:
         return itertools.chain.from_iterable(function.body.walk() for function in list(self.functions))
@@ -349,6 +353,7 @@ class Node:
 
     @cached
     def name(self) -> str:
+        """It may be assigned to, and reaches the IR when that is printed."""
         return self.text(NODE_NAME)
 
     @cached
@@ -453,6 +458,10 @@ class Node:
                 return bool(self.operation.is_before_in_block(operation))
             operation = operation.parent
         return False
+
+    def move_before(self, other: Node) -> None:
+        self.operation.move_before(other.operation)
+        self.program.revision = self.program._layout_revision = self.program.revision + 1
 
     def erase(self) -> None:
         if self.erased or self.is_used:

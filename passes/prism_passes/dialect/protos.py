@@ -34,9 +34,14 @@ class ProtoWriter(ABC):
     def value_info(self, value: Value, name: str | None = None) -> ValueInfoProto:
         return ValueInfoProto(name=name or self.name(value), type=types.read(self.program.spelling(value)))
 
-    def node(self, node: Node) -> NodeProto:
+    def add_nodes(self, graph: Graph, owner: GraphProto | FunctionProto) -> None:
+        for node in graph.nodes():
+            self.add_node(node, owner)
+
+    def add_node(self, node: Node, owner: GraphProto | FunctionProto) -> NodeProto:
+        """In place: a message of its own would be copied, which takes as long again."""
         operator = node.operator
-        proto = NodeProto(op_type=operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
+        proto = owner.node.add(op_type=operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
         if name := self.node_name(node):
             proto.name = name
         if operator.domain:
@@ -54,11 +59,12 @@ class ProtoWriter(ABC):
         renamed = {name: self.name(value) for value, name in zip(results, names, strict=True)}
         return [helper.make_node("Identity", [old], [new]) for new, old in renamed.items() if old != new]
 
-    def function(self, function: Function, nodes: Sequence[NodeProto]) -> FunctionProto:
+    def function(self, function: Function) -> FunctionProto:
         assert function.defines is not None
         proto = FunctionProto()
         proto.CopyFrom(function.defines)
         proto.input[:] = self.names(function.body.arguments)
         proto.output[:] = function.result_names
-        proto.node.extend([*nodes, *self.returning(function.body.results, function.result_names)])
+        self.add_nodes(function.body, proto)
+        proto.node.extend(self.returning(function.body.results, function.result_names))
         return proto

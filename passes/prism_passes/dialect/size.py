@@ -10,7 +10,7 @@ from prism_passes.errors import ModelError
 
 
 def check_size(program: Program) -> None:
-    library = {(d.domain, d.name, d.overload): f for f in program.functions if (d := f.defines) is not None}
+    library = program.library()
     sizes, depths = Counter[Function](), Counter[Function]()
     calls: dict[Function, list[tuple[Node, Function]]] = {function: [] for function in program.functions}
 

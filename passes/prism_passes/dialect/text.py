@@ -8,7 +8,7 @@ from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto
 
 from prism_passes.dialect import attributes, habits, operators, syntax, types
-from prism_passes.dialect.program import WEIGHT, Function, Program, new_context, place_of
+from prism_passes.dialect.program import NODE_NAME, WEIGHT, Function, Program, new_context, place_of
 from prism_passes.dialect.verifier import MALFORMED
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line, suggestion
 
@@ -144,6 +144,9 @@ def print_program(program: Program, style: Style | None = None) -> str:
     with program.context, ir.Location.unknown():
         for function in program.functions:
             _write_signature(function)
+        for node in program.walk():
+            if node.name:
+                node.operation.attributes[NODE_NAME] = ir.StringAttr.get(node.name)
         module = program.module.clone(ip=False).operation  # passes may go on with the program itself
         for operation in habits.operations_in(module):
             if program.weights and WEIGHT in operation.attributes:

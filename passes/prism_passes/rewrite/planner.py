@@ -1,7 +1,9 @@
 """The planner: the cheapest route from a call to operators that a target takes."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -62,6 +64,24 @@ class Plan:
             results = self.subplans[step].run(operands, emit) if step in self.subplans else emit(step, operands)
             values.update(zip(step.outputs, results, strict=False))
         return [None if tensor is None else values[tensor] for tensor in self.trace.outputs]
+
+    @functools.cached_property
+    def schedule(self) -> tuple[list[tuple[Step, list[int | None]]], list[int | None]]:
+        """The operators at the end of the route with their operands, none twice, and the results.
+
+        Values are numbered: first the inputs, then the outputs of each operator.
+        """
+        steps: list[tuple[Step, list[int | None]]] = []
+        numbers, written = itertools.count(), dict[Hashable, list[int]]()
+
+        def note(step: Step, operands: list[int | None]) -> list[int]:
+            key = step if isinstance(step, PlannedLoop) else step.call, *operands
+            if key not in written:
+                written[key] = [next(numbers) for _ in step.outputs]
+                steps.append((step, operands))
+            return written[key]
+
+        return steps, self.run([next(numbers) for _ in self.trace.inputs], note)
 
     def final_steps(self) -> Iterator[Step]:
         for step in self.steps:

@@ -183,4 +183,4 @@ def _move_in_front(values: Sequence[Value], place: Node, barred: set[Node | None
             late.add(node)
             pending += read_by(node)
     for node in filter(late.__contains__, nodes):
-        node.operation.move_before(place.operation)
+        node.move_before(place)

@@ -3,7 +3,7 @@
 import itertools
 
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import NODE_NAME, Program
+from prism_passes.dialect.program import Program
 
 
 def name_nodes(program: Program) -> None:
@@ -12,7 +12,7 @@ def name_nodes(program: Program) -> None:
     for node in nodes:
         if node.name in seen:
             fresh = (f"{node.name or node.dialect_name}_{number}" for number in numbers)
-            node.set_text(NODE_NAME, next(name for name in fresh if name not in taken))
+            node.name = next(name for name in fresh if name not in taken)
         seen.add(node.name)
 
 

@@ -82,7 +82,7 @@ class Legalizer:
             if finding.is_folded:
                 knowledge.materialize(node.results[0])
                 continue
-            for index in range(len(node.operands)):
+            for index in range(len(node.operands)) if knowledge.values else ():
                 knowledge.materialize(node.operands[index])
             if finding.plan:
                 replace_node(node, finding.plan, keeps_name=finding.is_respelled, knowledge=knowledge)
@@ -208,21 +208,25 @@ def emit_plan(
 
     Routes that are written one after another reuse each other's operators if they are given one `shared`.
     """
-    written = {} if shared is None else shared
 
     def emit(step: Step, operands: list[Value | None]) -> Sequence[Value]:
-        if isinstance(step, PlannedLoop):
-            return _emit_loop(step, operands, builder, prefix and f"{prefix}/Loop")
         call, kind = step.call, step.call.operator.kind
-        key = call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
-        if (results := written.get(key)) is None:
-            result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
-            name = "" if not prefix or not step.inputs else prefix if kind == kept else f"{prefix}/{kind}"
-            node = builder.add(call.operator, operands, result_types, call.attributes.values(), name=name)
-            results = written[key] = node.results
-        return results
+        result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
+        name = "" if not prefix or not step.inputs else prefix if kind == kept else f"{prefix}/{kind}"
+        return builder.add(call.operator, operands, result_types, call.attributes.values(), name=name).results
 
-    return plan.run(inputs, emit)
+    values, (steps, outputs) = list(inputs), plan.schedule
+    for step, numbers in steps:
+        operands = [None if number is None else values[number] for number in numbers]
+        if isinstance(step, PlannedLoop):
+            results = _emit_loop(step, operands, builder, prefix and f"{prefix}/Loop")
+        elif shared is None:
+            results = emit(step, operands)
+        else:
+            key = step.call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
+            results = shared[key] = shared.get(key) or emit(step, operands)
+        values += results[: len(step.outputs)]
+    return [None if number is None else values[number] for number in outputs]
 
 
 def _emit_loop(step: PlannedLoop, operands: Sequence[Value | None], builder: Builder, name: str) -> Sequence[Value]:

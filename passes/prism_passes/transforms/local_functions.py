@@ -7,22 +7,15 @@ from onnx import FunctionProto
 
 from prism_passes.dialect import types
 from prism_passes.dialect.builder import Builder, copy_graph
-from prism_passes.dialect.program import NODE_NAME, Function, Node, Program, Value
+from prism_passes.dialect.program import Function, Node, Program, Value
 from prism_passes.dialect.protos import OVERLOAD
 from prism_passes.errors import ModelError
 from prism_passes.transforms.shape_inference import infer_function
 
-_Key = tuple[str, str, str]
-
-
-def _key(function: Function) -> _Key:
-    assert function.defines is not None
-    return function.defines.domain, function.defines.name, function.defines.overload
-
 
 class _Library:
     def __init__(self, program: Program) -> None:
-        self.functions = {_key(function): function for function in program.functions if function.defines is not None}
+        self.functions = program.library()
 
     def callee(self, node: Node) -> Function | None:
         if node.operator.is_standard:
@@ -47,7 +40,7 @@ def inline_functions(program: Program) -> None:
         nodes = [*copies, *(node for copy in copies for body in copy.regions.values() for node in body.walk())]
         _resolve_references(nodes, call, callee)
         for node in nodes:
-            node.set_text(NODE_NAME, f"{call.name or call.operator.kind}/{node.name or node.operator.kind}")
+            node.name = f"{call.name or call.operator.kind}/{node.name or node.operator.kind}"
             for result in node.results:
                 program.names.pop(result, None)
         for old, result in zip(call.results, callee.body.results, strict=False):

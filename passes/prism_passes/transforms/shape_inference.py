@@ -4,7 +4,7 @@ import re
 from collections.abc import Hashable, Iterator
 
 import onnx
-from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_inference
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_inference
 
 from prism_passes.dialect import ceil_mode, protos, types
 from prism_passes.dialect.caching import Memo
@@ -194,9 +194,10 @@ class _SkeletonWriter(protos.ProtoWriter):
         graph = self.subgraph(function.body, function.symbol)
         graph.input.extend(self._weights)
         model = ModelProto(ir_version=onnx.IR_VERSION, opset_import=protos.opset_imports(self.program), graph=graph)
-        for local in self.program.functions:
-            if local.defines is not None and local is not function:
-                model.functions.append(self.function(local, [self.node(node) for node in local.body.nodes()]))
+        unwritten = self.program.library()
+        for node in self._nodes if unwritten else ():  # which grows with each function that is written
+            if local := unwritten.pop((node.operator.domain, node.operator.kind, node.text(protos.OVERLOAD)), None):
+                model.functions.append(self.function(local))
         return model
 
     def name(self, value: Value) -> str:
@@ -211,20 +212,20 @@ class _SkeletonWriter(protos.ProtoWriter):
         self._nodes.append(node)
         return f"n{len(self._nodes) - 1}"
 
-    def node(self, node: Node) -> NodeProto:
-        proto = super().node(node)
+    def add_node(self, node: Node, owner: GraphProto | FunctionProto) -> NodeProto:
+        proto = super().add_node(node, owner)
         if ceil_mode.is_miscounted(node.operator):
             ceil_mode.spell_as_padding(proto)
         return proto
 
     def subgraph(self, graph: Graph, attribute_name: str) -> GraphProto:
         proto = GraphProto(name=attribute_name, input=[self.value_info(value) for value in graph.arguments])
-        add_node, spelling = proto.node.add, self.program.spelling
+        spelling = self.program.spelling
         for node in graph.nodes():
             if node.weight:
                 self._weights.append(self.value_info(node.results[0]))
                 continue
-            add_node().CopyFrom(self.node(node))
+            self.add_node(node, proto)
             for value in node.results:
                 if spelling(value) not in (types.UNKNOWN, types.NONE):
                     proto.value_info.add(name=self.name(value), type=self._types[spelling(value)])
