@@ -18,6 +18,7 @@ from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import Knowledge
 from prism_passes.transforms.shape_inference import infer_shapes
 
+_FIRST_OPSET_WITH_BOOL_MASKS = 10
 _WITHOUT_EFFECT = ("onnx.DimGroup", "onnx.PrintSignature")
 
 
@@ -110,6 +111,9 @@ def prepare_for_text(program: Program) -> None:
         infer_shapes(program)
     if has_unknown_types():
         _learn_types(program)
+    for node in program.walk() if program.opsets.get("", 1) < _FIRST_OPSET_WITH_BOOL_MASKS else ():
+        if node.is_a("Dropout") and not program.is_used(node.results[-1]):
+            program.set_type(node.results[-1], types.NONE)
 
 
 def infer_shapes_past_extras(program: Program, *, strict: bool = False) -> None:
