@@ -2,7 +2,6 @@
 
 import os
 import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -82,9 +81,10 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
     if data.startswith((b"PK\x03\x04", *_PICKLES)):
         raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
     try:
-        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-            contents = data if file_format == BINARY else files.decode(data, file)
-            return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
+        if file_format == "onnxtxt":  # its serializer warns, and silencing that is not safe among threads
+            return onnx.parser.parse_model(files.decode(data, file))
+        contents = data if file_format == BINARY else files.decode(data, file)
+        return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
     except _PARSE_ERRORS as error:
         if file_format == BINARY:
             raise ModelError.about(file, _why_not_binary(data)) from None

@@ -1,6 +1,5 @@
 """Writing a model, so that at every moment the output and the data file that it names belong together."""
 
-import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,8 +50,7 @@ def _lost_in_onnx_text(model: Model) -> list[str]:
 
 def _serialized(proto: ModelProto, output: Path) -> bytes:
     try:
-        with warnings.catch_warnings(action="ignore"):  # onnx calls its own text format experimental
-            return bytes(serialization.registry.get(format_of(output)).serialize_proto(proto))
+        return bytes(serialization.registry.get(format_of(output)).serialize_proto(proto))
     except (message.EncodeError, ValueError):
         raise ModelError.about(output, "the model passes ONNX's limit of 2 GB even without its weights") from None
 

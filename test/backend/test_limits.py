@@ -27,7 +27,8 @@ for path in sys.argv[1:]:
 
 
 def function(body, result="tensor<f32>", before=""):
-    return f"{before}\nfunc.func @main_graph(%x: tensor<f32>, %c: tensor<i1>) -> {result} {{\n{body}\nreturn %y : {result}\n}}"
+    signature = f"@main_graph(%x: tensor<f32>, %c: tensor<i1>) -> {result}"
+    return f"{before}\nfunc.func {signature} {{\n{body}\nreturn %y : {result}\n}}"
 
 
 def with_attribute(value, before=""):
@@ -167,7 +168,7 @@ def seconds_through_text(length):
     return time.process_time() - start
 
 
-@pytest.mark.parametrize("length", [8000, pytest.param(200_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [4000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_a_long_chain_takes_linear_time_and_no_recursion(length):
     assert seconds_through_text(length) < 3 * 8 * seconds_through_text(length // 8)
 

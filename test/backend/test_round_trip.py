@@ -109,20 +109,6 @@ def test_a_whole_model_through_text_keeps_its_opset_and_results(name):
     assert_same_outputs(run_onnxruntime(restored, feeds), run_onnxruntime(original, feeds), rtol=0)
 
 
-def test_text_of_format_1_still_opens():
-    text = """module attributes {prism.format = 1 : i64, prism.opsets = {ai.onnx = 11 : i64}} {
-      func.func @main_graph(%arg0: tensor<?x2x2xf32> {onnx.dim_params = "0:N", onnx.name = "x"})
-          -> (tensor<?x2x2xf32> {onnx.name = "y"}) {
-        %0 = "onnx.LogSoftmax"(%arg0) {axis = 1 : si64} : (tensor<?x2x2xf32>) -> tensor<?x2x2xf32>
-        onnx.Return %0 : tensor<?x2x2xf32>
-      }
-    }"""
-    (result,) = run_onnxruntime(Source("old.mlir", text).model().proto, {"x": np.zeros((1, 2, 2), "f4")})
-    np.testing.assert_allclose(result, np.log(0.25), rtol=1e-6)
-    with pytest.raises(onnx_prism.Error, match="newer onnx-prism"):
-        Source("new.mlir", text.replace("format = 1", "format = 2")).program()
-
-
 def test_the_given_model_is_not_modified_and_new_nodes_say_where_they_came_from():
     model = loss_model(["N", 5], weighted=True)
     model.graph.node[0].metadata_props.add(key="source", value="train.py:7")

@@ -17,9 +17,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 import onnx_prism
 sys.setswitchinterval(1e-5)
-jobs = [lambda name=name: getattr(onnx_prism, name)(sys.argv[1]) for name in ("decompose", "grad", "compile", "decompose")]
-with ThreadPoolExecutor(len(jobs)) as pool:
-    list(pool.map(lambda job: job(), jobs))
+with ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda name: getattr(onnx_prism, name)(sys.argv[1]), ["decompose", "grad", "compile", "decompose"]))
 """
 
 
@@ -52,8 +51,8 @@ def test_decompose_and_grad(tmp_path):
         lambda: onnx_prism.grad(shared),
     ]
     together = at_once(jobs * 3)
-    filters = list(warnings.filters)
-    at_once(jobs[:1] + jobs[4:8] * 10)
+    filters = list(warnings.filters)  # the first use of a library may add its own
+    at_once(jobs[4:8] * 10)
     assert warnings.filters == filters
     assert together == [job() for job in jobs] * 3
 

@@ -125,7 +125,7 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
         return from_python(name, _array(attribute), AttributeProto.TENSOR)
     if type(attribute) is ir.Attribute and str(attribute).startswith("sparse<"):
         return helper.make_attribute(name, _read_sparse(attribute))
-    if isinstance(attribute, ir.DenseResourceElementsAttr):
+    if type(attribute) in (ir.Attribute, ir.DenseResourceElementsAttr) and str(attribute).startswith("dense_resource"):
         raise Refusal(f"the data of attribute '{name}' is elided or in a resource; print the model with it inline")
     if isinstance(attribute, ir.TypeAttr):
         spelling = str(attribute.value)

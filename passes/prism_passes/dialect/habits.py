@@ -52,6 +52,7 @@ def implied_opsets(program: Program) -> dict[str, int]:
             opsets[domain] = max(opsets.get(domain, 1), history[-1].since_version)
         else:
             first, last = max(first, allowed[0], history[0].since_version), min(last, allowed[-1])
+            last = min(last, history[-1].since_version - 1) if history[-1].deprecated else last
             unversioned += [(operation, kind)] if _ONNX_MLIR_OPSET in allowed else []
     opset = max(first, last)
     while opset < _ONNX_MLIR_OPSET and any(_is_newer(program, *each, opset) for each in unversioned):

@@ -19,8 +19,10 @@ _SPACE = re.compile(SPACE)
 _TYPE_NAME = re.compile(r"!?[\w.]+")
 _OPERANDS = re.compile(r"%[^\s,:]++(?:\s*+,\s*+%[^\s,:]++)*+(?=\s*+:)")
 _HEX_BOOLS = r'dense<(?P<hex>"0x[0-9A-Fa-f]*+")>\s*+:\s*+tensor<(?P<dims>(?:[0-9]{1,18}x){1,64})i1>'
+_DISPOSABLE = r"(?P<disposable>#onnx\.dense_disposable<\s*+[0-9]++\s*+:)"
 _START = re.compile(
-    rf"{_HEX_BOOLS}|{SKIPPED}|(?<![\w.!#%@$-])(?:(?P<custom>{'|'.join(map(re.escape, CUSTOM_SYNTAX))})(?![\w.])"
+    rf"{_HEX_BOOLS}|{_DISPOSABLE}|{SKIPPED}"
+    rf"|(?<![\w.!#%@$-])(?:(?P<custom>{'|'.join(map(re.escape, CUSTOM_SYNTAX))})(?![\w.])"
     r"|(?P<location>loc)(?=\s*+\())|(?<=\))\s*+(?P<properties><\{)"
     r"|(?P<name>[%@^][A-Za-z0-9_$.-]*+[^\x00-\x7f](?:[A-Za-z0-9_$.-]|[^\x00-\x7f])*+)"
 )
@@ -76,6 +78,8 @@ def to_generic(text: str, file: str) -> Generic:
     for match in _START.finditer(text):
         if match["hex"]:
             edits += _unpack_bits(match)
+        elif match["disposable"]:
+            edits.append((*match.span(), "dense<"))
         elif match["name"]:
             edits.append((*match.span(), _ascii_name(match["name"])))
         elif match["location"]:
@@ -118,14 +122,14 @@ def _unpack_bits(match: re.Match[str]) -> list[_Edit]:
 
 
 def _on_one_line(text: str) -> str:
-    """Edits inside what is moved are lost, so booleans are unpacked here too."""
+    """Edits inside what is moved are lost, so constants are respelled here too."""
 
     def rewritten(match: re.Match[str]) -> str:
         for _, _, replacement in _unpack_bits(match) if match["hex"] else ():
             return match[0].replace(match["hex"], replacement)
-        return "" if match[0].startswith("//") else match[0]
+        return "dense<" if match["disposable"] else "" if match[0].startswith("//") else match[0]
 
-    return re.sub(f"{_HEX_BOOLS}|{SKIPPED}", rewritten, text).replace("\n", " ").strip()
+    return re.sub(f"{_HEX_BOOLS}|{_DISPOSABLE}|{SKIPPED}", rewritten, text).replace("\n", " ").strip()
 
 
 class _Scanner:

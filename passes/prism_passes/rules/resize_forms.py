@@ -16,7 +16,7 @@ def _asymmetric(x: Tensor, scales: Tensor, mode: str, nearest_mode: str = "floor
     return op.Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
 
 
-@decomposition("Upsample", until=9)
+@decomposition("Upsample")
 def enlarged(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
     """A Resize with asymmetric coordinates."""
     return _asymmetric(x, scales.cast(types.FLOAT32), mode.removeprefix("bi"))

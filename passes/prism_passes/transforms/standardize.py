@@ -19,6 +19,7 @@ from prism_passes.transforms.propagation import Knowledge
 from prism_passes.transforms.shape_inference import infer_shapes
 
 _FIRST_OPSET_WITH_BOOL_MASKS = 10
+_DEPRECATED = ("Scatter", "Upsample")
 _WITHOUT_EFFECT = ("onnx.DimGroup", "onnx.PrintSignature")
 
 
@@ -81,18 +82,19 @@ def standardize(program: Program) -> list[Diagnostic]:
             and not function.defines
         ):
             obstacles.append(end.diagnostic("a model cannot take or return a value of type none"))
-    if not extras and not is_mixed:
+    deprecated = [kind for kind in _DEPRECATED if (schema := program.operator(kind).schema) and schema.deprecated]
+    if not extras and not is_mixed and not any(node.is_a(*deprecated) for node in program.walk()):
         return obstacles
     infer_shapes_past_extras(program)
-    opset, anything = program.opsets[""], Without([])
-    planner = Planner(anything, opset)
+    opset, target = program.opsets[""], Without(deprecated)
+    planner = Planner(target, opset)
     for node in (node for node in extras if not node.erased):
         try:
             rule = _rule(node)
             replace_node(node, planner.follow(rule, try_rule(rule, Call.of_node(node), opset)))
         except Refusal as refusal:
             obstacles.append(node.diagnostic(f"cannot be written in ONNX: {refusal}"))
-    legalizer = Legalizer(program, anything, planner, opset, Knowledge(program))
+    legalizer = Legalizer(program, target, planner, opset, Knowledge(program))
     findings = legalizer.survey()
     problem = f"cannot be written in opset {opset}, which other operators need"
     obstacles += [finding.node.diagnostic(f"{problem}: {finding.blocker}") for finding in findings if finding.blocker]

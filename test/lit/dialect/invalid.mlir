@@ -216,3 +216,42 @@ func.func @syntax() {
   // expected-error @+1 {{use of undeclared SSA value name}}
   onnx.Return %ghost : tensor<f32>
 }
+
+// -----
+
+func.func @wrong_word(%x: tensor<1x4x2x2xf32>) {
+  // expected-error @+1 {{mode is 'crd', but must be 'DCR' or 'CRD'}}
+  %0 = "onnx.DepthToSpace"(%x) {blocksize = 2 : si64, mode = "crd"} : (tensor<1x4x2x2xf32>) -> tensor<*xf32>
+  // expected-error @+1 {{axis is 4, but its input has rank 4}}
+  %1 = "onnx.Softmax"(%x) {axis = 4 : si64} : (tensor<1x4x2x2xf32>) -> tensor<*xf32>
+  // expected-error @+1 {{must have no operands, and one result of type none}}
+  %2 = "onnx.NoValue"() : () -> tensor<f32>
+  // expected-error @+1 {{must come last in its block}}
+  "onnx.Yield"() : () -> ()
+  return
+}
+
+// -----
+
+func.func @wrong_regions(%c: tensor<i1>, %n: tensor<i64>) {
+  // expected-error @+1 {{its else_branch must take nothing and yield its 1 results}}
+  %0 = "onnx.If"(%c) ({ onnx.Yield %n : tensor<i64> }, { onnx.Yield }) : (tensor<i1>) -> tensor<i64>
+  // expected-error @+1 {{its body must take 3 values}}
+  %1 = "onnx.Loop"(%n, %c, %n) ({ onnx.Yield %c, %n : tensor<i1>, tensor<i64> })
+      : (tensor<i64>, tensor<i1>, tensor<i64>) -> tensor<i64>
+  return
+}
+
+// -----
+
+func.func @wrong_result(%x: tensor<f32>) -> tensor<i64> {
+  // expected-error @+1 {{returns (tensor<f32>), but the function declares (tensor<i64>)}}
+  onnx.Return %x : tensor<f32>
+}
+
+// -----
+
+// expected-error @+1 {{onnx.name 'x' is empty or taken}}
+func.func @one_name(%a: tensor<f32> {onnx.name = "x"}, %b: tensor<f32> {onnx.name = "x"}) {
+  return
+}
