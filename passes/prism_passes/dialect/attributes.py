@@ -169,7 +169,8 @@ def _read_sparse(attribute: ir.Attribute) -> SparseTensorProto:
     indices = np.array([listed] * len(shape) if isinstance(listed, int) else listed, np.int64).reshape(-1, len(shape))
     values = ir.Attribute.parse(f"dense<{parts[2] or ''}> : tensor<{len(indices)}x{element}>", attribute.context)
     indices, first = np.unique(indices, axis=0, return_index=True)  # ONNX wants them in order
-    return helper.make_sparse_tensor(*map(numpy_helper.from_array, (_array(values)[first], indices)), shape)
+    ordered = numpy_helper.from_array(_array(values)[first])
+    return helper.make_sparse_tensor(ordered, numpy_helper.from_array(indices), shape)
 
 
 def _scalar(attribute: ir.Attribute) -> tuple[AttributeProto.AttributeType, Any] | None:

@@ -65,7 +65,7 @@ def _take_passes(arguments: Sequence[str]) -> tuple[list[Pass], list[str]]:
 
     As in LLVM's programs, a flag may have one dash, and a switch a value.
     """
-    passes, others = [], list[str]()
+    passes, others = list[Pass](), list[str]()
     known = [*_PASSES, *_ALIASES, *_FLAGS, _ELIDE, _ALSO_DECOMPOSE, "help", "version"]
     for index, argument in enumerate(arguments):
         if argument == "--":
