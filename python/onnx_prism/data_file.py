@@ -15,7 +15,7 @@ from prism_passes.errors import ModelError
 LARGEST_EMBEDDED_BYTES = 2 * 10**9
 """Protobuf's limit is 2 GiB, which leaves room for the graph."""
 _SMALLEST_MOVED_BYTES = 1024  # runtimes want shapes and axes in the model itself
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**19
 _PAGE, _CACHE_LINE = 2**16, 64
 
 

@@ -25,6 +25,7 @@ ModelLike: TypeAlias = ModelProto | files.PathLike
 MLIR, BINARY, ONNX_TEXT = "mlir", "protobuf", "onnxtxt"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08]")
+_STRING_COMMENT_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|((?:\w|[^\s\x00-\x7f])+)|(\xa0)')
 _PARSE_ERRORS = (message.DecodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
 
 
@@ -76,13 +77,13 @@ class Source:
 
 
 def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
-    if not data.strip():
+    if not data or data.isspace():
         raise ModelError.about(file, "the file is empty; export or download the model again")
     if data.startswith((b"PK\x03\x04", *_PICKLES)):
         raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
     try:
-        if file_format == "onnxtxt":  # its serializer warns, and silencing that is not safe among threads
-            return onnx.parser.parse_model(files.decode(data, file))
+        if file_format == ONNX_TEXT:  # its serializer warns, and silencing that is not safe among threads
+            return onnx.parser.parse_model(_with_quoted_names(files.decode(data, file)))
         contents = data if file_format == BINARY else files.decode(data, file)
         return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
     except _PARSE_ERRORS as error:
@@ -92,6 +93,16 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
         position = re.search(r"line:? (\d+) column:? (\d+)|^(\d+):(\d+)", reason)
         place = Place(file, *(int(number) for number in position.groups() if number)) if position else Place(file)
         raise ModelError(Diagnostic(place, first_line(reason.strip().splitlines()[-1]))) from None
+
+
+def _with_quoted_names(text: str) -> str:
+    """ONNX's parser takes a name that is not ASCII only in quotes, and no no-break space."""
+
+    def respell(match: re.Match[str]) -> str:
+        word, space = match.groups()
+        return " " if space else f'"{word}"' if word and not word.isascii() else match[0]
+
+    return text if text.isascii() else _STRING_COMMENT_OR_WORD.sub(respell, text)
 
 
 def _why_not_binary(data: bytes) -> str:

@@ -53,6 +53,13 @@ def test_a_target_file_reads_the_same_however_it_was_saved(tmp_path, save):
     assert onnx_prism.decompose(MLP, target=str(saved)) == onnx_prism.decompose(MLP, target="core")
 
 
+def test_onnx_text_takes_any_name_without_quotes(tmp_path):
+    text = '<ir_version: 10, opset_import: ["": 18], doc_string: "été">  # naïve\ng (float größe) => (float 损失)'
+    (tmp_path / "m.onnxtext").write_text(text + " { 损失\N{NO-BREAK SPACE}= Neg(größe) }", "utf-8")
+    model = onnx_prism.decompose(tmp_path / "m.onnxtext")
+    assert (model.doc_string, *model.graph.node[0].input, *model.graph.node[0].output) == ("été", "größe", "损失")
+
+
 def test_fortran_ordered_and_big_endian_inputs_give_the_same_result(prism):
     odd = {
         name: np.asfortranarray(x.astype(x.dtype.newbyteorder(">")))
