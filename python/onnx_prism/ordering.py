@@ -15,7 +15,7 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     placed: dict[int, NodeProto] = {}
     for root in range(len(nodes)):
-        waiting = {root: _read_by(nodes[root])}  # a stack, in which each node waits for the next
+        waiting = {root: read_by(nodes[root])}  # a stack, in which each node waits for the next
         stack = [root]
         while stack:
             needed = (producers[name] for name in waiting[stack[-1]] if name in producers)
@@ -25,19 +25,19 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
             elif first in waiting:
                 raise _cycle([nodes[index] for index in stack[stack.index(first) :]])
             else:
-                waiting[first] = _read_by(nodes[first])
+                waiting[first] = read_by(nodes[first])
                 stack.append(first)
     return list(placed.values())
 
 
-def _read_by(node: NodeProto) -> Iterator[str]:
+def read_by(node: NodeProto) -> Iterator[str]:
     """Its inputs, and what its subgraphs take from outside."""
     yield from node.input
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
         own |= {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         own |= {sparse.values.name for sparse in graph.sparse_initializer}
-        read = [*(name for inner in graph.node for name in _read_by(inner)), *(info.name for info in graph.output)]
+        read = [*(name for inner in graph.node for name in read_by(inner)), *(info.name for info in graph.output)]
         yield from (name for name in read if name not in own)
 
 

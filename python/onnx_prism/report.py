@@ -1,11 +1,13 @@
-"""What `check` found and what `decompose` changed, for people and for scripts."""
+"""What the commands found and changed, for people and for scripts."""
 
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from prism_passes.errors import printable
+from prism_passes.targets.target import TargetFile
 from prism_passes.training import differentiate
 from prism_passes.transforms.decompose import Outcome
 from prism_passes.transforms.legalize import Finding
@@ -34,15 +36,9 @@ def rows(outcome: Outcome) -> list[Row]:
     for finding in outcome.findings:
         if finding.is_respelled:  # the change of opset says it all
             continue
-        key = str(finding.operator), finding.objection, finding.blocker, tuple(_route(finding))
+        key = str(finding.operator), finding.objection, finding.blocker, tuple(finding.route())
         groups.setdefault(key, []).append(finding)
     return sorted(map(_row, groups.values()), key=lambda row: (row.blocked_by is None, row.operator))
-
-
-def _route(finding: Finding) -> list[str]:
-    if finding.plan is None:
-        return [] if finding.blocker else ["fold constants"]
-    return finding.plan.route() or [str(finding.plan.rule)]
 
 
 def _row(findings: list[Finding]) -> Row:
@@ -53,7 +49,7 @@ def _row(findings: list[Finding]) -> Row:
         nodes=len(findings),
         first_node=first.node.name or first.node.program.names.get(first.node.results[0], ""),
         why=f"it {first.objection}",
-        route=_route(first),
+        route=first.route(),
         emits=dict(emitted.most_common()),
         cost=None if first.blocker else round(sum(plan.cost for plan in plans), 1),
         caveats=list(dict.fromkeys(caveat for plan in plans for caveat in plan.caveats)),
@@ -63,15 +59,11 @@ def _row(findings: list[Finding]) -> Row:
 
 def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
     return {
-        "format": 1,
         "model": file,
         "target": target,
-        "opset": {"from": outcome.first_opset, "to": outcome.opset},
         "supported": is_supported(outcome),
         "reachable": not outcome.blocked and not outcome.obstacles,
-        "inlined_functions": outcome.inlined_functions,
-        "resolved_sequence_reads": outcome.resolved_sequence_reads,
-        "fused": dict(outcome.fused),
+        **_whole_model_json(outcome),
         "obstacles": [obstacle.message for obstacle in outcome.obstacles],
         "unsupported": [asdict(row) for row in rows(outcome)],
     }
@@ -111,10 +103,28 @@ def _explanation(row: Row) -> list[str]:
     return [row.why, f"route: {', '.join(row.route)}", *[f"gives: {emits}"] * bool(emits), *row.caveats]
 
 
+def _replaced_and_folded(outcome: Outcome) -> tuple[Counter[str], int]:
+    replaced = Counter(str(f.operator) for f in outcome.findings if f.plan and not f.is_respelled)
+    return replaced, sum(finding.plan is None for finding in outcome.findings)
+
+
+def changes_as_json(outcome: Outcome) -> dict[str, Any]:
+    replaced, folded = _replaced_and_folded(outcome)
+    return {"decomposed": dict(replaced), "folded": folded, **_whole_model_json(outcome), "caveats": notes(outcome)}
+
+
+def _whole_model_json(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "opset": {"from": outcome.first_opset, "to": outcome.opset},
+        "inlined_functions": outcome.inlined_functions,
+        "resolved_sequence_reads": outcome.resolved_sequence_reads,
+        "fused": dict(outcome.fused),
+    }
+
+
 def summary(outcome: Outcome) -> list[str]:
     """What changed, and then a line for each caveat."""
-    replaced = Counter(str(f.operator) for f in outcome.findings if f.plan and not f.is_respelled)
-    folded = sum(finding.plan is None for finding in outcome.findings)
+    replaced, folded = _replaced_and_folded(outcome)
     changes = [f"decomposed {', '.join(f'{count} {kind}' for kind, count in replaced.items()) or 'nothing'}"]
     changes += [f"folded constants at {_count(folded, 'node')}"] * bool(folded) + _whole_model_changes(outcome)
     return ["; ".join(changes), *notes(outcome)]
@@ -130,6 +140,25 @@ def gradient_summary(outcome: differentiate.Outcome, file: str) -> list[str]:
     added = f"added {_count(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
     new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]
     return [f"{added}; wrote {file}", *new_inputs, *(f"note: {note}" for note in outcome.notes)]
+
+
+def target_as_json(target: TargetFile) -> dict[str, Any]:
+    return {
+        "name": target.name,
+        "description": target.description,
+        "opsets": {"from": target.opsets[0], "to": target.opsets[-1]},
+        "checked": target.checked,
+        "operators": sorted(target.accepted),
+    }
+
+
+def targets_table(targets: Sequence[TargetFile]) -> str:
+    cells = [("Target", "Opsets", "Operators", "Checked", "Description")]
+    for each in targets:
+        opsets = f"{each.opsets[0]}..{each.opsets[-1]}"
+        cells.append((each.name, opsets, str(len(each.accepted)), each.checked, each.description))
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _whole_model_changes(outcome: Outcome) -> list[str]:

@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 from onnx_prism.cli.main import main
+
+os.environ["ONNX_PRISM_TRACEBACK"] = "1"  # a bug must not pass for a refusal
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
@@ -30,6 +30,16 @@ class Finding:
     plan: Plan | None = None
     blocker: str | None = None
     is_folded: bool = False
+    name: str = field(init=False)
+    """The node's, which cannot be asked for once it is replaced."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.node.name)
+
+    def route(self) -> list[str]:
+        if self.plan is None:
+            return [] if self.blocker else ["fold constants"]
+        return self.plan.route() or [str(self.plan.rule)]
 
     @property
     def is_respelled(self) -> bool:

@@ -1,58 +1,72 @@
-"""What the subcommands of `onnx-prism` do. Results go to stdout, and messages to stderr."""
+"""What the subcommands of `onnx-prism` do."""
 
-import json
-import sys
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from onnx_prism import api, files, model_files, npz, report, runtime, saving
+from onnx_prism.cli.console import Console
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
 from onnx_prism.module_files import archive_of
+from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from onnx_prism.training import api as training
 from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
 from prism_passes.dialect.caching import fewer_collections
+from prism_passes.dialect.types import Array
 from prism_passes.errors import UsageError, printable
+from prism_passes.targets.files import load_target, shipped_names
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms import input_shapes
 
 
 @fewer_collections()
-def decompose(options: Namespace) -> int:
+def decompose(options: Namespace, console: Console) -> int:
     _check_options(options, writes_module=False)
     request, source = _request(options), Source.open(options.model)
-    program = source.program()
-    outcome = api.decompose_program(program, request, options.block_logits)
+    with progress(f"decomposing {options.model}"):
+        program = source.program()
+        outcome = api.decompose_program(program, request, options.block_logits)
+    console.record(model=options.model, **report.changes_as_json(outcome))
     for warning in program.warnings:
-        print(warning, file=sys.stderr)
+        console.warn(warning)
     result = source.export(program)
     if options.verify:
-        _verify(options, _with_input_shapes(source, options), result, options.model)
+        candidate = verifier.Candidate(result, options.model, outcome.findings)
+        _verify(options, console, _with_input_shapes(source, options), candidate)
     for warning in saving.save(result, options.output):
-        print(warning, file=sys.stderr)
+        console.warn(warning)
+    console.record(output=options.output)
     changes, *notes = report.summary(outcome)
-    _say(f"{changes}; wrote {options.output}")
+    console.say(f"{changes}; wrote {options.output}")
     for note in notes:
-        _say(f"note: {note}")
+        console.say(f"note: {note}")
     return DONE
 
 
 @fewer_collections()
-def check(options: Namespace) -> int:
+def check(options: Namespace, console: Console) -> int:
     if options.target is None and options.opset is None:
         raise UsageError("check needs --target or --opset")
     request = _request(options)
     program = Source.open(options.model).program()
     outcome, _ = decomposition.survey(program, request)
     name = request.target.name if request.target else None
-    if options.json:
-        print(json.dumps(report.as_json(options.model, name, outcome), indent=2))
-    else:
-        print(report.as_table(options.model, name or f"opset {request.opset}", outcome))
+    console.show(report.as_table(options.model, name or f"opset {request.opset}", outcome))
+    console.record(**report.as_json(options.model, name, outcome))
     return MODEL_AT_FAULT if outcome.blocked or outcome.obstacles else DONE
+
+
+def targets(options: Namespace, console: Console) -> int:
+    shipped = [load_target(name) for name in shipped_names()]
+    console.show(report.targets_table(shipped))
+    console.record(targets=[report.target_as_json(target) for target in shipped])
+    return DONE
 
 
 def _request(options: Namespace) -> decomposition.Request:
@@ -68,14 +82,14 @@ def _with_input_shapes(source: Source, options: Namespace) -> Source:
     return Source(source.file, source.export(program))
 
 
-def verify(options: Namespace) -> int:
+def verify(options: Namespace, console: Console) -> int:
     before = _with_input_shapes(Source.open(options.before), options)
     after = runtime.load(options.after) if _is_module(options.after) else Source.open(options.after).model()
-    _verify(options, before, after, options.after)
+    _verify(options, console, before, verifier.Candidate(after, options.after))
     return DONE
 
 
-def grad(options: Namespace) -> int:
+def grad(options: Namespace, console: Console) -> int:
     _check_output(options.output)
     source = Source.open(options.model)
     request = training.request_of(
@@ -87,43 +101,54 @@ def grad(options: Namespace) -> int:
     )
     outcome = training.differentiate_source(source, request)
     for warning in (*outcome.program.warnings, *saving.save(source.export(outcome.program), options.output)):
-        print(warning, file=sys.stderr)
-    print("\n".join(map(printable, outcome.parameters)), flush=True)
+        console.warn(warning)
+    console.show("\n".join(map(printable, outcome.parameters)))
+    console.record(model=options.model, output=options.output, of=outcome.of, parameters=list(outcome.parameters))
+    console.record(new_inputs=list(outcome.new_inputs), caveats=list(outcome.notes))
     for line in report.gradient_summary(outcome, options.output):
-        _say(line)
+        console.say(line)
     return DONE
 
 
-def compile(options: Namespace) -> int:
+def compile(options: Namespace, console: Console) -> int:
     if options.emit == "linalg":
-        return _emit_linalg(options)
+        return _emit_linalg(options, console)
     if options.output is None:
         raise UsageError("compile needs -o OUT.vmfb")
     _check_options(options, writes_module=True)
     source = Source.open(options.model)
-    compiled = api.compile_source(source, options.device, options.arch, options.block_logits)
+
+    def compiled_from(model: Model | str) -> Compiled:
+        return api.compile_source(Source(source.file, model), options.device, options.arch, options.block_logits)
+
+    compiled = compiled_from(source.contents)
+    origin = compiled._module.origin
+    console.record(model=options.model, device=origin.device, arch=origin.arch)
     if options.verify:
-        _verify(options, source, compiled, options.model)
+        _verify(options, console, source, verifier.Candidate(compiled, options.model, recompile=compiled_from))
     compiled.save(options.output)
-    archive = "" if compiled._module.archive is None else f", and its weights to {archive_of(options.output)}"
-    _say(f"wrote {options.output}{archive}")
+    archive = None if compiled._module.archive is None else str(archive_of(options.output))
+    console.record(output=options.output, weights=archive)
+    console.say(f"wrote {options.output}" + f", and its weights to {archive}" * bool(archive))
     return DONE
 
 
-def _emit_linalg(options: Namespace) -> int:
+def _emit_linalg(options: Namespace, console: Console) -> int:
     if options.verify or any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--emit linalg makes no module to verify")
     source = Source.open(options.model)
     text = api.lower_source(source, options.device, options.arch, options.block_logits).readable_text()
     if options.output in (None, "-"):
-        print(text, end="")
+        console.show(text.removesuffix("\n"))
+        console.record(text=text)
     else:
         files.write_bytes(options.output, text.encode())
-        _say(f"wrote {options.output}")
+        console.record(output=options.output)
+        console.say(f"wrote {options.output}")
     return DONE
 
 
-def run(options: Namespace) -> int:
+def run(options: Namespace, console: Console) -> int:
     arrays = npz.read(options.inputs) if options.inputs else {}
     if not _is_module(options.file):
         compiled = api.compile(options.file, device=options.device or "cpu", arch=options.arch)
@@ -135,11 +160,25 @@ def run(options: Namespace) -> int:
     outputs = dict(zip(compiled.output_names, results, strict=True))
     if options.output:
         npz.write(options.output, outputs)
-        _say(f"wrote {options.output}")
+        console.record(output=options.output)
+        console.say(f"wrote {options.output}")
     else:
         for name, array in outputs.items():
-            print(f"{printable(name)}: {array.dtype} {[*array.shape]} =", array[()])
+            console.show(f"{printable(name)}: {array.dtype} {[*array.shape]} = {array[()]!s}")
+    if options.json:
+        console.record(outputs={name: _array_as_json(x, with_values=not options.output) for name, x in outputs.items()})
     return DONE
+
+
+def _array_as_json(array: Array, *, with_values: bool) -> dict[str, Any]:
+    fields: dict[str, Any] = {"type": str(array.dtype), "shape": [*array.shape]}
+    if with_values:
+        values = array.astype(object)
+        # JSON has no numbers for these.
+        for word, is_special in ("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf):
+            values[is_special(array)] = word
+        fields["values"] = values.tolist()
+    return fields
 
 
 def _is_module(path: str) -> bool:
@@ -160,12 +199,8 @@ def _check_output(path: str) -> None:
         raise UsageError(printable(f"cannot write {path}: its folder does not exist"))
 
 
-def _verify(options: Namespace, before: Source, after: Model | Compiled, after_file: str) -> None:
-    verdict = verifier.verify(before, after, after_file, options.inputs, Tolerance(options.rtol, options.atol))
-    print(verdict, flush=True)
+def _verify(options: Namespace, console: Console, before: Source, after: verifier.Candidate) -> None:
+    verdict = verifier.verify(before, after, options.inputs, Tolerance(options.rtol, options.atol))
+    console.show(str(verdict))
+    console.record(verification=verdict.as_json())
     verdict.raise_unless_passed()
-    print("verified: the results agree")
-
-
-def _say(message: str) -> None:
-    print(printable(message), file=sys.stderr)

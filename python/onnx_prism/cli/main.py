@@ -4,55 +4,85 @@ import argparse
 import json
 import math
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from onnx_prism import __version__
-from onnx_prism.cli.status import exit_status
+from onnx_prism.cli.console import Console
+from onnx_prism.cli.parsing import Parser
+from onnx_prism.cli.status import COMMAND_LINE_AT_FAULT, DONE, exit_status
 
 _MODEL = "an .onnx, .onnxtext, .json or .mlir file"
+# The first of each also stands in the program's own help.
+_EXAMPLES = {
+    "check": ["model.onnx --target tensorrt", "model.onnx --opset 13 --json"],
+    "decompose": [
+        "model.onnx -o plain.onnx --target tensorrt --verify",
+        "model.onnx -o plain.onnx --ops Gelu,LayerNormalization",
+        "model.onnx -o plain.onnx --target qnn --input-shape x=1x3x224x224",
+    ],
+    "verify": ["model.onnx plain.onnx", "model.onnx model.vmfb --inputs batch.npz --rtol 1e-3"],
+    "grad": ["model.onnx -o step.onnx --loss cross-entropy --optimizer adamw", "loss.onnx -o step.onnx --wrt 'head.*'"],
+    "compile": ["model.onnx -o model.vmfb --verify", "model.onnx -o model.vmfb --device cuda --arch sm_80"],
+    "run": ["model.vmfb --inputs batch.npz -o results.npz", "model.onnx --inputs batch.npz --json"],
+    "targets": ["--json"],
+    "completion": [
+        "bash > ~/.local/share/bash-completion/completions/onnx-prism",
+        'zsh > "${fpath[1]}/_onnx-prism"',
+        "fish > ~/.config/fish/completions/onnx-prism.fish",
+    ],
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    console = Console(as_json="--json" in words)  # known before parsing, so that a wrong command line gets JSON too
 
     def run() -> int:
+        parser = _parser()
+        if not words:
+            parser.print_help(sys.stderr)
+            return COMMAND_LINE_AT_FAULT
+        options = parser.parse_args(words)
+        if options.command == "completion":
+            from onnx_prism.cli.completion import script
+
+            console.show(script(parser, options.shell))
+            return DONE
         from onnx_prism.cli import commands
 
-        status: int = getattr(commands, options.command)(options)
+        status: int = getattr(commands, options.command)(options, console)
         return status
 
-    return exit_status("onnx-prism", run)
+    return exit_status("onnx-prism", run, console)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    tour = "".join(f"  onnx-prism {name} {_EXAMPLES[name][0]}\n" for name in ("check", "decompose", "compile", "run"))
+    parser = Parser(
         prog="onnx-prism",
-        description="Decompose ONNX operators, check that the numbers are the same, and compile ahead of time.",
-        epilog="Exit status: 0 done, 1 the model is at fault, 2 the command line is.",
-        allow_abbrev=False,
+        description="Decompose ONNX operators, check that the numbers are the same,\nand compile ahead of time.",
+        epilog=f"examples:\n{tour}\nexit status: 0 done, 1 the model is at fault, 2 the command line is",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        epilog = f"example: onnx-prism {name} {example}"
-        return subparsers.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        epilog = "\n".join(["examples:", *(f"  onnx-prism {name} {example}" for example in _EXAMPLES[name])])
+        return subparsers.add_parser(name, help=summary, description=summary, epilog=epilog)
 
-    decompose = command(
-        "decompose", "rewrite operators in those that a target takes", "in.onnx -o out.onnx --target tensorrt --verify"
-    )
+    decompose = command("decompose", "rewrite operators in those that a target takes")
     decompose.add_argument("model", metavar="MODEL", help=_MODEL)
     decompose.add_argument("-o", "--output", metavar="OUT", required=True, help="its extension picks the format")
     blocks = "compute the last product, the loss and their gradients in a Loop, this many rows at a time"
     decompose.add_argument("--block-logits", metavar="ROWS", type=int, help=blocks)
 
-    check = command("check", "list what a target does not take, and the routes around it", "in.onnx --target qnn")
+    check = command("check", "list what a target does not take, and the routes around it")
     check.add_argument("model", metavar="MODEL", help=_MODEL)
-    check.add_argument("--json", action="store_true", help="print the report as JSON")
 
     for planner in decompose, check:
-        planner.add_argument("--target", metavar="NAME|FILE", help="such as core, onnx-mlir, tensorrt, or a .toml file")
+        planner.add_argument("--target", metavar="NAME|FILE", help="one of `onnx-prism targets`, or a .toml file")
         planner.add_argument("--ops", metavar="A,B", help="operators to remove (default: the losses, and private ones)")
         planner.add_argument("--opset", metavar="N", type=int, help="the opset of the result, from 10 up")
         planner.add_argument(
@@ -60,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         planner.add_argument("--approximate", action="store_true", help="allow approximations where nothing else works")
 
-    verify = command("verify", "run two models and compare their outputs", "in.onnx out.onnx --inputs batch.npz")
+    verify = command("verify", "run two models and compare their outputs")
     verify.add_argument("before", metavar="BEFORE", help=f"the original, {_MODEL}")
     verify.add_argument("after", metavar="AFTER", help="the rewritten model, or a compiled .vmfb")
 
@@ -70,10 +100,10 @@ def _parser() -> argparse.ArgumentParser:
             "--input-shape", metavar="NAME=AxB", type=parse_shapes, action="extend", default=[], help=fixes
         )
 
-    grad = command("grad", "add gradients to a model", "model.onnx -o step.onnx --loss cross-entropy --optimizer adamw")
+    grad = command("grad", "add gradients to a model")
     _add_grad_options(grad)
 
-    compile_ = command("compile", "compile a model ahead of time", "model.onnx -o model.vmfb --verify")
+    compile_ = command("compile", "compile a model ahead of time")
     compile_.add_argument("model", metavar="MODEL", help=_MODEL)
     compile_.add_argument("-o", "--output", metavar="OUT.vmfb", help="needed for a module; the IR goes to stdout")
     compile_.add_argument("--emit", choices=["module", "linalg"], default="module", help="linalg is the lowered IR")
@@ -87,7 +117,7 @@ def _parser() -> argparse.ArgumentParser:
         checker.add_argument("--rtol", metavar="R", type=_tolerance, help="relative tolerance (default: by type)")
         checker.add_argument("--atol", metavar="A", type=_tolerance, help="absolute tolerance (default: by type)")
 
-    run = command("run", "run a compiled module", "model.vmfb --inputs batch.npz -o results.npz")
+    run = command("run", "run a compiled module")
     run.add_argument("file", metavar="FILE", help="a .vmfb, or a model to compile first")
     run.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
     run.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
@@ -97,6 +127,13 @@ def _parser() -> argparse.ArgumentParser:
         compiler.add_argument("--device", choices=devices, default=default, help="what to compile for (default: cpu)")
         examples = "such as x86-64-v3, aarch64, sm_80 or gfx1100 (default: this processor, or the device's usual one)"
         compiler.add_argument("--arch", metavar="NAME", help=examples)
+
+    targets = command("targets", "list the targets that --target knows by name")
+    for reporter in decompose, check, verify, grad, compile_, run, targets:
+        reporter.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+    completion = command("completion", "print a script that completes these commands in a shell")
+    completion.add_argument("shell", choices=["bash", "zsh", "fish"])
     return parser
 
 

@@ -4,14 +4,16 @@ import argparse
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from onnx_prism import __version__
+from onnx_prism.cli.console import Console
 from onnx_prism.cli.main import parse_shapes
 from onnx_prism.cli.status import exit_status
 from prism_passes.errors import UsageError, printable, suggestion
 
-Pass = tuple[str, dict[str, Any]]
+if TYPE_CHECKING:
+    from onnx_prism.cli.pipeline import Pass
 
 _STAGES = ("shape-inference", "canonicalization", "constant-propagation", "decomposition", "recomposition")
 # Each pass's summary and options.
@@ -50,22 +52,24 @@ _WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    console = Console()
+
     def run() -> int:
         passes, others = _take_passes(sys.argv[1:] if arguments is None else arguments)
         options = _parser().parse_args(others)
         from onnx_prism.cli import pipeline
 
-        return pipeline.run(options, passes)
+        return pipeline.run(options, passes, console)
 
-    return exit_status("onnx-prism-opt", run)
+    return exit_status("onnx-prism-opt", run, console)
 
 
-def _take_passes(arguments: Sequence[str]) -> tuple[list[Pass], list[str]]:
+def _take_passes(arguments: Sequence[str]) -> tuple[list["Pass"], list[str]]:
     """argparse would lose the order of the passes, and take the file after a bare one for its options.
 
     As in LLVM's programs, a flag may have one dash, and a switch a value.
     """
-    passes, others = list[Pass](), list[str]()
+    passes, others = list["Pass"](), list[str]()
     known = [*_PASSES, *_ALIASES, *_FLAGS, _ELIDE, _ALSO_DECOMPOSE, "help", "version"]
     for index, argument in enumerate(arguments):
         if argument == "--":

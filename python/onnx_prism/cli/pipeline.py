@@ -7,10 +7,11 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from onnx_prism import files, model_files
 from onnx_prism.cli import expectations
-from onnx_prism.cli.opt import Pass
+from onnx_prism.cli.console import Console
 from onnx_prism.cli.passes import make_pass
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model_files import Source
@@ -20,11 +21,13 @@ from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Diagnostic, ModelError
 from prism_passes.transforms.standardize import prepare_for_text
 
+Pass = tuple[str, dict[str, Any]]
+
 _SPLIT_MARKER = re.compile(r"^[ \t]*// -----[ \t]*$", re.MULTILINE)
 _FIRST_BYTE_OF_ONNX = b"\x08"
 
 
-def run(options: Namespace, passes: Sequence[Pass]) -> int:
+def run(options: Namespace, passes: Sequence[Pass], console: Console) -> int:
     pipeline, outputs, failed = _Pipeline(options, passes), [], False
     for part in _parts(_open(options.file), options.split_input_file):
         output, diagnostics = pipeline.run(part)
@@ -32,12 +35,12 @@ def run(options: Namespace, passes: Sequence[Pass]) -> int:
             comments = part.contents if isinstance(part.contents, str) else ""
             diagnostics = expectations.mismatches(comments, part.file, diagnostics)
         if diagnostics:
-            print(ModelError(*diagnostics), file=sys.stderr)
+            console.fail(str(ModelError(*diagnostics)))
         failed |= any(diagnostic.severity == "error" for diagnostic in diagnostics)
         outputs.append(output)
     printed = "\n// -----\n".join(outputs)
     if options.output == "-":
-        sys.stdout.write(printed)
+        console.show(printed.removesuffix("\n"))
     elif not failed:
         files.write_bytes(options.output, printed.encode())
     if options.mlir_timing:

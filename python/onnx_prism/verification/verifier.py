@@ -1,56 +1,78 @@
-"""Verification: a pass, a failure, or an honest "inconclusive"."""
+"""Running a rewritten model or a module against the original."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from onnx_prism.model import Model
 from onnx_prism.model_files import Source
+from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
+from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
 from onnx_prism.verification.comparison import Difference, Tolerance, compare
+from onnx_prism.verification.counterparts import Counterparts
+from onnx_prism.verification.divergence import find_divergence
 from onnx_prism.verification.evaluators import EvaluationError, Evaluator, LoadError, Outputs, evaluators_for
-from onnx_prism.verification.original import GIVE_INPUTS, Run, given_run, inconclusive, made_runs
-from prism_passes.errors import Diagnostic, ModelError, Place, printable
+from onnx_prism.verification.original import Run, given_run, inconclusive, made_runs
+from onnx_prism.verification.report import Report, RunRecord
+from prism_passes.errors import Error, Refusal
+from prism_passes.transforms.legalize import Finding
 
 
-@dataclass
-class Report:
+@dataclass(frozen=True)
+class Candidate:
+    """What should compute the same as the original, and what is known of how it was made."""
+
+    subject: Model | Compiled
     file: str
-    runs: list[str] = field(default_factory=list)
-    differences: dict[str, Difference] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        outputs = [
-            f"output '{name}': largest error {difference.largest_error:.3g}"
-            if difference.numbers or difference.problem or not difference.elements
-            else f"output '{name}': nothing but NaN"
-            for name, difference in self.differences.items()
-        ]
-        return "\n".join(map(printable, [*self.runs, *outputs]))
-
-    def raise_unless_passed(self) -> None:
-        problems = [
-            f"results differ in output '{name}': {d.problem}" for name, d in self.differences.items() if d.problem
-        ]
-        if problems:
-            raise ModelError(*(Diagnostic(Place(self.file), problem) for problem in problems))
-        if only_nan := [name for name, d in self.differences.items() if d.elements and not d.numbers]:
-            raise inconclusive(self.file, f"output '{only_nan[0]}' is nothing but NaN; {GIVE_INPUTS}")
-        if not any(difference.numbers for difference in self.differences.values()):
-            raise inconclusive(self.file, f"the outputs are empty; {GIVE_INPUTS}")
+    findings: Sequence[Finding] = ()
+    recompile: Callable[[Model], Compiled] | None = None
+    """A module shows its inner values only if it is compiled again, with those as outputs."""
 
 
-def verify(before: Source, after: Model | Compiled, file: str, inputs_file: str | None, tolerance: Tolerance) -> Report:
-    """Compare `after` with the original, on the arrays in a file or else on inputs made for it."""
-    report, evaluators = Report(file), evaluators_for(after)
-    for run in [given_run(before, inputs_file)] if inputs_file else made_runs(before):
-        runtime, actual = _run_after(evaluators, run, file)
-        oracle, differences = _judge(run, actual, tolerance)
-        shapes = ", ".join(f"{name} {[*array.shape]}" for name, array in run.feeds.items()) or "no inputs"
-        report.runs.append(f"{shapes}: {runtime}, against the original on {oracle}")
-        for name, difference in differences.items():
-            report.differences[name] = report.differences.get(name, Difference()) | difference
+def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance: Tolerance) -> Report:
+    """On the arrays in a file, or else on inputs made for the original."""
+    report, evaluators, first_failure = Report(after.file), evaluators_for(after.subject), None
+    with progress(f"verifying {after.file}"):
+        for run in [given_run(before, inputs_file)] if inputs_file else made_runs(before):
+            try:
+                runtime, actual = _run_after(evaluators, run, after.file)
+            except EvaluationError as error:
+                report.failure, first_failure = str(error), first_failure or run
+                break
+            oracle, differences = _judge(run, actual, tolerance)
+            report.runs.append(RunRecord({name: [*x.shape] for name, x in run.feeds.items()}, runtime, oracle))
+            for name, difference in differences.items():
+                report.differences[name] = report.differences.get(name, Difference()) | difference
+                first_failure = first_failure or (run if difference.problem else None)
+    if first_failure:
+        report.culprit = _culprit(before, after, report, first_failure, tolerance)
     return report
+
+
+def _culprit(before: Source, after: Candidate, report: Report, run: Run, tolerance: Tolerance) -> Culprit | None:
+    original, subject, recompile = before.model(), after.subject, after.recompile
+    outputs = [name for name, difference in report.differences.items() if difference.problem]
+    if run.is_recorded or not (isinstance(subject, Model) or recompile):
+        return None
+
+    def for_original(model: Model) -> list[Evaluator]:
+        return sorted(evaluators_for(model), key=lambda evaluator: evaluator.name != run.oracle)
+
+    def for_candidate(model: Model) -> list[Evaluator]:
+        return evaluators_for(recompile(model) if recompile else model)
+
+    try:
+        if isinstance(subject, Model):
+            pair = Counterparts(original, subject, trusts_value_names=isinstance(before.contents, Model))
+        else:
+            pair = Counterparts(original, original, trusts_value_names=True)
+        if not outputs:
+            return blame_for_failure(pair, report.failure or "", after.findings)
+        divergence = find_divergence(pair, outputs, run.feeds, tolerance, (for_original, for_candidate))
+        return blame(pair, divergence, after.findings) if divergence else None
+    except (Error, Refusal):  # the verdict stands without a place
+        return None
 
 
 def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[str, Outputs]:
@@ -65,7 +87,7 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
                 break
     if run.is_recorded and all(isinstance(failure, LoadError) for failure in failures):
         raise inconclusive(file, f"no runtime loads this model either ({failures[0]}); remove the operators it lacks")
-    raise ModelError.about(file, f"results differ: the original has results, and this does not run: {failures[0]}")
+    raise failures[0]
 
 
 def _judge(run: Run, actual: Outputs, tolerance: Tolerance) -> tuple[str, dict[str, Difference]]:

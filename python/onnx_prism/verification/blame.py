@@ -1,0 +1,109 @@
+"""Naming the node that a difference starts at, and the rules that rewrote it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from onnx import NodeProto
+
+from onnx_prism.verification.comparison import Tolerance, compare
+from onnx_prism.verification.counterparts import Counterparts
+from onnx_prism.verification.divergence import Divergence
+from prism_passes.transforms.legalize import Finding
+
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A node of the original."""
+
+    node: str
+    operator: str
+    value: str
+    problem: str
+    rules: list[str] = field(default_factory=list)
+    """Empty unless the rewrite was seen: a file does not record them."""
+    replaced_by: dict[str, int] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+
+    def notes(self) -> list[str]:
+        where = _title(self.node, self.operator, self.value)
+        rules = [f"the rules applied to it: {', '.join(self.rules)}"] * bool(self.rules)
+        counted = [f"{count} {kind}" for kind, count in self.replaced_by.items()]
+        became = [f"it became {', '.join(counted)}"] * bool(counted)
+        return [f"the values first part at {where}: {self.problem}", *rules, *became, *self.remarks]
+
+
+def blame(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding]) -> Culprit:
+    value, before = divergence.value, pair.before
+    node = before.producers[value]
+    unseen = before.behind(node.input, lambda name: name in pair.names)
+    unseen = [name for name in unseen if before.producers[name].op_type != "Constant"]
+    remarks = [f"its constant '{name}' differs" for name in node.input if _constant_differs(pair, name)]
+    inner = [
+        f"{_describe(each)}, by {', '.join(rules)}" for each in before.inside(node) if (rules := _rules(each, findings))
+    ]
+    if inner:
+        remarks.append(f"rewritten inside it: {_some(inner, '; ')}")
+    if unseen:
+        titles = list(dict.fromkeys(_describe(before.producers[name]) for name in reversed(unseen)))
+        remarks.append(f"the cause may be in what leads to it and has no counterpart to compare: {_some(titles, ', ')}")
+    rules, is_rewritten = _rules(node, findings), pair.is_rewritten(value)
+    if not (rules or is_rewritten or remarks):
+        remarks = _small_error_before(pair, divergence, findings)
+    kinds = Counter(new.op_type for new in pair.replacement(value) if new.op_type != "Constant" and is_rewritten)
+    return Culprit(node.name, node.op_type, value, str(divergence.compared[value].problem), rules, dict(kinds), remarks)
+
+
+def blame_for_failure(pair: Counterparts, failure: str, findings: Sequence[Finding]) -> Culprit | None:
+    """onnxruntime quotes the name of the node that fails, which starts with that of the node it replaces."""
+    quoted = [node.name for node in pair.after.nodes if node.name and f"'{node.name}'" in failure]
+    stems = {stem for name in quoted for stem in (name, name.rpartition("/")[0])}
+    for node in pair.before.nodes:
+        if (node.name or node.output[0]) in stems:
+            return Culprit(node.name, node.op_type, node.output[0], "it no longer runs", _rules(node, findings))
+    return None
+
+
+def _small_error_before(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding]) -> list[str]:
+    """A node such as Floor or ArgMax magnifies an error that was within the tolerance."""
+    for name in reversed(pair.before.behind([divergence.value], lambda _: False)[:-1]):
+        difference = divergence.compared.get(name)
+        if difference and difference.largest_error and not difference.problem and pair.is_rewritten(name):
+            node = pair.before.producers[name]
+            by = f", by {', '.join(rules)}" if (rules := _rules(node, findings)) else ""
+            error = f"an error of {difference.largest_error:.3g}"
+            return [f"that node is unchanged, and magnifies {error} at the last one rewritten: {_describe(node)}{by}"]
+    return []
+
+
+def _rules(node: NodeProto, findings: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(rule for finding in findings if _is_about(finding, node) for rule in finding.route()))
+
+
+def _is_about(finding: Finding, node: NodeProto) -> bool:
+    if finding.operator.kind != node.op_type:
+        return False
+    origin = finding.node.source or finding.node.origin
+    return finding.name == node.name if origin is None else (origin.name, origin.output) == (node.name, node.output)
+
+
+def _constant_differs(pair: Counterparts, name: str) -> bool:
+    sides = pair.before, pair.after
+    arrays = [side.model.array(side.constants[name]) for side in sides if name in side.constants]
+    return len(arrays) == 2 and compare(arrays[0], arrays[1], Tolerance(0, 0)).problem is not None
+
+
+def _describe(node: NodeProto) -> str:
+    return _title(node.name, node.op_type, next(filter(None, node.output), ""))
+
+
+def _title(name: str, operator: str, value: str) -> str:
+    return f"node '{name}' ({operator})" if name else f"the {operator} node that computes '{value}'"
+
+
+def _some(items: Iterable[str], separator: str) -> str:
+    listed = list(items)
+    hidden = len(listed) - _MOST_LISTED
+    return separator.join([*listed[:_MOST_LISTED], *[f"and {hidden} more"] * (hidden > 0)])

@@ -1,0 +1,79 @@
+"""What became of each node of the original, as far as names and the two graphs tell."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+
+from onnx import NodeProto
+
+from onnx_prism.model import Model, subgraphs
+from onnx_prism.ordering import in_order, read_by
+
+
+class Dataflow:
+    """The main graph of a model."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.nodes = in_order(model.proto.graph.node)
+        self.producers = {name: node for node in self.nodes for name in node.output if name}
+        self.constants = {tensor.name: tensor for tensor in model.proto.graph.initializer}
+        self._functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
+
+    def behind(self, names: Iterable[str], stops: Callable[[str], bool]) -> list[str]:
+        """These computed values and those that they come from, in order, without passing one that `stops`."""
+        found, pending = set(), list(names)
+        while pending:
+            if (name := pending.pop()) in self.producers and name not in found and not stops(name):
+                found.add(name)
+                pending += read_by(self.producers[name])
+        return [name for name in self.producers if name in found]
+
+    def inside(self, node: NodeProto) -> Iterator[NodeProto]:
+        """The nodes of its subgraphs, or of the function that it calls, at any depth."""
+        function = self._functions.get((node.domain, node.op_type, node.overload))
+        for body in [function] if function else subgraphs(node):
+            for inner in body.node:
+                yield inner
+                yield from self.inside(inner)
+
+
+class Counterparts:
+    def __init__(self, before: Model, after: Model, *, trusts_value_names: bool) -> None:
+        self.before, self.after = Dataflow(before), Dataflow(after)
+        trusted = self.before.producers if trusts_value_names else [info.name for info in before.proto.graph.output]
+        self.names = self._by_node_name() | {name: name for name in trusted if name in self.after.producers}
+        """The rewritten model's name for each value that both compute."""
+        self._shared = set(self.names.values())
+
+    def _by_node_name(self) -> dict[str, str]:
+        """The dialect's text keeps only the names of nodes. What replaces NODE ends in one named NODE/Operator."""
+        counts = Counter(node.name for node in self.before.nodes)
+        last = {
+            node.name if node.name in counts else node.name.rpartition("/")[0]: node
+            for node in self.after.nodes
+            if node.name
+        }
+        return {
+            node.output[0]: last[node.name].output[0]
+            for node in self.before.nodes
+            if node.name and counts[node.name] == 1 and node.name in last
+            if len(node.output) == len(last[node.name].output) == 1
+        }
+
+    def replacement(self, value: str) -> list[NodeProto]:
+        """The nodes that compute a shared value from the shared values before it."""
+        own = self.after.producers[self.names[value]].output
+        behind = self.after.behind(own, lambda name: name in self._shared and name not in own)
+        return list({id(node): node for node in map(self.after.producers.__getitem__, behind)}.values())
+
+    def is_rewritten(self, value: str) -> bool:
+        old, new = self.before.producers[value], self.after.producers[self.names[value]]
+        return (
+            _operation(old) != _operation(new)
+            or [self.names.get(name, name) for name in old.input] != list(new.input)
+            or list(self.before.inside(old)) != list(self.after.inside(new))
+        )
+
+
+def _operation(node: NodeProto) -> object:
+    return node.domain, node.op_type, {attribute.name: attribute for attribute in node.attribute}

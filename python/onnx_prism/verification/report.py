@@ -1,0 +1,78 @@
+"""The outcome of verification: a pass, a failure, or an honest "inconclusive"."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from onnx_prism.verification.blame import Culprit
+from onnx_prism.verification.comparison import Difference
+from onnx_prism.verification.original import GIVE_INPUTS, inconclusive
+from prism_passes.errors import Diagnostic, ModelError, Place, printable
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    shapes: dict[str, list[int]]
+    runtime: str
+    oracle: str
+
+    def __str__(self) -> str:
+        shapes = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items()) or "no inputs"
+        return f"{shapes}: {self.runtime}, against the original on {self.oracle}"
+
+
+@dataclass
+class Report:
+    file: str
+    runs: list[RunRecord] = field(default_factory=list)
+    differences: dict[str, Difference] = field(default_factory=dict)
+    failure: str | None = None
+    """Why the rewritten model does not run."""
+    culprit: Culprit | None = None
+
+    def __str__(self) -> str:
+        outputs = [
+            f"output '{name}': largest error {difference.largest_error:.3g}"
+            if difference.numbers or difference.problem or not difference.elements
+            else f"output '{name}': nothing but NaN"
+            for name, difference in self.differences.items()
+        ]
+        verdict = ["verified: the results agree"] * (self.verdict == "agree")
+        return "\n".join(map(printable, [*map(str, self.runs), *outputs, *verdict]))
+
+    def as_json(self) -> dict[str, Any]:
+        outputs = {
+            name: {"largest_error": d.largest_error if math.isfinite(d.largest_error) else None, "problem": d.problem}
+            for name, d in self.differences.items()
+        }
+        return {
+            "verdict": self.verdict,
+            "runs": [asdict(run) for run in self.runs],
+            "outputs": outputs,
+            "first_difference": self.culprit and asdict(self.culprit),
+        }
+
+    @property
+    def verdict(self) -> str:
+        return "differ" if self._problems() else "inconclusive" if self._doubt() else "agree"
+
+    def raise_unless_passed(self) -> None:
+        if errors := [Diagnostic(Place(self.file), problem) for problem in self._problems()]:
+            notes = (
+                [Diagnostic(Place(self.file), note, "note") for note in self.culprit.notes()] if self.culprit else []
+            )
+            raise ModelError(errors[0], *notes, *errors[1:])  # a long list is cut short
+        if doubt := self._doubt():
+            raise inconclusive(self.file, f"{doubt}; {GIVE_INPUTS}")
+
+    def _problems(self) -> list[str]:
+        outputs = [
+            f"results differ in output '{name}': {d.problem}" for name, d in self.differences.items() if d.problem
+        ]
+        failure = f"results differ: the original has results, and this does not run: {self.failure}"
+        return [*outputs, failure] if self.failure else outputs
+
+    def _doubt(self) -> str | None:
+        if only_nan := [name for name, d in self.differences.items() if d.elements and not d.numbers]:
+            return f"output '{only_nan[0]}' is nothing but NaN"
+        return None if any(d.numbers for d in self.differences.values()) else "the outputs are empty"

@@ -1,0 +1,130 @@
+"""The commands in a shell: help, mistakes, JSON, colour, pipes and completion."""
+
+import json
+import os
+import pty
+import shlex
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from onnx_prism.cli import commands, main
+from support import BFLOAT16, MODELS, declare, model_of
+
+MLP = MODELS / "mlp_dynamo.onnx"
+PRISM = [sys.executable, "-m", "onnx_prism"]
+
+
+@pytest.mark.parametrize("command", main._EXAMPLES)
+def test_the_examples_in_the_help_parse(prism, command):
+    status, printed, _ = prism(command, "--help")
+    examples = [line.partition(" > ")[0] for line in printed.partition("examples:\n")[2].splitlines()]
+    assert status == 0 and examples
+    for example in examples:
+        assert main._parser().parse_args(shlex.split(example)[1:]).command == command
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("decompse m.onnx", "decompose"),
+        ("--verison", "--version"),
+        ("decompose m.onnx --ouput o.onnx", "--output"),
+        ("decompose m.onnx -o o.onnx --taget=qnn", "--target"),
+        ("decompose m.onnx -o o.onnx -opset 13", "--opset"),
+        ("decompose m.onnx -o o.onnx --target tensorRT10", "tensorrt"),
+        ("decompose m.onnx -o o.onnx --ops Relu,Sofmax", "Softmax"),
+        ("compile m.onnx -o m.vmfb --device vulcan", "vulkan"),
+    ],
+)
+def test_a_mistyped_word_gets_a_suggestion(prism, line, meant):
+    status, printed, said = prism(*line.split())
+    assert (status, printed, said.count("\n")) == (2, "", 1) and f"did you mean '{meant}'?" in said
+
+
+def strict_json(result):
+    status, printed, _ = result
+    document = json.loads(printed, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+    assert document["format"] == 1 and bool(document["errors"]) == bool(status)
+    return document
+
+
+def test_json(prism):
+    def run(*arguments):
+        return strict_json(prism(*arguments, "--json"))
+
+    decomposed = run("decompose", MLP, "-o", "plain.onnx", "--verify")
+    assert decomposed["decomposed"] == {"SoftmaxCrossEntropyLoss": 1} and decomposed["output"] == "plain.onnx"
+    assert decomposed["verification"] == run("verify", MLP, "plain.onnx")["verification"]
+    assert decomposed["verification"]["verdict"] == "agree"
+    assert run("grad", MLP, "-o", "step.onnx")["parameters"] == prism("grad", MLP, "-o", "step.onnx")[1].split()
+    assert run("verify", "step.onnx", MLP)["verification"]["verdict"] == "differ"
+    assert "cannot read absent.onnx" in run("check", "absent.onnx", "--target", "qnn")["errors"][0]
+    assert "required" in run("decompose")["errors"][0]
+    assert "Conv" in next(target for target in run("targets")["targets"] if target["name"] == "tensorrt")["operators"]
+
+
+def test_json_of_a_module_and_its_results(prism):
+    arrays = {"a": np.array([2, np.nan, -np.inf], BFLOAT16), "b": np.array(2**60 + 1), "c": np.array(np.inf, "f4")}
+    ports = [[declare(name + suffix, x.dtype, x.shape) for name, x in arrays.items()] for suffix in ("", "_")]
+    onnx.save(model_of([onnx.helper.make_node("Neg", [name], [f"{name}_"]) for name in arrays], *ports), "m.onnx")
+    np.savez("in.npz", **arrays)
+    assert strict_json(prism("compile", "m.onnx", "-o", "m.vmfb", "--json"))["device"] == "cpu"
+    outputs = strict_json(prism("run", "m.vmfb", "--inputs", "in.npz", "--json"))["outputs"]
+    assert [output["values"] for output in outputs.values()] == [[-2, "NaN", "Infinity"], -(2**60) - 1, "-Infinity"]
+
+
+def test_a_bug_is_reported_without_a_traceback(prism, monkeypatch):
+    monkeypatch.delenv("ONNX_PRISM_TRACEBACK")
+    monkeypatch.setattr(commands, "targets", lambda *_: 1 / 0)
+    status, _, said = prism("targets")
+    assert status == 70 and "ZeroDivisionError" in said and "a bug" in said and said.count("\n") == 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_coloured"), [({}, True), ({"NO_COLOR": "1"}, False), ({"TERM": "dumb"}, False)]
+)
+def test_colour_on_a_terminal(settings, is_coloured):
+    screen, terminal = pty.openpty()
+    subprocess.run([*PRISM, "nonsense"], stderr=terminal, env=os.environ | {"NO_COLOR": "", "TERM": "xterm"} | settings)
+    shown = os.read(screen, 1000)
+    os.close(screen), os.close(terminal)
+    assert b"error" in shown and (b"\x1b[" in shown) == is_coloured
+
+
+def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+
+    def run(*arguments):
+        done = subprocess.run([*PRISM, *arguments], stdout=writer, stderr=subprocess.PIPE, text=True, cwd=tmp_path)
+        assert "pipe" not in done.stderr.lower()
+        return done.returncode
+
+    assert run("--help") == 0
+    assert run("decompose", MLP, "-o", "plain.onnx", "--verify") == 0 and (tmp_path / "plain.onnx").exists()
+    assert run("check", MODELS / "gpt2_dynamo.onnx", "--target", "qnn") == 1
+    os.close(writer)
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [("dec", "decompose"), ("check --ta", "--target"), ("check --target tens", "tensorrt"), ("check mo", "model.onnx")],
+)
+@pytest.mark.parametrize("shell", ["bash", "fish"])
+def test_completion(prism, tmp_path, shell, line, offered):
+    if not shutil.which(shell):
+        pytest.skip(f"{shell} is not installed")
+    (tmp_path / "model.onnx").touch()
+    (tmp_path / "script").write_text(prism("completion", shell)[1])
+    press_tab = {
+        "bash": f"COMP_WORDS=(onnx-prism {line}); COMP_CWORD={len(line.split())}; _shtab_onnx_prism; echo $COMPREPLY",
+        "fish": f"complete -C 'onnx-prism {line}'",
+    }
+    assert (
+        subprocess.check_output([shell, "-c", f"source ./script; {press_tab[shell]}"], text=True).split()[0] == offered
+    )
