@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from prism_passes.dialect import types
+from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call
-from prism_passes.transforms.annotations import is_annotated
 
 _DEEPEST_CONSTANT, _DEEPEST_PRODUCT, _MOST_FACTORS, _MOST_AXES = 3, 5, 4, 64
 # People write constants to six digits, and the standard's own function bodies hold theirs as float32.

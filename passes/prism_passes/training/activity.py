@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from prism_passes.dialect import types
+from prism_passes.dialect.annotations import STOP_GRADIENT, annotation
 from prism_passes.dialect.builder import with_outputs
 from prism_passes.dialect.operators import NEWEST_OPSET, Operator
 from prism_passes.dialect.program import Node, Program, Value
@@ -13,7 +14,6 @@ from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.gradient import Use, gradient_for
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rules.loss import CROSS_ENTROPY
-from prism_passes.transforms.annotations import STOP_GRADIENT, annotation
 from prism_passes.transforms.legalize import replace_node
 from prism_passes.transforms.propagation import Knowledge
 

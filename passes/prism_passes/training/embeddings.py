@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from numbers import Integral
 
+from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.errors import ModelError, Refusal, UsageError, printable, suggestion
 from prism_passes.rewrite.binding import Binding
@@ -13,7 +14,6 @@ from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.gradients.indexing import embedding_gradient, is_row
 from prism_passes.training.emission import Emitter
 from prism_passes.training.ports import named_values
-from prism_passes.transforms.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
 
 
 def apply_options(

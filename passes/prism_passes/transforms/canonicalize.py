@@ -4,8 +4,8 @@ from collections import ChainMap
 from collections.abc import Hashable
 
 from prism_passes.dialect import types
+from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.program import Graph, Node, Program, Value
-from prism_passes.transforms.annotations import is_annotated
 
 _RANDOM = (
     *("Bernoulli", "Dropout", "Multinomial"),

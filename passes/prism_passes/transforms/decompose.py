@@ -20,7 +20,7 @@ from prism_passes.targets.files import load_target
 from prism_passes.targets.target import TargetFile
 from prism_passes.transforms import input_shapes
 from prism_passes.transforms.accumulators import expose_accumulators
-from prism_passes.transforms.annotations import note_aten_options
+from prism_passes.transforms.aten_options import note_aten_options
 from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import called_functions, inline_functions, specialize_functions

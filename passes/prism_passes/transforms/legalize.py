@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
+from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import Operator
@@ -15,7 +16,6 @@ from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, Target
 from prism_passes.rewrite.restatement import Restatement
 from prism_passes.rewrite.trace import Step
 from prism_passes.rewrite.versions import keeps_meaning
-from prism_passes.transforms.annotations import is_annotated
 from prism_passes.transforms.local_functions import called_functions
 from prism_passes.transforms.propagation import Knowledge
 

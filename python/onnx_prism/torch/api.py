@@ -14,8 +14,8 @@ from onnx_prism.torch.capture import capture
 from onnx_prism.torch.comparison import require_same_training
 from onnx_prism.torch.pure import DynamicShapes, Pure
 from onnx_prism.torch.translation import EXPORTER_OPSET, translate
+from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import UsageError
-from prism_passes.transforms.annotations import FROZEN
 from prism_passes.transforms.decompose import Request
 
 _FIRST_OPSET_WITH_LOSSES = 12

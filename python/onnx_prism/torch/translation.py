@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 
 from onnx_prism.torch.capture import STOP, as_model_error, recurrences_of_any_length
 from onnx_prism.torch.pure import Pure
+from prism_passes.dialect.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT
 from prism_passes.errors import UsageError
 from prism_passes.training.optimizers import UPDATED
-from prism_passes.transforms.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT
 
 aten = torch.ops.aten
 EXPORTER_OPSET = 18

@@ -9,10 +9,10 @@ from onnx import ModelProto
 
 from onnx_prism.api import finished
 from onnx_prism.model_files import ModelLike, Source
+from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.training import losses
 from prism_passes.training.differentiate import Outcome, Request, Stored, differentiate
-from prism_passes.transforms.annotations import FROZEN
 
 Names = str | Iterable[str]
 

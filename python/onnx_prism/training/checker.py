@@ -11,13 +11,13 @@ from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.training import float64
 from onnx_prism.training.api import Names, request_of
+from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line
 from prism_passes.rewrite.rule import ATEN
 from prism_passes.training.differentiate import GRAD, Stored, differentiate
 from prism_passes.transforms import decompose as decomposition
-from prism_passes.transforms.annotations import is_annotated
 
 _STEPS = (1e-6, 1e-8, 1e-4)
 """The first is best for a smooth function. A smaller one crosses fewer kinks, and a larger one rounds less."""

@@ -2,8 +2,7 @@
 
 from onnx import NodeProto
 
-from prism_passes.dialect.program import Node, Program
-from prism_passes.rewrite.rule import ATEN
+from prism_passes.dialect.program import Node
 
 PREFIX = "onnx_prism."
 PADDING_IDX = f"{PREFIX}padding_idx"
@@ -30,16 +29,3 @@ def annotate(node: Node, key: str, value: str) -> None:
     kept = [entry for entry in (node.origin.metadata_props if node.origin else ()) if entry.key != key]
     node.origin = NodeProto(metadata_props=kept)
     node.origin.metadata_props.add(key=key, value=value)
-
-
-def note_aten_options(program: Program) -> None:
-    """onnxruntime's ATen embedding has them as inputs, which the Gather that replaces it lacks."""
-    for node in program.walk() if ATEN in program.opsets else ():
-        if node.operator.domain != ATEN or node.attribute("operator") not in ("embedding", "aten::embedding"):
-            continue
-        for key, value in zip((PADDING_IDX, SCALE_GRAD_BY_FREQ), node.inputs[2:], strict=False):
-            array = None if value is None else program.constant(value)
-            if value is not None and (array is None or array.size != 1):
-                annotate(node, key, "given at run time")
-            elif array is not None and array.item() >= (key == SCALE_GRAD_BY_FREQ):  # ATen's -1 is no padding row
-                annotate(node, key, str(int(array.item())))
