@@ -18,6 +18,7 @@ ORACLE = ["onnxruntime-training-cpu==1.19.2", "numpy<2"]
 
 LIT = ["lit", "--succinct", "--verbose", "test/lit"]
 PYTEST = ["pytest", "--numprocesses=auto", "--dist=worksteal", "--quiet"]
+LAYERS = ["lint-imports", "--no-cache", "--no-logo"]
 DEMO = ["onnx-prism", "decompose", "examples/classifier.onnxtext", "-o", "build/classifier.onnx", "--verify"]
 # Each task's extra, and its commands. Further arguments go to the last one.
 TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
@@ -28,7 +29,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "slow": ("test", [[*PYTEST, "-m", "slow"]]),
     "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
     "core": ("test", [["python", "test/backend/core_coverage.py"]]),
-    "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], ["mypy"]]),
+    "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], LAYERS, ["mypy"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
