@@ -81,12 +81,12 @@ def run_standard(model, feeds):
 
 
 @functools.lru_cache(maxsize=64)
-def _compiled(serialized):
-    return onnx_prism.compile(onnx.ModelProto.FromString(serialized))
+def _compiled(serialized, device, arch):
+    return onnx_prism.compile(onnx.ModelProto.FromString(serialized), device=device, arch=arch)
 
 
-def compiled(model):
-    return _compiled(model.SerializeToString())
+def compiled(model, device="cpu", arch=None):
+    return _compiled(model.SerializeToString(), device, arch)
 
 
 def run_route(route, model, feeds):
@@ -101,8 +101,8 @@ def run_route(route, model, feeds):
     return run_standard(decomposed, feeds)
 
 
-def lowered_text(model):
-    return lower(Source.open(model).program(freeze_defaults=True), device_named()).text
+def lowered_text(model, device="cpu", arch=None):
+    return lower(Source.open(model).program(freeze_defaults=True), device_named(device, arch)).text
 
 
 def operators_in(model):

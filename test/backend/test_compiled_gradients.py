@@ -15,8 +15,8 @@ def slow_unless(quick, names):
     return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
 
 
-def runner_of(model):
-    module = onnx_prism.compile(model)
+def runner_of(model, **options):
+    module = onnx_prism.compile(model, **options)
 
     def run(arrays, prefix=""):
         feeds = {name: arrays[prefix + name] for name in module.input_names}
@@ -40,8 +40,12 @@ def assert_like_onnxruntime(run, model, arrays):
 
 @pytest.mark.parametrize("name", slow_unless(["seg_legacy"], NAMES))
 def test_gradients(name):
+    check_gradients(name)
+
+
+def check_gradients(name, **options):
     arrays, model = recorded(name), differentiated(name)
-    run = runner_of(model)
+    run = runner_of(model, **options)
     for prefix in "", "alt_":
         results = run(arrays, prefix)
         assert_close(results["loss"], arrays[f"{prefix}loss"], rtol=2e-6)

@@ -91,12 +91,17 @@ def family_model(body, signature=SIGNATURE):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_family(family):
-    model, random = family_model(FAMILIES[family]), np.random.default_rng(0)
+    model = family_model(FAMILIES[family])
+    check_family(family, model, compiled(model))
+
+
+def check_family(family, model, module):
+    random = np.random.default_rng(0)
     for a, b, y_shape in SIZES:
         shapes = {"x": (a, b, 4), "y": y_shape, "z": (b, 4)}
         feeds = {name: random.normal(0, 2, shape).astype("f4") for name, shape in shapes.items()}
         feeds["i"] = random.integers(-b, b, (a, b))
-        pairs = zip(model.graph.output, compiled(model).run(feeds), run_onnxruntime(model, feeds), strict=True)
+        pairs = zip(model.graph.output, module.run(feeds), run_onnxruntime(model, feeds), strict=True)
         for output, actual, expected in pairs:
             print(output.name, (a, b))  # shown on failure
             is_sum = family in CANCELLING

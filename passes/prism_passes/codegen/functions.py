@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import sympy
 
-from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar
+from prism_passes.codegen.scalars import F32, F64, I32, I64, INDEX, Scalar
 
 LARGEST_FLOAT64_ANGLE = 2.0**64
 
@@ -51,11 +51,22 @@ def _within_one_turn(x: Scalar) -> Scalar:
 
     Here each 29-bit piece of 1 / (2 pi) has an exact product with x in float64, whose whole turns drop out exactly.
     """
+    if F64 in x.code.lacks:
+        return _within_one_turn_in_32_bits(x)
     wide = x.to(F64)
     turns = wide.like(0)
     for piece in _pieces_of_one_over_tau():
         turns = _fraction(turns + _fraction(wide * piece))
     return (abs(x) < math.pi).select(x, (turns * math.tau).to(x.element))
+
+
+def _within_one_turn_in_32_bits(x: Scalar) -> Scalar:
+    """The same with 12 bits of each, and a sum in fixed point, which wraps around at a whole turn."""
+    upper, turns = (x.reinterpreted(I32) & -(2**12)).reinterpreted(F32), x.code.constant(0, I32)
+    for piece, half in itertools.product(_pieces_of_one_over_tau(12, 14), (upper, x - upper)):
+        product = half * piece if piece > 2**-64 else half * 2**-64 * (piece * 2**64)  # or the piece would underflow
+        turns += (_fraction(product) * 2**31).apply("math.roundeven").to(I32) << 1
+    return (abs(x) < math.pi).select(x, (abs(x) < math.inf).select(turns.to(F32) * (math.tau / 2**32), math.nan))
 
 
 def _sine_in_float64(x: Scalar, quarter_turns_ahead: int) -> Scalar:
@@ -105,21 +116,22 @@ def _pieces_of_one_over_tau(bits: int = 29, count: int = 6) -> list[float]:
 
 
 def remainder(x: Scalar, y: Scalar) -> Scalar:
-    """C's fmod. In float64 it is a long division of the significands, ten bits at a time."""
-    if x.element != F64:
+    """C's fmod. Where IREE has no exact one, it is a long division of the significands, a few bits at a time."""
+    if x.element != x.code.widest_float:
         return x % y
+    word, digits, step = (I64, 52, 10) if x.element == F64 else (I32, 23, 7)
 
     def parts(value: Scalar) -> tuple[Scalar, Scalar]:
-        bits = abs(value).reinterpreted(I64)
-        return bits & 2**52 - 1 | 2**52, bits >> 52
+        bits = abs(value).reinterpreted(word)
+        return bits & 2**digits - 1 | 2**digits, bits >> digits
 
     (dividend, high), (divisor, low) = parts(x), parts(y)
 
     def divide(done: Scalar, rest: Scalar) -> list[Scalar]:
-        return [(rest << (high - low - done.to(I64)).minimum(10)) % divisor]
+        return [(rest << (high - low - done.to(word)).minimum(step)) % divisor]
 
-    (rest,) = x.code.loop((0, (high - low).to(INDEX), 10), [dividend % divisor], divide)
-    size = rest.to(F64) * 2.0**-52 * (low << 52).reinterpreted(F64)
+    (rest,) = x.code.loop((0, (high - low).to(INDEX), step), [dividend % divisor], divide)
+    size = rest.to(x.element) * 2.0**-digits * (low << digits).reinterpreted(x.element)
     is_defined = (abs(x) < math.inf) & (abs(y) > 0)
     return is_defined.select((abs(x) < abs(y)).select(x, size.apply("math.copysign", x)), math.nan)
 
@@ -148,10 +160,10 @@ def integer_power(x: Scalar, exponent: Scalar) -> Scalar:
 
 
 def real_power(x: Scalar, exponent: Scalar) -> Scalar:
-    """In float64, because exp magnifies the error of log. IREE's own powf is NaN for a negative base and for 0^0."""
+    """In float64 if possible: exp magnifies the error of log. IREE's powf is NaN for a negative base and for 0^0."""
     is_odd = None if exponent.element.is_float else (exponent.to(I64) & 1).equals(1)
     result = x.element
-    x, y = x.to(F64), exponent.to(F64)
+    x, y = x.to(x.code.widest_float), exponent.to(x.code.widest_float)
     is_whole = y.apply("math.floor").equals(y)
     is_odd = is_whole & (y * 0.5).apply("math.floor").differs(y * 0.5) if is_odd is None else is_odd
     magnitude = abs(x).equals(1).select(x.like(1), (y * abs(x).apply("math.log")).apply("math.exp"))

@@ -44,9 +44,17 @@ class _Gpu:
 _GPUS = {
     "cuda": _Gpu("--iree-cuda-target", "sm_60", "sm_70, sm_80, sm_86 or sm_120; newer GPUs run code for older ones"),
     "rocm": _Gpu("--iree-rocm-target", "gfx942", "gfx90a, gfx950, gfx1100 or gfx1201, as `rocminfo` names the GPU"),
-    "vulkan": _Gpu("--iree-vulkan-target", "vp_android_baseline_2022", "rdna3, ampere, valhall4 or adreno"),
+    "vulkan": _Gpu("--iree-vulkan-target", "portable", "rdna3, ampere, arc or valhall4"),
     "metal": _Gpu(None, "apple", "no other"),
 }
+# Android's baseline, which is IREE's default, with 8- and 16-bit types. It assumes nothing about subgroups.
+_PORTABLE_VULKAN = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", {iree_codegen.target_info'
+    ' = #iree_gpu.target<arch = "portable", features = "spirv:v1.6,cap:Shader", wgp = <'
+    "compute = fp32|fp16|int32|int16|int8, storage = b32|b16|b8, subgroup = none, subgroup_size_choices = [64], "
+    "max_workgroup_sizes = [128, 128, 64], max_thread_count_per_workgroup = 128, max_workgroup_memory_bytes = 16384, "
+    "max_workgroup_counts = [65535, 65535, 65535]>>}>]> : !hal.device"
+)
 _TYPES_BY_CAPABILITY = {
     "fp64": ["f8"],
     "fp16": ["f2"],
@@ -76,10 +84,16 @@ def _gpu(name: str, arch: str) -> Device:
     # Apple's own compiler is not needed: the driver builds the shaders from source when the module is loaded.
     choice = f"{gpu.option}={arch}" if gpu.option else "--iree-metal-compile-to-metallib=false"
     flags: tuple[str, ...] = f"--iree-hal-target-device={DRIVERS[name]}", choice
-    computes = re.search(r"compute = +([\w|]+)", _description(*flags))
-    if computes is None or (gpu.option is None and arch != gpu.default):
+    if (name, arch) == ("vulkan", "portable"):
+        flags = (f"--iree-hal-target-device={_PORTABLE_VULKAN}",)
+    found = re.search(r"compute = +([\w|]+), storage = +([\w|]+)", _description(*flags))
+    if found is None or (gpu.option is None and arch != gpu.default):
         raise UsageError(f"IREE knows no {name} architecture '{arch}'; try the default, {gpu.default}, or {gpu.others}")
-    missing = _TYPES_BY_CAPABILITY.keys() - set(computes[1].split("|"))
+    if "b8" not in found[2].split("|"):
+        raise UsageError(f"{arch} cannot store single bytes, and IREE then loses bools; try the default, {gpu.default}")
+    missing = _TYPES_BY_CAPABILITY.keys() - set(found[1].split("|"))
+    if name == "vulkan":  # even where it has the type, it has no exp or log for it
+        missing.add("fp64")
     lacks = {np.dtype(code) for capability in missing for code in _TYPES_BY_CAPABILITY[capability]}
     if types.INT64 in lacks:
         flags += ("--iree-input-demote-i64-to-i32",)

@@ -1,6 +1,7 @@
 """The function being written, and the few forms of linalg that every lowering is made of."""
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
@@ -26,6 +27,8 @@ Read: TypeAlias = tuple[Tensor, Sequence[int | Strided]]
 
 
 BUFFER_VIEW = "!hal.buffer_view"
+_GPU_BLOCK = 2048
+"""A GPU folds in blocks of this length: one thread would be slow, and its float32 sum would lose digits."""
 
 
 def size_of_view(view: str, axis: int) -> str:
@@ -146,6 +149,40 @@ class Function:
         """Fold `body(accumulator, *elements read)` over the loops that come after those of `initial`'s axes."""
         return self._generic(initial, reads, body)
 
+    def fold(
+        self,
+        x: Tensor,
+        kept: Sequence[int],
+        dtype: DType,
+        identity: float,
+        combine: Callable[[Scalar, Scalar], Scalar],
+        term: Callable[[Scalar], Scalar] = lambda value: value,
+    ) -> Tensor:
+        """Combine the `term` of each element, in `dtype`, along all but the kept axes."""
+        shape, others = [x.shape[axis] for axis in kept], [axis for axis in range(x.rank) if axis not in kept]
+        length, order, element = dims.product(x.shape[axis] for axis in others), [*kept, *others], Element.of(dtype)
+        initial = self.full(dtype, shape, identity)
+        if self.processor is not None or x.count == 0 or dims.at_most(length, _GPU_BLOCK) == 1:
+            read = x, [order.index(axis) for axis in range(x.rank)]
+            return self.accumulate(initial, lambda so_far, value: combine(so_far, term(value).to(element)), [read])
+        blocks = dims.steps_within(length, _GPU_BLOCK)
+
+        def within_a_block(so_far: Scalar, _: Scalar) -> Scalar:
+            at = self.position(len(kept) + 1) * self.host.scalar(blocks) + self.position(len(kept))
+            exists, indices = at < self.host.scalar(length), {axis: self.position(n) for n, axis in enumerate(kept)}
+            at = exists.select(at, 0)
+            for axis in reversed(others[1:]):
+                size = self.host.scalar(dims.maximum(x.shape[axis], 1))
+                at, indices[axis] = at / size, at % size
+            value = self.extract(x, [indices.get(axis, at) for axis in range(x.rank)])
+            return exists.select(combine(so_far, term(value).to(element)), so_far)
+
+        steps = self.empty(types.INT32, [dims.minimum(length, _GPU_BLOCK)])  # only there to give the loop its length
+        parts = self.accumulate(
+            self.full(dtype, [*shape, blocks], identity), within_a_block, [(steps, [len(kept) + 1])]
+        )
+        return self.accumulate(initial, combine, [(parts, range(parts.rank))])
+
     def _generic(self, output: Tensor, reads: Sequence[Read], body: Callable[..., Scalar]) -> Tensor:
         if any(tensor.count == 0 for tensor in (output, *(tensor for tensor, _ in reads))):
             return output
@@ -191,8 +228,7 @@ class Function:
     def forbid(self, x: Tensor, is_bad: Callable[[Scalar], Scalar], message: str) -> None:
         """Fail the call if any element is bad. The work goes on meanwhile, so it must be safe on bad elements too."""
         if x.count != 0:
-            clear = self.full(types.INT32, [], 0)
-            flag = self.accumulate(clear, lambda seen, value: seen | is_bad(value).to(I32), [(x, range(x.rank))])
+            flag = self.fold(x, [], types.INT32, 0, operator.or_, lambda value: is_bad(value).to(I32))
             self.host.require_clear(flag.name, message)
 
     # Operands of other operations.

@@ -6,6 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from onnx_prism import __version__
@@ -58,6 +59,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return exit_status("onnx-prism", run, console)
 
 
+class _PrintCMakeDir(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        print(Path(__file__).parents[1].joinpath("cmake").as_posix())
+        parser.exit()
+
+
 def _parser() -> argparse.ArgumentParser:
     tour = "".join(f"  onnx-prism {name} {_EXAMPLES[name][0]}\n" for name in ("check", "decompose", "compile", "run"))
     parser = Parser(
@@ -66,6 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=f"examples:\n{tour}\nexit status: 0 done, 1 the model is at fault, 2 the command line is",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    parser.add_argument("--cmake-dir", action=_PrintCMakeDir, nargs=0, help="show where OnnxPrism.cmake is, and exit")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:

@@ -9,7 +9,7 @@ import numpy as np
 from prism_passes.codegen.scalars import I64, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import BOOL, INT64, DType
-from prism_passes.lowering import dims, folding, views
+from prism_passes.lowering import dims, views
 from prism_passes.lowering.axes import around, axes_in, placed, size_at, without
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function, Read
@@ -50,11 +50,8 @@ def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
         wide = types.FLOAT64
 
     def folded(terms: Tensor, fixed_axes: Sequence[int]) -> Tensor:
-        kept, read = _kept_then_reduced(terms, fixed_axes)
-        if f.processor is None:
-            return folding.in_blocks(f, terms, kept, wide, identity(x.dtype), combine)
-        initial = f.full(wide, [terms.shape[axis] for axis in kept], identity(x.dtype))
-        return f.accumulate(initial, lambda so_far, value: combine(so_far, value.to(so_far.element)), [read])
+        kept = [axis for axis in range(terms.rank) if axis not in fixed_axes]
+        return f.fold(terms, kept, wide, identity(x.dtype), combine)
 
     if all(map(dims.is_static, axes)):
         total = folded(x, axes)
