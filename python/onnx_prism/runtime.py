@@ -30,6 +30,14 @@ def load(path: files.PathLike) -> "Compiled":
     return compiled
 
 
+def _why_it_failed(error: Exception) -> str:
+    if check := _FAILED_CHECK.search(str(error)):
+        return check[1]
+    if "empty buffer range" in str(error):
+        return "a tensor is empty, and Vulkan cannot compute with that; compile the model with --device cpu"
+    return f"IREE failed: {first_line(error)}"
+
+
 class Compiled:
     """A model compiled to native code. Get one from `compile` or `load`."""
 
@@ -113,8 +121,7 @@ class Compiled:
                     stored = INT32 if dtype == INT64 and signature.narrows_int64 else dtype
                     outputs.append(hardware.receive(view, stored, [*arrays, *outputs]).astype(dtype, copy=False))
         except _IREE_ERRORS as error:
-            check = _FAILED_CHECK.search(str(error))
-            raise ModelError.about(self._file, check[1] if check else f"IREE failed: {first_line(error)}") from None
+            raise ModelError.about(self._file, _why_it_failed(error)) from None
         return outputs
 
     def _feeds_among(self, arrays: Mapping[str, Array]) -> dict[str, Array]:

@@ -5,6 +5,7 @@ A device that is named in REQUIRED_DEVICES must be there. ROCM_ARCH names the ar
 
 import functools
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -99,7 +100,8 @@ def test_stray_labels_and_empty_batches(device):
     for stray in 4, -1, 2**32 + 1:
         with pytest.raises(onnx_prism.Error, match=r"label is outside the classes|'t' holds 4294967297.*32 bits"):
             module.run({"x": scores, "t": np.append(np.zeros(99_999, "i8"), stray)})
-    assert np.isnan(module.run({"x": scores[:0], "t": np.zeros(0, "i8")})[0])
+    with pytest.raises(onnx_prism.Error, match="a tensor is empty") if device == "vulkan" else nullcontext():
+        assert np.isnan(module.run({"x": scores[:0], "t": np.zeros(0, "i8")})[0])
     assert_close(module.run({"x": scores[:1], "t": np.array([3])})[0], np.log(4), rtol=1e-6)
 
 

@@ -27,7 +27,7 @@ Read: TypeAlias = tuple[Tensor, Sequence[int | Strided]]
 
 
 BUFFER_VIEW = "!hal.buffer_view"
-_GPU_BLOCK = 2048
+GPU_BLOCK = 2048
 """A GPU folds in blocks of this length: one thread would be slow, and its float32 sum would lose digits."""
 
 
@@ -162,10 +162,10 @@ class Function:
         shape, others = [x.shape[axis] for axis in kept], [axis for axis in range(x.rank) if axis not in kept]
         length, order, element = dims.product(x.shape[axis] for axis in others), [*kept, *others], Element.of(dtype)
         initial = self.full(dtype, shape, identity)
-        if self.processor is not None or x.count == 0 or dims.at_most(length, _GPU_BLOCK) == 1:
+        if self.processor is not None or x.count == 0 or dims.at_most(length, GPU_BLOCK) == 1:
             read = x, [order.index(axis) for axis in range(x.rank)]
             return self.accumulate(initial, lambda so_far, value: combine(so_far, term(value).to(element)), [read])
-        blocks = dims.steps_within(length, _GPU_BLOCK)
+        blocks = dims.steps_within(length, GPU_BLOCK)
 
         def within_a_block(so_far: Scalar, _: Scalar) -> Scalar:
             at = self.position(len(kept) + 1) * self.host.scalar(blocks) + self.position(len(kept))
@@ -177,7 +177,7 @@ class Function:
             value = self.extract(x, [indices.get(axis, at) for axis in range(x.rank)])
             return exists.select(combine(so_far, term(value).to(element)), so_far)
 
-        steps = self.empty(types.INT32, [dims.minimum(length, _GPU_BLOCK)])  # only there to give the loop its length
+        steps = self.empty(types.INT32, [dims.minimum(length, GPU_BLOCK)])  # only there to give the loop its length
         parts = self.accumulate(
             self.full(dtype, [*shape, blocks], identity), within_a_block, [(steps, [len(kept) + 1])]
         )

@@ -12,7 +12,7 @@ from prism_passes.dialect.types import BOOL, INT64, DType
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.axes import around, axes_in, placed, size_at, without
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.function import Function, Read
+from prism_passes.lowering.function import GPU_BLOCK, Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axis
 
@@ -51,7 +51,12 @@ def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
 
     def folded(terms: Tensor, fixed_axes: Sequence[int]) -> Tensor:
         kept = [axis for axis in range(terms.rank) if axis not in fixed_axes]
-        return f.fold(terms, kept, wide, identity(x.dtype), combine)
+        total = f.fold(terms, kept, wide, identity(x.dtype), combine)
+        if f.processor is not None or total.count == 0 or dims.at_most(count, GPU_BLOCK) == 1:
+            return total
+        # Fused with what reads it, the reduction would leave a whole row to one thread.
+        apart = views.opaque_reshape(f, views.reshape(f, total, [total.count]), [total.count, 1])
+        return views.reshape(f, apart, total.shape)
 
     if all(map(dims.is_static, axes)):
         total = folded(x, axes)
