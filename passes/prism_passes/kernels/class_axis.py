@@ -157,6 +157,25 @@ class Row(Task):
         self.code.each((self._start, whole, self.lanes), lambda at: store(self._load(at), at))
         store(tail, whole, mask)
 
+    def total(self, term: Callable[[Scalar], Scalar]) -> Scalar:
+        """Unlike `sums`, for any term."""
+        whole, mask, tail = self._split(self._start, self._stop)
+        rest = [mask.select(term(tail), 0)]
+        (total,) = self._add_up(self._start, whole, self.lanes, lambda at: [term(self._load_ahead(at))], rest)
+        return total.across_lanes("add")
+
+    def store_with_columns(
+        self, buffer: Buffer, transform: Callable[[Scalar, Callable[[Buffer], Scalar]], Scalar]
+    ) -> None:
+        """The transform also gets a way to load the same columns from a buffer of one row."""
+
+        def store(at: Scalar) -> None:
+            buffer.store(transform(self._load(at), lambda row: row.load(at - self._start, self.lanes)), at)
+
+        whole, mask, tail = self._split(self._start, self._stop)
+        self.code.each((self._start, whole, self.lanes), store)
+        buffer.store(transform(tail, lambda row: row.load_masked(whole - self._start, mask, 0)), whole, mask)
+
     def _sums_between(self, start: Scalar, stop: Scalar, terms: Terms) -> list[Scalar]:
         whole, _, tail = self._split(start, stop)
         return self._add_up(start, whole, self.lanes, lambda at: terms(self._load_ahead(at)), terms(tail))

@@ -1,4 +1,4 @@
-"""The kernels for Softmax, LogSoftmax, the loss's gradient, and broadcasts that only the run shows."""
+"""The kernels for the softmax family, normalisations, the loss's gradient, and broadcasts that only the run shows."""
 
 import numpy as np
 import pytest
@@ -26,6 +26,24 @@ def test_softmax_along_each_axis():
                 expected = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
             assert_close(log_prob, expected, rtol=1e-6, atol=1e-15)
             assert_close(probabilities, np.exp(expected), rtol=2e-6, atol=1e-37)
+
+
+@pytest.mark.parametrize(("element", "dtype"), [("float", "f4"), pytest.param("float16", "f2", marks=SLOW)])
+def test_normalizations(element, dtype):
+    text = f"""g ({element}[n, 2, 35] x, {element}[35] s, {element}[2, 35] scale, {element}[2, 35] bias)
+        => ({element}[n, 2, 35] a, {element}[n, 2, 35] b, {element}[n, 2, 35] c) {{
+        a = LayerNormalization(x, s)  b = LayerNormalization<axis = 1>(x, scale, bias)  c = RMSNormalization(x, s)
+    }}"""
+    assert lowered_text(model := parse(text, 23)).count("flow.dispatch @normalization") == 3
+    for batch in 1, 1000, 0:
+        feeds = {"x": RANDOM.normal(100, 2, (batch, 2, 35)), "s": RANDOM.normal(size=35)}
+        feeds |= {name: RANDOM.normal(size=(2, 35)) for name in ("scale", "bias")}
+        x, s, scale, bias = (array.astype(dtype).astype("f8") for array in feeds.values())
+        a, b = ((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5) for axes in (2, (1, 2)))
+        expected = a * s, b * scale + bias, x / np.sqrt((x * x).mean(2, keepdims=True) + 1e-5) * s
+        results = compiled(model).run({name: array.astype(dtype) for name, array in feeds.items()})
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_close(actual, wanted, rtol=RTOL[np.dtype(dtype).name], atol=5e-5)
 
 
 def check_gradient(model, shape, dtype, reduction, output="x_grad"):
