@@ -87,6 +87,9 @@ class Task(ABC):
         """The sums over all classes of `count` terms of the score. A score of minus infinity must add nothing."""
 
     @abstractmethod
+    def sum_except(self, label: Scalar, term: Callable[[Scalar], Scalar]) -> Scalar: ...
+
+    @abstractmethod
     def store_scores(self, buffer: Buffer, transform: Transform) -> None: ...
 
     def _constant(self, value: float) -> Scalar:
@@ -223,7 +226,7 @@ class Columns(Task):
             sought = label.to(I32)
 
             def keep_match(each: Scalar, found: Scalar) -> list[Scalar]:
-                return [sought.equals(each.to(I32)).select(self._load_ahead(each), found)]
+                return [sought.equals(each.to(I32)).select(self._load(each), found)]
 
             return self.code.loop((0, self.classes, 1), [self._constant(0)], keep_match)[0]
 
@@ -235,6 +238,14 @@ class Columns(Task):
     def sums(self, terms: Terms, count: int) -> Sequence[Scalar]:
         zeros = [self._constant(0)] * count
         return self._add_up(self.code.constant(0), self.classes, 1, lambda label: terms(self._load(label)), zeros)
+
+    def sum_except(self, label: Scalar, term: Callable[[Scalar], Scalar]) -> Scalar:
+        sought = label.to(I32)
+
+        def terms(each: Scalar) -> list[Scalar]:
+            return [sought.equals(each.to(I32)).select(0, term(self._load_ahead(each)))]
+
+        return self._add_up(self.code.constant(0), self.classes, 1, terms, [self._constant(0)])[0]
 
     def store_scores(self, buffer: Buffer, transform: Transform) -> None:
         def store(label: Scalar) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-from prism_passes.kernels.class_axis import ClassAxis, Row, Task
+from prism_passes.kernels.class_axis import ClassAxis, Task
 from prism_passes.kernels.executable import Buffer, Workgroup
 from prism_passes.kernels.softmax import log_sum_exp
 from prism_passes.kernels.vector_math import exp, log1p
@@ -66,16 +66,23 @@ class LossKernel:
         score = task.score_of(label, counted)
         if not self.normalize:
             return -score
-        if isinstance(task, Row) and log_prob is None:
-            return task.code.branch(counted, lambda: _loss_in_one_pass(task, label, score), lambda: score)
-        return _loss_in_two_passes(task, score, log_prob)
+        if log_prob is not None:
+            return _loss_in_two_passes(task, score, log_prob)
+        return task.code.branch(
+            _in_any_lane(counted), lambda: _loss_in_one_pass(task, label, score, counted), lambda: score
+        )
 
 
-def _loss_in_one_pass(row: Row, label: Scalar, score: Scalar) -> Scalar:
+def _in_any_lane(condition: Scalar) -> Scalar:
+    return condition.across_lanes("or")
+
+
+def _loss_in_one_pass(task: Task, label: Scalar, score: Scalar, counted: Scalar) -> Scalar:
     """Shift by the label's own score, which needs no search for the maximum, unless that overflows."""
     nan_unless_finite = score - score
-    others = row.sum_except(label, lambda other: exp(other - score)) + nan_unless_finite
-    return row.code.branch(others < _LARGEST_SAFE_SUM, lambda: log1p(others), lambda: _loss_in_two_passes(row, score))
+    others = task.sum_except(label, lambda other: exp(other - score)) + nan_unless_finite
+    overflows = _in_any_lane(counted & ~(others < _LARGEST_SAFE_SUM))
+    return task.code.branch(overflows, lambda: _loss_in_two_passes(task, score), lambda: log1p(others))
 
 
 def _loss_in_two_passes(task: Task, score: Scalar, log_prob: Buffer | None = None) -> Scalar:
