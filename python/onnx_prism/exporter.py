@@ -21,10 +21,13 @@ from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.errors import ModelError
 
 _IR_VERSION_OF_PLAIN_INITIALIZERS, _IR_VERSION_OF_FUNCTIONS, _IR_VERSION_OF_OVERLOADS = 4, 8, 10
+_FIRST_OPSET_WITH_INTEGER_CONSTANTS = 9
 
 
 def export_program(program: Program, source: ModelProto | None) -> ModelProto:
     writer, main, model = _Writer(program, source), program.main, ModelProto()
+    for node in main.body.walk() if program.opsets.get("", 1) < _FIRST_OPSET_WITH_INTEGER_CONSTANTS else ():
+        node.is_initializer |= node.source is None and node.constant is not None and node.constant.dtype.kind != "f"
     if source is None:
         model.producer_name = "onnx-prism"
         model.opset_import.extend(protos.opset_imports(program))

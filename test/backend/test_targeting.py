@@ -51,6 +51,21 @@ def test_an_opset_reaches_into_subgraphs_and_functions():
     assert [run_onnxruntime(model, {"x": x, "c": np.array(c)})[0].tolist() for c in (True, False)] == [[2, 5], [3, 12]]
 
 
+def test_a_pool_keeps_its_size_in_an_opset_that_counts_windows_otherwise():
+    text = """g (float[1, 1, 2] x) => (float[1, 1, 1] y) {
+        y = AveragePool<kernel_shape = [3], strides = [3], pads = [1, 1], ceil_mode = 1>(x)
+    }"""
+    model = onnx_prism.decompose(parse(text, 22), opset=13)
+    onnx.checker.check_model(model, full_check=True)
+    assert run_onnxruntime(model, {"x": np.array([[[2, 4]]], "f4")})[0].tolist() == [[[3]]]
+
+
+def test_constants_before_opset_9_are_initializers():
+    model = onnx_prism.decompose(parse("g (bool[2] a, bool[2] b) => (bool[2] y) { y = Or(a, b) }", 7), target="rknn")
+    onnx.checker.check_model(model, full_check=True)
+    assert run_onnxruntime(model, {"a": np.array([True, False]), "b": np.zeros(2, bool)})[0].tolist() == [True, False]
+
+
 def test_the_summary_states_an_assumption(run):
     model = parse("g (float[n] x, int64[2] s) => (float[?, ?] y) { y = Reshape<allowzero = 1>(x, s) }")
     status, _, messages = run("decompose", model, "--opset", "13")

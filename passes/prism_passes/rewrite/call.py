@@ -120,7 +120,7 @@ class Call:
         inputs = [str(operand.type) if operand else None for operand in self.operands]
         outputs = [types.UNKNOWN if wanted else None for wanted in self.wanted]
         if problem := next(type_problems(operator.schema, inputs, outputs), None):
-            raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
+            raise _invalid(operator, problem)
         if operator.schema.deprecated and (first := self.operands[0]):  # onnx will not infer these
             return [first.type if operator.kind == "GroupNormalization" else TensorType(first.type.dtype)]
         if operator.kind in ("GreaterOrEqual", "LessOrEqual") and operator.opset < 16:  # onnx infers no shape for these
@@ -152,8 +152,14 @@ class Call:
         results = [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
         outputs = [str(result) if result else spelling for result, spelling in zip(results, outputs, strict=True)]
         if problem := next(type_problems(operator.schema, inputs, outputs), None):
-            raise Refusal(f"{operator} in opset {operator.opset}: {problem}")
+            raise _invalid(operator, problem)
         return results
+
+
+def _invalid(operator: Operator, problem: str) -> Refusal:
+    """Without the list of allowed types, which says nothing of use in the middle of a route."""
+    found, is_about_type, _ = problem.partition(", but must be one of")
+    return Refusal(f"{operator} in opset {operator.opset}: {found}{', which it does not take' * bool(is_about_type)}")
 
 
 @lru_cache(maxsize=16384)

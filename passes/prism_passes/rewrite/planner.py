@@ -117,6 +117,10 @@ class _Circular(Refusal):
     """A route that fails only because it leads back to a call that is still being planned."""
 
 
+class _Unspellable(Refusal):
+    """The opset cannot say the same with the same operator. Why its rules fail says more."""
+
+
 class Planner:
     def __init__(self, target: Target, opset: int, loss_form: str | None = None, *, approximate: bool = False) -> None:
         self._target = target
@@ -134,7 +138,7 @@ class Planner:
         if operator.domain or operator.schema is None or operator.opset == self._opset:
             return self._target.objection(call)
         wanted = operators.operator(operator.kind, "", self._opset)
-        if wanted.schema is operator.schema:
+        if wanted.schema is operator.schema or (wanted.schema is not None and not self._target.lists(wanted)):
             return self._target.objection(replace(call, operator=wanted))
         return f"is {'different' if wanted.schema else 'not'} in opset {self._opset}"
 
@@ -204,7 +208,10 @@ class Planner:
             try:
                 traces.append((rule, self._trace(rule, call)))
             except Refusal as refusal:
-                refusals += [] if isinstance(rule, Restatement) and rule.retyping else [refusal]
+                if not isinstance(rule, Restatement):
+                    refusals.append(refusal)
+                elif not rule.retyping:
+                    refusals.append(_Unspellable(refusal))
         # The route that looks cheapest goes first, so that it bounds the others.
         for rule, trace in sorted(traces, key=lambda pair: sum(map(_usual_cost, pair[1].live_steps()))):
             try:
@@ -263,6 +270,7 @@ def _most_telling(refusals: Sequence[Refusal]) -> Refusal:
     if not refusals:
         return Refusal("there is no rule for it")
     dead_ends = [refusal for refusal in refusals if not isinstance(refusal, _Circular)]
+    dead_ends = [each for each in dead_ends if not isinstance(each, _Unspellable)] or dead_ends
     reasons = sorted(dict.fromkeys(map(str, dead_ends or refusals)), key=lambda text: ("--" not in text, len(text)))
     shown = [reason for reason in reasons[:_MOST_REASONS_SHOWN] if reason is reasons[0] or "it needs" not in reason]
     return (Refusal if dead_ends else _Circular)("; or ".join(shown))

@@ -233,6 +233,19 @@ def _hamming_as_fixed(call: Invocation) -> None:
     _require(all(math.isclose(call.named.pop(name, 0), x, rel_tol=1e-7) for name, x in _FIXED_HAMMING.items()))
 
 
+def _no_window_starts_in_padding(call: Invocation) -> None:
+    """Before opset 22 the standard counts such a window, though runtimes do not."""
+    if not call.named.get("ceil_mode") or call.first.type.shape is None:
+        return
+    rank = len(kernel := call.named["kernel_shape"])
+    strides, dilations = (call.named.get(name) or [1] * rank for name in ("strides", "dilations"))
+    pads = call.named.get("pads") or [0] * 2 * rank
+    for axis, size in enumerate(call.first.type.shape[2:]):
+        if size is not None:
+            room = size + pads[axis] + pads[axis + rank] - (kernel[axis] - 1) * dilations[axis] - 1
+            _require(-(-room // strides[axis]) * strides[axis] < size + pads[axis])
+
+
 def _differs(_: Invocation) -> None:
     _require(False)
 
@@ -251,6 +264,7 @@ _change("Cast CastLike", 19, down=_without_float8_options)
 _change("Gather", 11, down=_nonnegative_indices)
 _change("Clip", 11, down=_clip_nowhere_by_default)
 _change("GroupNormalization", 21, up=_differs, down=_differs)
+_change("AveragePool LpPool MaxPool", 22, down=_no_window_starts_in_padding)
 _change("Pad", 19, down=_never(mode=["wrap"]))
 _change("ScatterElements ScatterND", 18, down=_never(reduction=["max", "min"]))
 _change("ScatterElements ScatterND", 29, down=_never(reduction=["mean"]))
