@@ -127,6 +127,13 @@ def test_updates_in_place_do_not_share_their_memory():
     assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-6)
 
 
+def test_a_look_up_in_a_column():
+    body = "c = Gather<axis=1>(x, one)  a = Gather(c, i)  d = Slice(x, at0, at1, last)  b = Gather(d, i)"
+    model = parse(f"g (float[4,4] x, int64[4] i) => (a, b) <{CONSTANTS}> {{ {body} }}")
+    x, i = np.arange(16, dtype="f4").reshape(4, 4), np.array([3, 0, -1, 1])
+    assert_same_outputs(compiled(model).run({"x": x, "i": i}), [x[i, 1], x[i, :1]], rtol=0)
+
+
 def test_a_scatter_leaves_its_input_alone():
     model = parse("g (float[N] x, int64[K] i, float[K] u) => (y) { y = ScatterElements(x, i, u) }")
     storage = np.zeros(32, "f4")

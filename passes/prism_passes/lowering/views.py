@@ -72,7 +72,11 @@ def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) 
         return f.empty(x.dtype, shape)
     where = f"{f.mixed(starts)} {f.mixed(shape)} {[1] * x.rank}"
     text = f"tensor.extract_slice {x.name}{where} : {x.type} to {spell_tensor(x.element, shape)}"
-    return Tensor(x.dtype, shape, f.code.assign(text))
+    block = Tensor(x.dtype, shape, f.code.assign(text))
+    innermost = [size for size, whole in zip(block.shape, x.shape, strict=True) if whole != 1][-1:]
+    if innermost == [1] and block.count != 1:  # IREE cannot compile a look-up in a column that it has not copied out
+        return reshape(f, opaque_reshape(f, block, [block.count]), shape)
+    return block
 
 
 def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
