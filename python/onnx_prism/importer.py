@@ -195,6 +195,8 @@ class _Importer:
 
     def _node(self, proto: NodeProto, result_types: Sequence[str], builder: Builder, scope: _Scope) -> Node:
         operator = self._operators[proto.op_type, proto.domain]
+        if not (isinstance(operator.kind, str) and isinstance(operator.domain, str)):
+            raise UnicodeError
         plain: list[AttributeProto] = []
         graphs: dict[str, GraphProto] = {}
         for attribute in proto.attribute[:]:
