@@ -30,6 +30,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
     "core": ("test", [["python", "test/backend/core_coverage.py"]]),
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], LAYERS, ["mypy"]]),
+    "wheel": ("package", [["python", "tools/check_package.py"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
