@@ -34,6 +34,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
     "example": ("torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
+    "models": ("torch", [["python", "tools/models.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),
     "benchmark": ("torch,benchmark", [["python", "tools/benchmark.py"]]),
 }
