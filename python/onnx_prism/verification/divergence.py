@@ -46,12 +46,12 @@ def find_divergence(
         if not untried:
             return Divergence(first, compared) if first else None
         names = untried[:: -math.ceil(len(untried) / _MOST_VALUES_IN_A_RUN)]
-        expected = _values(pair.before.model, names, feeds, runtimes[0])
-        actual = _values(pair.after.model, [pair.names[name] for name in names], feeds, runtimes[1])
+        expected = values_of(pair.before.model, names, feeds, runtimes[0])
+        actual = values_of(pair.after.model, [pair.names[name] for name in names], feeds, runtimes[1])
         compared |= {name: compare(expected[name], actual[pair.names[name]], tolerance) for name in names}
 
 
-def _values(model: Model, names: Sequence[str], feeds: Feeds, evaluators: Evaluators) -> Outputs:
+def values_of(model: Model, names: Sequence[str], feeds: Feeds, evaluators: Evaluators) -> Outputs:
     probe = ModelProto()
     probe.CopyFrom(model.proto)
     declared = {info.name for info in probe.graph.output}

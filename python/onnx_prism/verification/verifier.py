@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from onnx_prism.model import Model
@@ -11,10 +12,11 @@ from onnx_prism.runtime import Compiled
 from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
 from onnx_prism.verification.comparison import Difference, Tolerance, compare
 from onnx_prism.verification.counterparts import Counterparts
-from onnx_prism.verification.divergence import find_divergence
+from onnx_prism.verification.divergence import Evaluators, find_divergence
 from onnx_prism.verification.evaluators import EvaluationError, Evaluator, LoadError, Outputs, evaluators_for
 from onnx_prism.verification.original import Run, given_run, inconclusive, made_runs
 from onnx_prism.verification.report import Report, RunRecord
+from onnx_prism.verification.ties import settle_ties
 from prism_passes.errors import Error, Refusal
 from prism_passes.transforms.legalize import Finding
 
@@ -40,7 +42,7 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
             except EvaluationError as error:
                 report.failure, first_failure = str(error), first_failure or run
                 break
-            oracle, differences = _judge(run, actual, tolerance)
+            oracle, differences = _judge(before, after, run, actual, tolerance)
             report.runs.append(RunRecord({name: [*x.shape] for name, x in run.feeds.items()}, runtime, oracle))
             for name, difference in differences.items():
                 report.differences[name] = report.differences.get(name, Difference()) | difference
@@ -50,11 +52,11 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
     return report
 
 
-def _culprit(before: Source, after: Candidate, report: Report, run: Run, tolerance: Tolerance) -> Culprit | None:
+def _inner_view(before: Source, after: Candidate, run: Run) -> tuple[Counterparts, Sequence[Evaluators]]:
+    """The two graphs, and what runs each with its inner values as outputs."""
     original, subject, recompile = before.model(), after.subject, after.recompile
-    outputs = [name for name, difference in report.differences.items() if difference.problem]
     if run.is_recorded or not (isinstance(subject, Model) or recompile):
-        return None
+        raise Refusal("the inner values are not to be had")
 
     def for_original(model: Model) -> list[Evaluator]:
         return sorted(evaluators_for(model), key=lambda evaluator: evaluator.name != run.oracle)
@@ -62,14 +64,20 @@ def _culprit(before: Source, after: Candidate, report: Report, run: Run, toleran
     def for_candidate(model: Model) -> list[Evaluator]:
         return evaluators_for(recompile(model) if recompile else model)
 
+    if isinstance(subject, Model):
+        pair = Counterparts(original, subject, trusts_value_names=isinstance(before.contents, Model))
+    else:
+        pair = Counterparts(original, original, trusts_value_names=True)
+    return pair, (for_original, for_candidate)
+
+
+def _culprit(before: Source, after: Candidate, report: Report, run: Run, tolerance: Tolerance) -> Culprit | None:
+    outputs = [name for name, difference in report.differences.items() if difference.problem]
     try:
-        if isinstance(subject, Model):
-            pair = Counterparts(original, subject, trusts_value_names=isinstance(before.contents, Model))
-        else:
-            pair = Counterparts(original, original, trusts_value_names=True)
+        pair, runtimes = _inner_view(before, after, run)
         if not outputs:
             return blame_for_failure(pair, report.failure or "", after.findings)
-        divergence = find_divergence(pair, outputs, run.feeds, tolerance, (for_original, for_candidate))
+        divergence = find_divergence(pair, outputs, run.feeds, tolerance, runtimes)
         return blame(pair, divergence, after.findings) if divergence else None
     except (Error, Refusal):  # the verdict stands without a place
         return None
@@ -90,8 +98,10 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
     raise failures[0]
 
 
-def _judge(run: Run, actual: Outputs, tolerance: Tolerance) -> tuple[str, dict[str, Difference]]:
-    """No runtime gets every original right, so a failure gets a second opinion."""
+def _judge(
+    before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance
+) -> tuple[str, dict[str, Difference]]:
+    """No runtime gets every original right, and a tie has two right results, so a failure gets second opinions."""
 
     def differences_from(expected: Outputs) -> dict[str, Difference]:
         missing = Difference(math.inf, "it is missing")
@@ -102,11 +112,16 @@ def _judge(run: Run, actual: Outputs, tolerance: Tolerance) -> tuple[str, dict[s
     def agree(differences: dict[str, Difference]) -> bool:
         return not any(difference.problem for difference in differences.values())
 
-    differences = differences_from(run.outputs)
-    for evaluator in () if agree(differences) else run.untried:
-        try:
+    if agree(differences := differences_from(run.outputs)):
+        return run.oracle, differences
+    with suppress(Error, Refusal):
+        pair, runtimes = _inner_view(before, after, run)
+        if (settled := settle_ties(pair, run.feeds, tolerance, runtimes)) and agree(
+            second := differences_from(settled.outputs)
+        ):
+            return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", second
+    for evaluator in run.untried:
+        with suppress(EvaluationError):
             if agree(second := differences_from(evaluator(run.feeds))):
                 return f"{evaluator.name} (which {run.oracle} disagrees with)", second
-        except EvaluationError:
-            continue
     return run.oracle, differences
