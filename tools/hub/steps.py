@@ -74,8 +74,7 @@ def decompose(option: str, value: str, _: Entry, folder: Path) -> str:
 
 
 def compile(_: Entry, folder: Path) -> str:
-    prism(folder, "compile", "model.onnx", "-o", "model.vmfb")
-    return largest_error(prism(folder, "verify", "model.onnx", "model.vmfb", "--inputs", "batch.npz"))
+    return largest_error(prism(folder, "compile", "model.onnx", "-o", "model.vmfb", "--verify"))
 
 
 def run(model: Entry, folder: Path) -> str:
