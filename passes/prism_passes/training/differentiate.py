@@ -70,8 +70,8 @@ def differentiate(read: Callable[[], Program], request: Request, stored: Stored)
     is_old = program.opsets.get("", 1) < decomposition.ROOMY_OPSET
     try:
         return _differentiate(program, request, stored, None)
-    except ModelError:
-        if not is_old:
+    except ModelError as error:
+        if not is_old or "opset" not in str(error):  # a refusal for want of a newer one says so
             raise
     return _differentiate(read(), request, stored, decomposition.ROOMY_OPSET)
 

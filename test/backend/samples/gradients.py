@@ -22,6 +22,11 @@ def broadcast(kind, random):
         yield Sample(kind, [np.abs(normal(random, *first)) + 0.5, normal(random, *second)])
 
 
+@sampler("ScatterElements")
+def overwritten_update(kind, random):
+    yield Sample(kind, [normal(random, 2, 3), ints(1, 1, 2, 0).reshape(2, 2), normal(random, 2, 2)], {"axis": 1})
+
+
 @sampler("Gather")
 def repeated_indices(kind, random):
     for axis, opset in (0, 22), (1, 22), (0, 13), (-1, 11):

@@ -10,6 +10,7 @@ from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.rule import ATEN, MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, current_opset, full, op, vector
 from prism_passes.rules.gradients.layout import FIRST_OPSET_THAT_ADDS, added_at, moved_back, zeros_like
+from prism_passes.rules.idioms import positions
 
 
 def _slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> Tensor:
@@ -67,8 +68,16 @@ def to_the_elements_that_stay(
     dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str
 ) -> Gradients:
     _require_linear(reduction)
-    dx = dy if reduction == "add" else op.ScatterElements(dy, indices, zeros_like(updates), axis=axis)
-    return dx, None, op.GatherElements(dy, indices, axis=axis)
+    to_updates = op.GatherElements(dy, indices, axis=axis)
+    if reduction == "add":
+        return dy, None, to_updates
+    # Of several updates to one place, only the one that is kept has a gradient.
+    numbers = positions(updates, axis).expand_like(updates)
+    kept = op.GatherElements(
+        op.ScatterElements(full(x.shape, 0, INT64), indices, numbers, axis=axis), indices, axis=axis
+    )
+    dx = op.ScatterElements(dy, indices, zeros_like(updates), axis=axis)
+    return dx, None, op.Where(op.Equal(kept, numbers), to_updates, 0)
 
 
 @gradient("ScatterND")
