@@ -29,7 +29,7 @@ def test_the_light_models_come_back_equal():
 
 
 def with_every_feature():
-    model = parse(f"""g (int64[batch] t, float[batch,3] x, bool c, int64 n, float[3] default = {{1, 2, 3}}, float unused)
+    model = parse(f"""g (int64[batch] t, float[batch,3] x, bool c, int64 n, float[3] default = {{1, 2, 3}}, float idle)
         => (float loss, float[batch,3] chosen, float[?,3] looped, float[3] sum, float[batch,3] own, float[3] dense)
         <float[3] w = {{1, 2, 3}}, float[2] spare = {{4, 5}}, float[batch,3] scores> {{
         [scale] scores = Mul(x, w)
@@ -65,7 +65,7 @@ def test_all_around_a_rewritten_node_stays(change):
     result = change(model)
     assert SCE not in operators_in(result)
     feeds = {"t": np.array([0, 2]), "x": np.ones((2, 3), "f4"), "c": np.array(True), "n": np.array(2)}
-    feeds["unused"] = np.array(0, "f4")
+    feeds["idle"] = np.array(0, "f4")
     assert_same_outputs(run_onnxruntime(result, feeds)[:6], run_onnxruntime(model, feeds), rtol=1e-6)
 
     if change is CHANGES["grad"]:  # it inlines local functions

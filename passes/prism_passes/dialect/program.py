@@ -227,6 +227,7 @@ class Graph:
         self.program = program
         self.block = block
         self.source: GraphProto | None = None
+        self._terminator: Node | None = None
         self._listed_at = -1
         self._nodes: list[Node] = []
         self._operators: list[Node] = []
@@ -242,8 +243,10 @@ class Graph:
 
     @property
     def terminator(self) -> Node | None:
-        last = self.block.operations[-1] if next(iter(self.block.operations), None) is not None else None
-        return self.program.node(last) if last is not None and last.name in TERMINATORS else None
+        if self._terminator is None or self._terminator.erased:  # finding it takes a walk through the block
+            last = self.block.operations[-1] if len(self.block.operations) else None
+            self._terminator = self.program.node(last) if last is not None and last.name in TERMINATORS else None
+        return self._terminator
 
     @property
     def results(self) -> list[Value]:
@@ -296,7 +299,9 @@ class Function:
         old = self.body.terminator
         assert old is not None
         point = ir.InsertionPoint(old.operation)
-        ir.Operation.create(old.dialect_name, operands=[*old.operands, value], loc=old.operation.location, ip=point)
+        operands = [*old.operands, value]
+        new = ir.Operation.create(old.dialect_name, operands=operands, loc=old.operation.location, ip=point)
+        self.body._terminator = self.program.adopt(new, operands, [])
         old.erase()
         self.result_names = [*self.result_names, name]
         self.program.names.setdefault(value, name)
