@@ -12,6 +12,7 @@ from onnx_prism.importer import import_model
 from onnx_prism.model import Model, graphs_in, nodes_in
 from onnx_prism.model_files import MLIR, ONNX_TEXT, Source, format_of
 from prism_passes.dialect import text
+from prism_passes.dialect.annotations import PREFIX
 from prism_passes.errors import Diagnostic, Error, ModelError, Place, UsageError, printable
 from prism_passes.transforms.standardize import prepare_for_text
 
@@ -31,6 +32,8 @@ def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
         files.write_bytes(path, text.print_program(program).encode())
         frozen = "has a default value, and is a constant in .mlir; write .onnx to keep it an input"
         losses = [f"input '{name}' {frozen}" for name in program.frozen_inputs[:1]]
+        if any(entry.key.startswith(PREFIX) for node in nodes_in(model.proto) for entry in node.metadata_props):
+            losses.append("its padding rows and gradient stops are lost in .mlir; run `grad` on the .onnx")
     elif data:
         _save_with_data(model, data, output)
     else:

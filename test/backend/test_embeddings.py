@@ -87,6 +87,13 @@ def test_a_tied_use_still_trains_the_padding_row():
     )
 
 
+def test_text_that_loses_a_padding_row_warns(tmp_path):
+    model = embedding()
+    helper.set_metadata_props(model.graph.node[0], {"onnx_prism.padding_idx": "0"})
+    with pytest.warns(UserWarning, match="padding rows and gradient stops are lost"):
+        onnx_prism.save(model, tmp_path / "model.mlir")
+
+
 def test_the_command(tmp_path, capsys):
     onnx.save(embedding(), tmp_path / "m.onnx")
     command = ["grad", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "g.onnx")]
