@@ -96,8 +96,9 @@ def non_zero(f: Function, x: Tensor) -> Tensor:
     if x.count == 0:
         return f.empty(INT64, [x.rank, 0])
     is_set = views.reshape(f, f.cast(x, BOOL), [x.count])
-    ones = f.cast(is_set, INT64)
-    total = f.accumulate(f.full(INT64, [], 0), Scalar.__add__, [(ones, [0])])
+    f.host.require(dims.less(x.count, 2**31), "its input has 2^31 elements or more")
+    ones = f.cast(is_set, INT32)  # IREE cannot sum these in int64 for CUDA
+    total = f.accumulate(f.full(INT32, [], 0), Scalar.__add__, [(ones, [0])])
     count = dims.maximum(f.integer(total, "the count"), 0)
     # Counted from 1, which leaves place 0 for all the zeros.
     numbers = cumulative_sum(f, ones, f.known(np.array(0)), exclusive=0, reverse=0)
