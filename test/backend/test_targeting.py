@@ -39,6 +39,15 @@ def test_softmax_keeps_its_meaning(first, second, shape):
     assert_close(y, np.full((2, 3, 4), 1 / 3 if first >= 13 else 1 / 12), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("first", "second"), [(11, 13), (20, 13), (13, 11), (13, 21)])
+def test_a_change_of_opset_keeps_the_operators_that_it_has(first, second):
+    text = """g (float[n, 4] x) => (float[4] y) <float two = {2}, int64 last = {-1}> {
+        a = Relu(x)  b = Pow(a, two)  c = Sub(b, two)  y = Gather(c, last)
+    }"""
+    model = onnx_prism.decompose(parse(text, first), opset=second)
+    assert [node.op_type for node in model.graph.node] == ["Relu", "Pow", "Sub", "Gather"]
+
+
 def test_an_opset_reaches_into_subgraphs_and_functions():
     text = """g (float[2, 3] x, bool c) => (float[2] y) {
         y = If(c) <then_branch = a () => (float[2] r) { r = local.Peak(x) },

@@ -206,12 +206,16 @@ class Planner:
         traces, refusals, best = [], [], None
         for rule in self._candidates(call):
             try:
-                traces.append((rule, self._trace(rule, call)))
+                traces.append((rule, trace := self._trace(rule, call)))
             except Refusal as refusal:
                 if not isinstance(rule, Restatement):
                     refusals.append(refusal)
                 elif not rule.retyping:
                     refusals.append(_Unspellable(refusal))
+                continue
+            # A change of opset alone is no reason to trade an operator for others, however cheap they look.
+            if rule == Restatement(self._opset) and self._is_taken_whole(trace):
+                return self.follow(rule, trace)
         # The route that looks cheapest goes first, so that it bounds the others.
         for rule, trace in sorted(traces, key=lambda pair: sum(map(_usual_cost, pair[1].live_steps()))):
             try:
@@ -222,6 +226,10 @@ class Planner:
             if best is None or (len(plan.caveats), plan.cost) < (len(best.caveats), best.cost):
                 best = plan
         return best or _most_telling(refusals)
+
+    def _is_taken_whole(self, trace: Trace) -> bool:
+        steps = [step for step in trace.live_steps() if step.call.operator.kind != "Constant"]
+        return not trace.assumptions and not any(self.objection(step.call) for step in steps)
 
     def _candidates(self, call: Call) -> Iterator[Decomposition]:
         operator, own = call.operator, rules_for(call.operator)
