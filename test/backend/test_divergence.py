@@ -85,6 +85,12 @@ def test_a_small_error_that_is_magnified(culprit):
     assert found["value"] == "b" and "node 'tiny' (Identity)" in found["remarks"][0]
 
 
+def test_rounding_that_piles_up_does_not_hide_a_later_fault(culprit):
+    before = graph("a = Identity(x) b = Identity(a) c = Identity(b) d = Identity(c) y = Neg(d)")
+    drift = "a = Mul(x, near) b = Mul(a, near) c = Mul(b, near)"
+    assert culprit(before, graph(f"{drift} d = Abs(c) y = Neg(d)", ", float near = {1.00005}"))["value"] == "d"
+
+
 def test_a_changed_weight(culprit):
     before, after = (graph("a = Mul(x, w) y = Neg(a)", f", float w = {{{w}}}") for w in (2, 3))
     found = culprit(before, after)

@@ -68,14 +68,14 @@ def blame_for_failure(pair: Counterparts, failure: str, findings: Sequence[Findi
 
 def _small_error_before(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding]) -> list[str]:
     """A node such as Floor or ArgMax magnifies an error that was within the tolerance."""
-    for name in reversed(pair.before.behind([divergence.value], lambda _: False)[:-1]):
-        difference = divergence.compared.get(name)
-        if difference and difference.largest_error and not difference.problem and pair.is_rewritten(name):
-            node = pair.before.producers[name]
-            by = f", by {', '.join(rules)}" if (rules := _rules(node, findings)) else ""
-            error = f"an error of {difference.largest_error:.3g}"
-            return [f"that node is unchanged, and magnifies {error} at the last one rewritten: {_describe(node)}{by}"]
-    return []
+    added = divergence.added
+    rewritten = [name for name in pair.before.behind([divergence.value]) if added.get(name) and pair.is_rewritten(name)]
+    if not rewritten:
+        return []
+    value = max(rewritten, key=added.__getitem__)
+    node, error = pair.before.producers[value], divergence.compared[value].largest_error
+    by = f", by {', '.join(rules)}" if (rules := _rules(node, findings)) else ""
+    return [f"it is unchanged, and magnifies earlier errors such as {error:.3g} at the rewritten {_describe(node)}{by}"]
 
 
 def _rules(node: NodeProto, findings: Sequence[Finding]) -> list[str]:

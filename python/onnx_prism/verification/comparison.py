@@ -49,6 +49,12 @@ class Difference:
     elements: int = 0
     numbers: int = 0
     """How many of the elements were not NaN."""
+    excess: float = 0.0
+    """The most that an element is off, in multiples of its tolerance."""
+
+    @classmethod
+    def total(cls, problem: str) -> "Difference":
+        return cls(np.inf, problem, excess=np.inf)
 
     def __or__(self, other: "Difference") -> "Difference":
         return Difference(
@@ -56,6 +62,7 @@ class Difference:
             self.problem or other.problem,
             self.elements + other.elements,
             self.numbers + other.numbers,
+            max(self.excess, other.excess),
         )
 
 
@@ -69,7 +76,7 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
             difference |= compare(*pair, tolerance)
         return difference
     if any(value is None or isinstance(value, list | Mapping) for value in (expected, actual)):
-        return Difference() if expected is actual else Difference(np.inf, "its structure differs")
+        return Difference() if expected is actual else Difference.total("its structure differs")
     return _compare_tensors(np.asarray(expected), np.asarray(actual), tolerance)
 
 
@@ -77,14 +84,12 @@ def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Di
     if expected.dtype.kind in "OSU":
         expected, actual = expected.astype(object), actual.astype(object)
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
-        return Difference(
-            np.inf, f"it was {expected.dtype} {[*expected.shape]} and is {actual.dtype} {[*actual.shape]}"
-        )
+        return Difference.total(f"it was {expected.dtype} {[*expected.shape]} and is {actual.dtype} {[*actual.shape]}")
     dtype, shape = expected.dtype, expected.shape
     expected, actual = expected.ravel(), actual.ravel()
     if dtype.kind == "O":
         errors = np.where(expected == actual, 0, np.inf)
-        return _summary(expected, actual, errors, errors > 0, shape)
+        return _summary(expected, actual, errors, np.zeros(errors.shape), shape)
     wide = np.complex128 if dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
         first, second = expected.astype(wide), actual.astype(wide)
@@ -95,13 +100,16 @@ def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Di
         )
     allowed, finite = np.zeros(errors.shape), np.isfinite(first)
     allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)
-    return _summary(first, second, errors, errors > allowed, shape)
+    return _summary(first, second, errors, allowed, shape)
 
 
-def _summary(expected: Array, actual: Array, errors: Array, wrong: Array, shape: tuple[int, ...]) -> Difference:
-    problem = None
+def _summary(expected: Array, actual: Array, errors: Array, allowed: Array, shape: tuple[int, ...]) -> Difference:
+    problem, wrong = None, errors > allowed
     if wrong.any():
         worst = int(np.argmax(np.where(wrong, errors, -1)))
         where = f" at {[*map(int, np.unravel_index(worst, shape))]}" if shape else ""
         problem = f"it was {expected[worst]} and is {actual[worst]}{where}"
-    return Difference(float(errors.max(initial=0)), problem, expected.size, int(np.count_nonzero(expected == expected)))
+    with np.errstate(all="ignore"):
+        excess = float(np.max(errors / allowed, where=errors > 0, initial=0))
+    numbers = int(np.count_nonzero(expected == expected))
+    return Difference(float(errors.max(initial=0)), problem, expected.size, numbers, excess)

@@ -19,7 +19,7 @@ class Dataflow:
         self.constants = {tensor.name: tensor for tensor in model.proto.graph.initializer}
         self._functions = {(f.domain, f.name, f.overload): f for f in model.proto.functions}
 
-    def behind(self, names: Iterable[str], stops: Callable[[str], bool]) -> list[str]:
+    def behind(self, names: Iterable[str], stops: Callable[[str], bool] = lambda _: False) -> list[str]:
         """These computed values and those that they come from, in order, without passing one that `stops`."""
         found, pending = set(), list(names)
         while pending:

@@ -8,21 +8,25 @@ from typing import TypeAlias
 from onnx import ModelProto
 
 from onnx_prism.model import Model
+from onnx_prism.ordering import read_by
 from onnx_prism.verification.comparison import Difference, Tolerance, compare
-from onnx_prism.verification.counterparts import Counterparts
+from onnx_prism.verification.counterparts import Counterparts, Dataflow
 from onnx_prism.verification.evaluators import EvaluationError, Evaluator, Feeds, Outputs
 
 Evaluators: TypeAlias = Callable[[Model], Sequence[Evaluator]]
 
 # Bounds the memory that a run holds, and the time that a module takes to compile.
 _MOST_VALUES_IN_A_RUN = 200
+# Rounding errors pile up to a few times the tolerance, above all in half precision. A fault goes far past it.
+_EXCESS_BEYOND_ROUNDING = 8
 
 
 @dataclass(frozen=True)
 class Divergence:
     value: str
-    """The first that differs. Those that it is computed from agree, or have no counterpart."""
     compared: Mapping[str, Difference]
+    added: Mapping[str, float]
+    """For it and the compared values behind it, how much the node adds to the excess of its inputs."""
 
 
 def find_divergence(
@@ -34,21 +38,33 @@ def find_divergence(
     """
     compared: dict[str, Difference] = {}
 
-    def agrees(name: str) -> bool:
-        return name in compared and not compared[name].problem
+    def suspects_behind(values: Sequence[str]) -> list[str]:
+        behind = pair.before.behind(values, lambda name: name in compared and not compared[name].problem)
+        return [name for name in behind if name in pair.names]
 
-    first = None
-    while True:
-        suspects = [name for name in pair.before.behind([first] if first else outputs, agrees) if name in pair.names]
-        first = next((name for name in suspects if name in compared), None)
-        suspects = pair.before.behind([first], agrees) if first else suspects
-        untried = [name for name in suspects if name in pair.names and name not in compared]
-        if not untried:
-            return Divergence(first, compared) if first else None
+    suspects = suspects_behind(outputs)
+    while untried := [name for name in suspects if name not in compared]:
         names = untried[:: -math.ceil(len(untried) / _MOST_VALUES_IN_A_RUN)]
         expected = values_of(pair.before.model, names, feeds, runtimes[0])
         actual = values_of(pair.after.model, [pair.names[name] for name in names], feeds, runtimes[1])
         compared |= {name: compare(expected[name], actual[pair.names[name]], tolerance) for name in names}
+        tried = [name for name in suspects_behind(outputs) if name in compared]
+        outputs = [name for name in tried if compared[name].excess > _EXCESS_BEYOND_ROUNDING][:1] or outputs
+        suspects = suspects_behind(outputs)
+    if not suspects:
+        return None
+    added = _added_excess(pair.before, outputs, compared)
+    return Divergence(max(suspects, key=added.__getitem__), compared, added)
+
+
+def _added_excess(graph: Dataflow, values: Sequence[str], compared: Mapping[str, Difference]) -> dict[str, float]:
+    excess, added = dict[str, float](), {}
+    for name in graph.behind(values):
+        excess[name] = inherited = max((excess.get(each, 0) for each in read_by(graph.producers[name])), default=0)
+        if name in compared:
+            excess[name] = compared[name].excess
+            added[name] = excess[name] - inherited if excess[name] > inherited else 0
+    return added
 
 
 def values_of(model: Model, names: Sequence[str], feeds: Feeds, evaluators: Evaluators) -> Outputs:

@@ -1,12 +1,11 @@
 """Running a rewritten model or a module against the original."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from onnx_prism.model import Model
-from onnx_prism.model_files import Source
+from onnx_prism.model_files import MLIR, Source, format_of
 from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
@@ -65,7 +64,8 @@ def _inner_view(before: Source, after: Candidate, run: Run) -> tuple[Counterpart
         return evaluators_for(recompile(model) if recompile else model)
 
     if isinstance(subject, Model):
-        pair = Counterparts(original, subject, trusts_value_names=isinstance(before.contents, Model))
+        has_own_names = MLIR not in (format_of(before.file), format_of(after.file))  # or the export made them up
+        pair = Counterparts(original, subject, trusts_value_names=has_own_names)
     else:
         pair = Counterparts(original, original, trusts_value_names=True)
     return pair, (for_original, for_candidate)
@@ -104,7 +104,7 @@ def _judge(
     """No runtime gets every original right, and a tie has two right results, so a failure gets second opinions."""
 
     def differences_from(expected: Outputs) -> dict[str, Difference]:
-        missing = Difference(math.inf, "it is missing")
+        missing = Difference.total("it is missing")
         return {
             name: compare(expected[name], actual[name], tolerance) if name in actual else missing for name in expected
         }
