@@ -65,6 +65,7 @@ def test_a_failed_verification_writes_nothing(prism, tmp_path, command):
         (["decompose", "absent.onnx", "-o", "out.onnx"], "cannot read absent.onnx"),
         (["decompose", MLP, "-o", "absent/out.onnx"], "folder does not exist"),
         (["decompose", MLP, "-o", "."], "cannot write"),
+        (["decompose", MLP, "-o", "-"], "the name of a file"),
         (["decompose", MLP, "-o", "out.onnx", "--ops", "gemm"], "did you mean 'Gemm'"),
         (["decompose", MLP, "-o", "out.onnx", "--loss-form", "dense"], "invalid choice"),
         (["decompose", MLP, "-o", "out.onnx", "--rtol", "1"], "need --verify"),

@@ -46,6 +46,10 @@ def test_a_mistyped_word_gets_a_suggestion(prism, line, meant):
     assert (status, printed, said.count("\n")) == (2, "", 1) and f"did you mean '{meant}'?" in said
 
 
+def test_an_option_before_its_command(prism):
+    assert "--target goes after the command" in prism("--target", "qnn", "check", "m.onnx")[2]
+
+
 def strict_json(result):
     status, printed, _ = result
     document = json.loads(printed, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))

@@ -149,6 +149,8 @@ def _emit_linalg(options: Namespace, console: Console) -> int:
 
 
 def run(options: Namespace, console: Console) -> int:
+    if options.output is not None:
+        _check_output(options.output)
     arrays = npz.read(options.inputs) if options.inputs else {}
     if not _is_module(options.file):
         compiled = api.compile(options.file, device=options.device or "cpu", arch=options.arch)
@@ -195,6 +197,10 @@ def _check_options(options: Namespace, *, writes_module: bool) -> None:
 
 
 def _check_output(path: str) -> None:
+    if path == "-":
+        raise UsageError("cannot write this to standard output; give -o the name of a file")
+    if Path(path).is_dir():
+        raise UsageError(printable(f"cannot write '{path}': it is a folder; give the name of a file"))
     if not Path(path).parent.is_dir():
         raise UsageError(printable(f"cannot write {path}: its folder does not exist"))
 

@@ -1,18 +1,16 @@
 """Completion scripts for shells. They are static, so pressing Tab starts no Python."""
 
-import argparse
-from collections.abc import Iterator
-
 import shtab
 
+from onnx_prism.cli.parsing import Parser
 from prism_passes.targets.files import shipped_names
 
 _FILES = ("model", "output", "before", "after", "inputs", "file")
 
 
-def script(parser: argparse.ArgumentParser, shell: str) -> str:
+def script(parser: Parser, shell: str) -> str:
     completers = {**dict.fromkeys(_FILES, shtab.FILE), "target": _targets()}
-    for action in _actions(parser):
+    for action in parser.arguments():
         if action.dest in completers:
             vars(action)["complete"] = completers[action.dest]
     return shtab.complete(parser, shell)
@@ -28,10 +26,3 @@ def _targets() -> shtab.CompleteType:
         "fish": f"{names} (__fish_complete_suffix .toml)",
         "preamble": {"bash": bash, "zsh": zsh},
     }
-
-
-def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
-    for action in parser._actions:
-        yield action
-        for command in action.choices.values() if isinstance(action, argparse._SubParsersAction) else ():
-            yield from _actions(command)

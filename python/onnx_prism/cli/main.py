@@ -65,7 +65,7 @@ class _PrintCMakeDir(argparse.Action):
         parser.exit()
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     tour = "".join(f"  onnx-prism {name} {_EXAMPLES[name][0]}\n" for name in ("check", "decompose", "compile", "run"))
     parser = Parser(
         prog="onnx-prism",

@@ -53,6 +53,8 @@ def blame(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding
     if not (rules or is_rewritten or remarks):
         remarks = _small_error_before(pair, divergence, findings)
     kinds = Counter(new.op_type for new in pair.replacement(value) if new.op_type != "Constant" and is_rewritten)
+    if inner and kinds == {node.op_type: 1}:
+        kinds.clear()
     return Culprit(node.name, node.op_type, value, str(divergence.compared[value].problem), rules, dict(kinds), remarks)
 
 
