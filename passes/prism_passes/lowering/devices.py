@@ -103,7 +103,7 @@ def _gpu(name: str, arch: str) -> Device:
 @functools.cache
 def _cpu(arch: str) -> Device:
     known: list[str] = []
-    for triple in {"host": [None], "aarch64": [_TRIPLES["aarch64"]]}.get(arch, [*_TRIPLES.values()]):
+    for triple in {"host": [""], "aarch64": [_TRIPLES["aarch64"]]}.get(arch, [*_TRIPLES.values()]):
         flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={'generic' if arch == 'aarch64' else arch}"]
         flags += [f"--iree-llvmcpu-target-triple={triple}"] if triple else []
         description = _description(*flags)

@@ -8,6 +8,8 @@ import ctypes
 import json
 import mmap
 import sys
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from iree.compiler.api import ctypes_dl as api
 from prism_passes.lowering.pooling import use_the_allocator
 
 _Spans = Mapping[str, Sequence[int]]
+_SECONDS_BETWEEN_RELEASES = 0.02
 
 
 def _invocation(session: api.Session, end: str, phase: bytes) -> api.Invocation:
@@ -27,10 +30,22 @@ def _invocation(session: api.Session, end: str, phase: bytes) -> api.Invocation:
     return invocation
 
 
+def _mapped(path: str) -> memoryview:
+    """IREE reads each weight once, as it writes the module. So the pages that it has touched need not stay."""
+    with open(path, "rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def release_pages() -> None:
+        while hasattr(mapping, "madvise"):
+            time.sleep(_SECONDS_BETWEEN_RELEASES)
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+    threading.Thread(target=release_pages, daemon=True).start()
+    return memoryview(mapping)
+
+
 def _embed(module: ir.Operation, archive: str, spans: _Spans) -> None:
-    """Nothing is read until the module is written."""
-    with open(archive, "rb") as file:
-        weights = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    weights = _mapped(archive)
     for operation in module.regions[0].blocks[0].operations:
         if operation.operation.name == "util.global" and (symbol := operation.attributes["sym_name"].value) in spans:
             offset, length = spans[symbol]
