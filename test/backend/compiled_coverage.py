@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from onnx import ModelProto, compose
 
 import onnx_prism
-from core_coverage import maths_cases
+from core_coverage import expected_of, maths_cases
 from onnx_prism import backend
 from support import assert_same_outputs, data_of, lowered_text
 
@@ -32,7 +32,7 @@ def assert_right(cases):
         prepared = backend.prepare(side_by_side(cases) if cases[1:] else cases[0].model)
     outputs = iter(prepared.run([array for case in cases for array in data_of(case)[0].values()]))
     for case in cases:
-        expected = data_of(case)[1]
+        expected = expected_of(case)
         rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
         assert_same_outputs([next(outputs) for _ in expected], expected, rtol=rtol, atol=case.atol)
 

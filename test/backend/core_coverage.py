@@ -39,13 +39,16 @@ def inverse_dft(x):
     return np.stack([result.real, result.imag], -1).astype(x.dtype)
 
 
+def expected_of(case):
+    feeds, expected = data_of(case)
+    return [inverse_dft(feeds["x"])] if case.name in NOISY_INVERSE_DFTS else expected
+
+
 def assert_right(model, case):
     """On onnxruntime or else on onnx's evaluator: each lacks types or digits that some of the tests need."""
     assert operators_in(model) <= CORE, f"it keeps {operators_in(model) - CORE}"
     onnx.checker.check_model(model, full_check=True)
-    feeds, expected = data_of(case)
-    if case.name in NOISY_INVERSE_DFTS:
-        expected = [inverse_dft(feeds["x"])]
+    feeds, expected = data_of(case)[0], expected_of(case)
     rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
     try:
         assert_same_outputs(run_onnxruntime(model, feeds), expected, rtol=rtol, atol=case.atol)

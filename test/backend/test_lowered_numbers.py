@@ -36,9 +36,10 @@ def test_functions_in_float64():
 
 def test_trigonometry_of_any_float32():
     x = np.concatenate([np.geomspace(1e-30, 3e38, 3000), -np.arange(5000.0), SPECIAL]).astype("f4")
-    results = compiled(parse("g (float[N] x) => (a, b, c) { a = Sin(x)  b = Cos(x)  c = Atan(x) }")).run({"x": x})
+    body = "a = Sin(x)  b = Cos(x)  c = Atan(x)  d = Tanh(x)"
+    results = compiled(parse("g (float[N] x) => (a, b, c, d) { " + body + " }")).run({"x": x})
     assert_close(results[:2], [np.sin(x.astype("f8")), np.cos(x.astype("f8"))], rtol=0, atol=4e-7)
-    assert_close(results[2], np.arctan(x.astype("f8")), rtol=4e-7)
+    assert_close(results[2:], [np.arctan(x.astype("f8")), np.tanh(x.astype("f8"))], rtol=4e-7)
 
 
 def test_remainders_are_exact():
@@ -87,8 +88,6 @@ def test_casts_to_small_types_and_back():
     results = compiled(model_of(nodes, [declare("x", "f4", ["N"])], outputs, 25)).run({"x": x})
     for (to, *_), expected, small, back in zip(casts, casts.values(), results[::2], results[1::2], strict=True):
         is_specified = ~np.isnan(x) if to == TensorProto.FLOAT4E2M1 else np.isfinite(x) | (to in FLOATS8)
-        if to in INTEGERS:
-            is_specified = (x >= ml_dtypes.iinfo(small.dtype).min) & (x <= ml_dtypes.iinfo(small.dtype).max)
         assert small.dtype == expected.dtype
         np.testing.assert_array_equal(small[is_specified].astype("f4"), expected[is_specified].astype("f4"))
         np.testing.assert_array_equal(back, small.astype("f4"))

@@ -9,6 +9,7 @@ from core_coverage import maths_cases
 from support import onnx_cases, operators_in
 
 SAMPLED = 32
+WITH_SUBGRAPHS = ["test_flexattention_causal_mask"]  # its rule alone would ignore them
 
 
 def assert_coverage(names):
@@ -21,7 +22,7 @@ def assert_coverage(names):
 
 
 def test_a_sample():
-    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED))
+    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED) + WITH_SUBGRAPHS)
 
 
 @pytest.mark.slow

@@ -19,7 +19,10 @@ def sigmoid(x: Scalar) -> Scalar:
 
 def tanh(x: Scalar) -> Scalar:
     if x.element != F64:
-        return x.apply("math.tanh")
+        # IREE's own is several units off near 1, and GELU's 1 + tanh(x) has nothing else left.
+        series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+        size = 1 - 2 / ((abs(x).minimum(10) * 2).apply("math.exp") + 1)
+        return (abs(x) < 0.35).select(series, size.apply("math.copysign", x))
     # -expm1(y) / (2 + expm1(y)), with Kahan's expm1.
     y = (abs(x) * -2).maximum(-80)
     rounded = y.apply("math.exp")

@@ -29,8 +29,11 @@ from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, can_decompo
 from prism_passes.rewrite.trace import Step
 from prism_passes.rules.loss import LIKELIHOOD, LOSSES
 from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
+from prism_passes.transforms.decompose import Without
+from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.shape_inference import infer_shapes
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Lowered:
 def lower(program: Program, device: Device, *, blocks_logits: bool = True) -> Lowered:
     inline_functions(program)
     verify(program)
+    if any(node.operator.kind == "FlexAttention" for node in program.walk()):
+        infer_shapes(program)
+        open_flex_attention(program, Lowerable(), Planner(Without([]), program.opsets.get("", NEWEST_OPSET)))
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)
@@ -144,7 +150,9 @@ class _Lowering:
         if node.is_a(*LOSSES):  # the log-probabilities are stored only if something reads them
             wanted = [True, *(True for output in node.outputs[1:] if self._program.is_used(output))]
         call = Call.of(node.operator, node.attributes.values(), map(_operand, inputs), wanted)
-        if node.regions and lowering_for(call.operator):
+        if node.regions:
+            if lowering_for(call.operator) is None:  # a rule would not see them
+                raise Refusal("its subgraphs have no lowering")
             subgraphs = {name: partial(self._lower_graph, graph) for name, graph in node.regions.items()}
             results = self._apply(call, inputs, subgraphs)
             if len(results) < len(wanted):
