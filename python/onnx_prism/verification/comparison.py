@@ -1,7 +1,7 @@
 """Comparing one output of two models."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,15 +16,33 @@ _DEFAULTS = {
     types.FLOAT16: (2e-3, 1e-4),
     types.BFLOAT16: (1.6e-2, 1e-3),
 }
+_NOISE_MARGIN = 3
+_WIDEST_NOISE = 5e-2
+
+
+def coarsest(dtypes: Iterable[types.DType | None]) -> types.DType | None:
+    """The least precise of the float types among them."""
+    floats = [dtype for dtype in dtypes if dtype is not None and dtype in _DEFAULTS]
+    return max(floats, key=_DEFAULTS.__getitem__, default=None)
 
 
 @dataclass(frozen=True)
 class Tolerance:
     rtol: float | None = None
     atol: float | None = None
+    precisions: Mapping[str, types.DType] = field(default_factory=dict)
+    """The type whose defaults apply to a float value of that name, if it is coarser than the value's own."""
+    precision: types.DType | None = None
+
+    def of(self, name: str) -> "Tolerance":
+        return replace(self, precision=self.precisions.get(name))
 
     def allowed(self, expected: Array, dtype: types.DType) -> Array:
-        default_rtol, floor = _DEFAULTS.get(dtype, (0.0, 0.0))
+        default_rtol, floor = (
+            max(_DEFAULTS[each] for each in (dtype, self.precision) if each is not None)
+            if dtype in _DEFAULTS
+            else (0, 0)
+        )
         rtol = default_rtol if self.rtol is None else self.rtol
         atol = _default_atol(expected, rtol, floor) if self.atol is None else self.atol
         allowed: Array = atol + rtol * np.abs(expected)
@@ -80,6 +98,19 @@ def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
     return _compare_tensors(np.asarray(expected), np.asarray(actual), tolerance)
 
 
+def is_rounding_noise(expected: Any, second_opinion: Any, actual: Any, tolerance: Tolerance) -> bool:
+    """Whether a float16 result is about as near to one runtime's as another runtime's is.
+
+    onnxruntime computes a chain of float16 operators in float32. Others round at each, which adds up in a deep model.
+    """
+    is_default = tolerance.rtol is None and tolerance.atol is None
+    if not is_default or tolerance.precision is None or tolerance.precision != types.FLOAT16:
+        return False
+    widest = Tolerance(rtol=_WIDEST_NOISE)
+    noise, difference = compare(expected, second_opinion, widest), compare(expected, actual, widest)
+    return not (noise.problem or difference.problem) and difference.largest_error <= _NOISE_MARGIN * noise.largest_error
+
+
 def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
     if expected.dtype.kind in "OSU":
         expected, actual = expected.astype(object), actual.astype(object)
@@ -99,7 +130,8 @@ def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Di
             agree, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf).clip(dtype.kind in "iu")
         )
     allowed, finite = np.zeros(errors.shape), np.isfinite(first)
-    allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)
+    if errors.any():
+        allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)
     return _summary(first, second, errors, allowed, shape)
 
 

@@ -47,7 +47,7 @@ def find_divergence(
         names = untried[:: -math.ceil(len(untried) / _MOST_VALUES_IN_A_RUN)]
         expected = values_of(pair.before.model, names, feeds, runtimes[0])
         actual = values_of(pair.after.model, [pair.names[name] for name in names], feeds, runtimes[1])
-        compared |= {name: compare(expected[name], actual[pair.names[name]], tolerance) for name in names}
+        compared |= {name: compare(expected[name], actual[pair.names[name]], tolerance.of(name)) for name in names}
         tried = [name for name in suspects_behind(outputs) if name in compared]
         outputs = [name for name in tried if compared[name].excess > _EXCESS_BEYOND_ROUNDING][:1] or outputs
         suspects = suspects_behind(outputs)

@@ -97,6 +97,6 @@ def _parts_only_at_ties(rounding: _Rounding, ours: Outputs, theirs: Outputs, tol
         return False
     wide = exact.astype(np.float64)
     in_steps = wide / float(scale[0])
-    is_tie = abs(in_steps % 1 - 0.5) <= tolerance.allowed(wide, exact.dtype) / abs(float(scale[0]))
+    is_tie = abs(in_steps % 1 - 0.5) <= tolerance.of(rounding.exact).allowed(wide, exact.dtype) / abs(float(scale[0]))
     other_way = own + np.where(np.rint(exact / scale[0].astype(exact.dtype)) < in_steps, 1.0, -1.0)
     return bool(((given == own) | (is_tie & (given == other_way))).all())

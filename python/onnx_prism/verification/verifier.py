@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnx_prism.model import Model
 from onnx_prism.model_files import MLIR, Source, format_of
 from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
-from onnx_prism.verification.comparison import Difference, Tolerance, compare
+from onnx_prism.verification.comparison import Difference, Tolerance, compare, is_rounding_noise
 from onnx_prism.verification.counterparts import Counterparts
 from onnx_prism.verification.divergence import Evaluators, find_divergence
 from onnx_prism.verification.evaluators import EvaluationError, Evaluator, LoadError, Outputs, evaluators_for
 from onnx_prism.verification.original import Run, given_run, inconclusive, made_runs
+from onnx_prism.verification.precision import precisions
 from onnx_prism.verification.report import Report, RunRecord
 from onnx_prism.verification.ties import settle_ties
 from prism_passes.errors import Error, Refusal
@@ -35,6 +36,7 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
     """On the arrays in a file, or else on inputs made for the original."""
     report, evaluators, first_failure = Report(after.file), evaluators_for(after.subject), None
     with progress(f"verifying {after.file}"):
+        tolerance = replace(tolerance, precisions=precisions(before.program()))
         for run in [given_run(before, inputs_file)] if inputs_file else made_runs(before):
             try:
                 runtime, actual = _run_after(evaluators, run, after.file)
@@ -106,7 +108,8 @@ def _judge(
     def differences_from(expected: Outputs) -> dict[str, Difference]:
         missing = Difference.total("it is missing")
         return {
-            name: compare(expected[name], actual[name], tolerance) if name in actual else missing for name in expected
+            name: compare(expected[name], actual[name], tolerance.of(name)) if name in actual else missing
+            for name in expected
         }
 
     def agree(differences: dict[str, Difference]) -> bool:
@@ -122,6 +125,14 @@ def _judge(
             return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", second
     for evaluator in run.untried:
         with suppress(EvaluationError):
-            if agree(second := differences_from(evaluator(run.feeds))):
+            opinion = evaluator(run.feeds)
+            if agree(second := differences_from(opinion)):
                 return f"{evaluator.name} (which {run.oracle} disagrees with)", second
+            if all(
+                name in actual and is_rounding_noise(run.outputs[name], opinion[name], actual[name], tolerance.of(name))
+                for name, difference in differences.items()
+                if difference.problem
+            ):
+                excused = {name: replace(difference, problem=None) for name, difference in differences.items()}
+                return f"{run.oracle}, from which float16's rounding takes {evaluator.name} about as far", excused
     return run.oracle, differences

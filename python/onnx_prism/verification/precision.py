@@ -1,0 +1,30 @@
+"""A value is only as precise as the arithmetic behind it. Half-precision models often have float32 outputs."""
+
+from onnx_prism.verification.comparison import coarsest
+from prism_passes.dialect.program import Graph, Program, Value
+from prism_passes.dialect.types import DType
+from prism_passes.rewrite.evaluation import MOVING
+from prism_passes.transforms.shape_inference import infer_shapes
+
+# Weights that are only stored in a narrow type, or looked up in it, are the same in every runtime.
+_EXACT = (*MOVING, "Cast", "CastLike", "Concat", "Identity", "Split", "Where")
+
+
+def precisions(program: Program) -> dict[str, DType]:
+    """For each named value, the least precise float type in which anything behind it is computed."""
+    infer_shapes(program)
+    found: dict[Value, DType | None] = {}
+
+    def visit(graph: Graph) -> list[DType | None]:
+        for node in graph.nodes():
+            behind = [found.get(value) for value in node.operands]
+            behind += [dtype for region in node.regions.values() for dtype in visit(region)]
+            is_exact = node.is_a(*_EXACT) or not node.operands
+            for value in node.results:
+                tensor = None if is_exact else program.tensor_type(value)
+                found[value] = coarsest([*behind, tensor.dtype if tensor else None])
+        return [found.get(value) for value in graph.results]
+
+    outputs = zip(program.main.result_names, visit(program.main.body), strict=True)
+    inner = [(program.names[value], dtype) for value, dtype in found.items() if value in program.names]
+    return {name: dtype for name, dtype in (*inner, *outputs) if dtype is not None}
