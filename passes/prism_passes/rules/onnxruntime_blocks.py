@@ -2,12 +2,20 @@
 
 import numpy as np
 
-from prism_passes.dialect.types import FLOAT32, INT64
+from prism_passes.dialect.types import FLOAT32, INT32, INT64
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Tensor, full, op
+from prism_passes.rewrite.tensor import Tensor, constant, full, op
 from prism_passes.rules.idioms import along, flat, require, with_size
 from prism_passes.rules.packing import unpacked
 from prism_passes.rules.quantization import spread
+
+# The value of each code in bitsandbytes' two formats. The second is made of quantiles of the normal distribution.
+_FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
+_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+_BNB4_CODES = {0: [*_FP4, *(-value for value in _FP4)], 1: _NF4}
 
 
 @decomposition("MatMulNBits", domain=MICROSOFT, widen=True)
@@ -87,3 +95,31 @@ def dequantized_rows(
     zero = 2 ** (bits - 1) * is_packed if zero_points is None else per_code(zero_points)
     values = op.Where(along(is_valid, axis, data.rank), (codes - zero) * per_code(scales), 0)
     return values.reshape(with_size(codes, axis, *indices.shape))
+
+
+@decomposition("MatMulBnb4", domain=MICROSOFT, widen=True)
+def product_with_looked_up_codes(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: int,
+    transB: int = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """The blocks run on through the flattened [N, K] weights. A byte holds two codes, the first in its high half."""
+    require(quant_type in _BNB4_CODES, "its quant_type must be 0, for FP4, or 1, for NF4")
+    require(block_size > 0 and block_size % 2 == 0, "its block_size must be positive and even")
+    require(transB == 1, "with transB = 0, onnxruntime does not compute what its schema says")
+    values = np.array(_BNB4_CODES[quant_type])
+    pairs = constant(np.stack([values.repeat(16), np.tile(values, 16)], axis=1), a.dtype)
+    blocks, stored = -(-N * K // block_size), (N * K + 1) // 2 * 2
+    codes = op.Gather(pairs, b.cast(INT32), axis=0).reshape([stored])
+    if missing := blocks * block_size - stored:
+        codes = op.Concat(codes, full([missing], 0, a.dtype), axis=0)
+    scaled = codes.reshape([blocks, block_size]) * absmax.reshape([blocks, 1])
+    weights = (flat(scaled).slice(0, 0, N * K) if N * K % block_size else scaled).reshape([N, K])
+    return a @ weights.swap(0, 1)

@@ -128,6 +128,13 @@ def few_bits(kind, random):
     yield microsoft(kind, omitted.inputs, omitted.attributes, constants=(1,))
 
 
+@sampler("MatMulBnb4")
+def looked_up_codes(kind, random):
+    for quant_type, k, n in (0, 32, 6), (1, 32, 6), (1, 21, 5):
+        inputs = [normal(random, 2, 3, k), codes(random, (k * n + 1) // 2), scales(random, -(-k * n // 16))]
+        yield microsoft(kind, inputs, {"K": k, "N": n, "block_size": 16, "quant_type": quant_type})
+
+
 @sampler("GatherBlockQuantized")
 def embeddings_of_few_bits(kind, random):
     indices, constant = np.array([[0, -1, 3], [2, 50, -50]]), {"constants": (0, 2, 3)}
