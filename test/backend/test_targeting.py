@@ -160,3 +160,8 @@ def test_fixed_sizes_fold_shape_arithmetic(run, tmp_path):
 def test_mistakes(run, arguments, message):
     status, _, messages = run("decompose", parse(MIXED), *arguments.split())
     assert (status, message in messages) == (2, True), messages
+
+
+def test_an_unknown_rank_is_called_that(run):
+    model = parse("g (float[] x) => (float[] y) { y = ReduceSum(x) }")
+    assert "needs input 0 to have a known rank" in run("check", model, "--target", "onnx-mlir")[1]

@@ -118,9 +118,10 @@ class Ranks:
     allowed: Allowed
 
     def findings(self, call: Call) -> Iterator[Finding]:
+        wanted = "a known rank" if Span(0) in self.allowed.choices else f"rank {self.allowed}"
         for shape in _shapes(call, self.name):
             fits = None if shape is None else len(shape) in self.allowed
-            yield Finding(fits, f"needs {_describe(self.name)} to have rank {self.allowed}")
+            yield Finding(fits, f"needs {_describe(self.name)} to have {wanted}")
 
 
 @dataclass(frozen=True)
