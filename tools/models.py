@@ -33,6 +33,7 @@ def take_steps(name: str, steps: list[str], folder: Path) -> dict[str, str]:
             cell if cell in (FAILED, "-") or step == "run" else f"{cell} ({processor_seconds() - start:.0f} s)"
         )
         print(f"{name}, {step}: {cells[step]}", flush=True)
+        update_page(name, cells)
     return cells
 
 
@@ -53,7 +54,6 @@ def main() -> None:
     failed = False
     for name in options.models:
         cells = take_steps(name, options.steps, options.folder / name)
-        update_page(name, cells)
         failed |= FAILED in cells.values()
     sys.exit(failed)
 

@@ -14,6 +14,7 @@ class Logits(torch.nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__()
         transformers.logging.disable_progress_bar()
+        transformers.logging.set_verbosity_error()
         self.model = getattr(transformers, checkpoint.head).from_pretrained(checkpoint.repository)
         self.model.config.use_cache = False
         self.input_names = list(checkpoint.batch)
