@@ -9,6 +9,8 @@ import torch
 import transformers
 from hub.catalog import Checkpoint
 
+_NEAR_THE_KINK = 1e-4
+
 
 class Logits(torch.nn.Module):
     def __init__(self, checkpoint: Checkpoint) -> None:
@@ -43,11 +45,27 @@ def export(checkpoint: Checkpoint, path: Path) -> None:
         )
 
 
-def backward(checkpoint: Checkpoint, labels: np.ndarray) -> tuple[float, dict[str, tuple[np.ndarray, np.ndarray]]]:
+def backward(
+    checkpoint: Checkpoint, labels: np.ndarray, relus: list[np.ndarray]
+) -> tuple[float, dict[str, tuple[np.ndarray, np.ndarray]]]:
     """The cross-entropy, and each weight with its gradient. A tied weight is listed under each of its names."""
     module = Logits(checkpoint)
+    _follow_at_kinks(module, relus)
     logits = module(*map(torch.from_numpy, checkpoint.feeds.values()))
     loss = torch.nn.functional.cross_entropy(logits.flatten(0, -2), torch.from_numpy(labels).flatten())
     loss.backward()
     weights = module.named_parameters(remove_duplicate=False)
     return loss.item(), {name: (w.detach().numpy(), w.grad.numpy()) for name, w in weights if w.grad is not None}
+
+
+def _follow_at_kinks(module: torch.nn.Module, relus: list[np.ndarray]) -> None:
+    """Take the side of each ReLU's kink that these results took. One unit on the other moves gradients by a percent."""
+    remaining = iter(relus)
+
+    def relu(_: torch.nn.Module, inputs: tuple[torch.Tensor], own: torch.Tensor) -> torch.Tensor:
+        (x,), is_active = inputs, torch.from_numpy(next(remaining) > 0)
+        return torch.where(x.abs() < _NEAR_THE_KINK, x * is_active, own)
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.ReLU):
+            layer.register_forward_hook(relu)

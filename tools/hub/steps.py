@@ -99,12 +99,15 @@ def grad(model: Entry, folder: Path) -> str:
 
     names = prism(folder, "grad", "model.onnx", "-o", "step.onnx", "--loss", "cross-entropy").splitlines()
     step = onnx.load(folder / "step.onnx", load_external_data=False)
+    relus = [node.output[0] for node in step.graph.node if node.op_type == "Relu"]
+    step.graph.output.extend(onnx.ValueInfoProto(name=name) for name in relus)
+    onnx.save(step, folder / "step.onnx")
     shape = session_of(folder / "model.onnx")(model.feeds)["logits"].shape
     labels = np.random.default_rng(0).integers(shape[-1], size=shape[:-1])
     results = session_of(folder / "step.onnx")(model.feeds | {"labels": labels})
     weights = {tensor.name: tensor for tensor in step.graph.initializer}
     ours = {name: (onnx.numpy_helper.to_array(weights[name], str(folder)), results[f"{name}_grad"]) for name in names}
-    loss, theirs = checkpoints.backward(model, labels)
+    loss, theirs = checkpoints.backward(model, labels, [results[name] for name in relus])
     errors = gradients.errors(ours, theirs)
     if lost := [name for name, (weight, _) in theirs.items() if weight.ndim > 1 and name not in errors]:
         raise Failure(f"no gradient for {lost}")
