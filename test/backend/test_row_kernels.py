@@ -34,7 +34,8 @@ def test_normalizations(element, dtype):
         => ({element}[n, 2, 35] a, {element}[n, 2, 35] b, {element}[n, 2, 35] c) {{
         a = LayerNormalization(x, s)  b = LayerNormalization<axis = 1>(x, scale, bias)  c = RMSNormalization(x, s)
     }}"""
-    assert lowered_text(model := parse(text, 23)).count("flow.dispatch @normalization") == 3
+    model = parse(text, 23)
+    assert lowered_text(model).count("flow.dispatch @normalization") == 3
     for batch in 1, 1000, 0:
         feeds = {"x": RANDOM.normal(100, 2, (batch, 2, 35)), "s": RANDOM.normal(size=35)}
         feeds |= {name: RANDOM.normal(size=(2, 35)) for name in ("scale", "bias")}
