@@ -118,7 +118,8 @@ def _cpu(arch: str) -> Device:
 def _cpu_with(arch: str, flags: list[str], machine: str, features: str) -> Device:
     states = {feature[1:]: feature[0] == "+" for feature in features.split(",") if feature}
     needed = instructions.checkable(machine, [name for name, is_on in states.items() if is_on])
-    if unused := [f"-{name}" for name in states if name not in instructions.usable(machine, needed)]:
+    usable = instructions.usable(machine, needed)
+    if unused := [f"-{name}" for name, is_on in states.items() if not (is_on and name in usable)]:
         if arch == "host" and (named := re.search(r'cpu = "(.+?)"', _description(*flags))):
             flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={named[1]}"]
         flags = [*flags, f"--iree-llvmcpu-target-cpu-features={','.join([*(f'+{n}' for n in needed), *unused])}"]
