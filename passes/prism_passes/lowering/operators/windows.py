@@ -72,6 +72,8 @@ def max_pool(
     _require_explicit_pads(auto_pad, ceil_mode)
     windows = windows_of(x.shape[2:], kernel_shape, auto_pad=auto_pad, **steps)
     shape, rank = [*x.shape[:2], *(_count(f, window) for window in windows)], x.rank
+    if f.processor is None and 1 in shape[2:]:
+        raise Refusal("IREE can get a single window wrong on a GPU")
     lowest = limits(x.dtype)[0]
     reads: list[Read] = [
         (_padded(f, x, windows, lowest), [0, 1, *_sliding(windows, 2, rank)]),
