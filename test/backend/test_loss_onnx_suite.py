@@ -3,6 +3,7 @@
 import pytest
 
 import onnx_prism
+from compiled_coverage import verdicts
 from support import FORMS, NLL, SCE, assert_same_outputs, data_of, onnx_cases, run_route
 
 CASES = {name: case for name, case in onnx_cases().items() if case.model.graph.node[0].op_type in (SCE, NLL)}
@@ -23,6 +24,11 @@ def test_decomposed(name, form):
     assert_same_outputs(run_route(form, case.model, feeds), expected, rtol=case.rtol, atol=atol)
 
 
+def test_compiled_side_by_side():
+    assert [verdict for verdict in verdicts(CASES.values()) if verdict[1] != "right"] == []
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_compiled(name):
     case = CASES[name]

@@ -111,6 +111,7 @@ def check_family(family, model, module):
 def test_every_lowering_is_in_a_family():
     covered = set().union(*(operators_in(family_model(body)) for body in FAMILIES.values()))
     tested_apart = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "If", "Loop", "Scan", "BitCast"}
+    tested_apart |= {"LogSoftmax", "RMSNormalization"}  # in test_row_kernels.py
     assert set(lowered_kinds()) - covered == tested_apart
 
 

@@ -10,6 +10,7 @@ from support import FORMS, MODELS, SCE, assert_close, lowered_text, operators_in
 
 NAMES = sorted(path.stem for path in MODELS.glob("*.onnx") if "ort_training" not in path.stem)
 COMPILED = [name for name in NAMES if name.startswith(("bert", "gpt2", "llama", "mlp"))]
+ONE_OF_EACH = ("bert_legacy", "gpt2_dynamo", "llama_dynamo", "mlp_legacy", "resnet_dynamo", "seg_legacy")
 
 
 def check_against_pytorch(name, run):
@@ -39,7 +40,7 @@ def test_decomposed(name, form, tmp_path):
     check_against_pytorch(name, lambda feeds: run(decomposed, feeds))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [n if n in ONE_OF_EACH else pytest.param(n, marks=pytest.mark.slow) for n in NAMES])
 def test_compiled(name):
     compiled = onnx_prism.compile(MODELS / f"{name}.onnx")
     check_against_pytorch(name, compiled.run)

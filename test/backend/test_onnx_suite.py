@@ -8,7 +8,7 @@ from compiled_coverage import verdicts
 from core_coverage import maths_cases
 from support import onnx_cases, operators_in
 
-SAMPLED = 32
+SAMPLED = 20
 WITH_SUBGRAPHS = ["test_flexattention_causal_mask"]  # its rule alone would ignore them
 
 

@@ -42,7 +42,7 @@ def encoded(f: Function, x: Tensor, dtype: DType, saturate: int, round_mode: str
             return value.to(I32) & (1 << bits_of(dtype)) - 1
         value = value.to(F64 if value.element.bits == 64 else F32)
         if _is_integer(dtype):  # out of range is undefined; ONNX's tests expect 0
-            fits = (value > _info(dtype).min - 1) & (value < _info(dtype).max + 1)
+            fits: Scalar = (value > _info(dtype).min - 1) & (value < _info(dtype).max + 1)
             return fits.select(value, 0).to(I32) & (1 << bits_of(dtype)) - 1
         if dtype == ml_dtypes.float8_e8m0fnu:
             return _power_of_two(value, saturate, round_mode)

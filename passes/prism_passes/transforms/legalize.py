@@ -87,14 +87,16 @@ class Legalizer:
         self._program.opsets[""] = self._opset
         for finding in findings:
             node = finding.node
-            if node.erased or (finding.plan and _changes_nothing(finding.plan, node)):
+            stays = not node.erased and finding.plan is not None and _changes_nothing(finding.plan, node)
+            # The target may take it only because its operands are known, so they have to become constants.
+            if node.erased or (stays and not self._target.may_object(self._in_opset(node.operator))):
                 continue
             if finding.is_folded:
                 knowledge.materialize(node.results[0])
                 continue
             for index in range(len(node.operands)) if knowledge.values else ():
                 knowledge.materialize(node.operands[index])
-            if finding.plan:
+            if finding.plan and not stays:
                 replace_node(node, finding.plan, keeps_name=finding.is_respelled, knowledge=knowledge)
         if moves_opset:
             for node in list(self._program.walk()):
