@@ -76,7 +76,9 @@ def test_gradients(name, device):
 @pytest.mark.slow
 @pytest.mark.parametrize("device", GPUS)
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_lowering(family, device):
+def test_every_lowering(family, device, request):
+    if (family, device) == ("windows and orders", "vulkan"):
+        request.applymarker(pytest.mark.xfail(raises=onnx_prism.Error, reason="one size gives an empty tensor"))
     model = family_model(FAMILIES[family])
     for node in model.graph.node if family == "integers and logic" else ():
         if node.op_type == "Cast" and node.attribute[0].i != 9:  # to types that some GPUs lack

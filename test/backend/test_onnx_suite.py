@@ -9,7 +9,10 @@ from core_coverage import maths_cases
 from support import onnx_cases, operators_in
 
 SAMPLED = 20
-WITH_SUBGRAPHS = ["test_flexattention_causal_mask"]  # its rule alone would ignore them
+ALWAYS = [
+    "test_flexattention_causal_mask",  # its rule alone would ignore its subgraphs
+    "test_averagepool_1d_dilations_same_upper",  # pads a constant and an input into equal blocks of zeros
+]
 
 
 def assert_coverage(names):
@@ -22,7 +25,7 @@ def assert_coverage(names):
 
 
 def test_a_sample():
-    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED) + WITH_SUBGRAPHS)
+    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED) + ALWAYS)
 
 
 @pytest.mark.slow

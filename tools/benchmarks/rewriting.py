@@ -64,9 +64,10 @@ def measure() -> dict[str, float]:
     """Seconds of CPU time by contender: the best of some interleaved rounds."""
     contenders = {OURS: with_prism, PEER: with_onnxscript, PEER_WITHOUT_CLEAN_UP: with_onnxscripts_rule_alone}
     model = chain(NODES)
-    rounds = [{name: _timed(contender, model) for name, contender in contenders.items()} for _ in range(_ROUNDS)]
-    best = {name: min(seconds[name] for seconds in rounds) for name in contenders}
-    return best | {OURS_ON_MANY: _timed(with_prism, chain(MANY_NODES))}
+    runs = {name: (contender, model) for name, contender in contenders.items()}
+    runs[OURS_ON_MANY] = with_prism, chain(MANY_NODES)
+    rounds = [{name: _timed(*run) for name, run in runs.items()} for _ in range(_ROUNDS)]
+    return {name: min(seconds[name] for seconds in rounds) for name in runs}
 
 
 if __name__ == "__main__":

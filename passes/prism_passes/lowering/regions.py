@@ -111,7 +111,6 @@ class _Stack:
         self._slot = _Slot(row.dtype, (self._length,))
 
     def start(self, f: Function) -> list[_Typed]:
-        # Ones: IREE sees through the copy of zeros, and then gives stacks of equal length the same memory.
         empty = f.full(self._row.dtype, [0 if self._length == _VARIES else self._length], 1)
         return [*[_send_integer(f, 0)] * self._is_fixed.count(False), *_send(f, views.own_copy(f, empty))]
 

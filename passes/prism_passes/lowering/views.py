@@ -91,7 +91,12 @@ def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 def own_copy(f: Function, x: Tensor) -> Tensor:
     """For an update in place. IREE updates even an input or a shared tensor, and drops any copy that it recognises."""
     hidden = f.code.value(f"util.optimization_barrier {f.code.constant(1, I32).name} : i32", I32)
-    return f.compute(x.dtype, x.shape, lambda value: hidden.equals(1).select(value, 0), [(x, range(x.rank))])
+
+    def copied(value: Scalar) -> Scalar:
+        """The other choice is never taken. A constant there would fold away when `x` is full of the same."""
+        return hidden.equals(1).select(value, hidden.to(value.element))
+
+    return f.compute(x.dtype, x.shape, copied, [(x, range(x.rank))])
 
 
 def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
