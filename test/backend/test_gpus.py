@@ -14,7 +14,17 @@ import onnx_prism
 from loss_formula import RTOL, expected_loss
 from onnx_prism.hardware import Gpu
 from prism_passes.errors import Refusal
-from support import BFLOAT16, MODELS, assert_close, compiled, loss_model, lowered_text, parse
+from support import (
+    BFLOAT16,
+    MODELS,
+    assert_close,
+    assert_same_outputs,
+    compiled,
+    loss_model,
+    lowered_text,
+    parse,
+    run_onnxruntime,
+)
 from test_compiled_gradients import check_gradients, slow_unless
 from test_lowering import FAMILIES, check_family, family_model
 from test_models import NAMES, check_against_pytorch
@@ -55,6 +65,13 @@ def test_a_saved_module_runs_or_names_the_missing_device(device, prism):
         check_against_pytorch("mlp_legacy", onnx_prism.load("m.vmfb").run)
     else:
         assert status == 1 and f"m.vmfb: error: it needs a {device} device, and none is available" in message
+
+
+@pytest.mark.parametrize("device", GPUS)
+def test_broadcast_along_an_inner_axis(device):
+    model = parse("g (float[n, 5, h, w] x) => (float[n, 5, h, w] y) { y = Softmax<axis = 1>(x) }")
+    feeds = {"x": np.random.default_rng(0).normal(size=(3, 5, 14, 14)).astype("f4")}
+    assert_same_outputs(on(device, model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
 
 
 @pytest.mark.slow

@@ -160,6 +160,8 @@ def broadcast_shape(f: Function, *shapes: Sequence[Dim]) -> list[Dim]:
 def broadcast_read(f: Function, x: Tensor, sizes: Sequence[Dim], loops: Sequence[int]) -> Read:
     """How to read `x` in loops of these sizes, one for each of its axes, to which it is known to broadcast."""
     kept = [axis for axis in range(x.rank) if x.shape[axis] != 1 or sizes[axis] == 1]
+    if f.processor is None and kept and len(kept) <= kept[-1] - kept[0] and x.count != 0 and 0 not in sizes:
+        return _stretched(f, x, sizes), loops  # for Vulkan, IREE miscompiles a map that skips an inner axis
     x, sizes = reshape(f, x, [x.shape[axis] for axis in kept]), [sizes[axis] for axis in kept]
     if not all(map(dims.same, x.shape, sizes)):
         x = f.empty(x.dtype, sizes) if x.count == 0 or 0 in sizes else _stretched(f, x, sizes)
