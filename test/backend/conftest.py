@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -20,3 +21,10 @@ def prism(tmp_path, monkeypatch, capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_modules():
+    """A caught error can keep a Vulkan module alive, and its busy thread would slow every later test."""
+    yield
+    gc.collect()

@@ -19,7 +19,6 @@ from support import (
     MODELS,
     assert_close,
     assert_same_outputs,
-    compiled,
     loss_model,
     lowered_text,
     parse,
@@ -49,7 +48,8 @@ def arch_here(device):
 
 
 def on(device, model):
-    return compiled(model, device, arch_here(device))
+    """Not cached: as long as a Vulkan module lives, one of its threads keeps a core busy."""
+    return onnx_prism.compile(model, device=device, arch=arch_here(device))
 
 
 @pytest.mark.parametrize("device", GPUS)

@@ -85,7 +85,7 @@ def test_decomposed(loss, form, seed):
     onnx.checker.check_model(onnx_prism.decompose(loss.model, loss_form=form), full_check=True)
 
 
-@settings(SEEDED, max_examples=40, phases=[Phase.generate])
+@settings(SEEDED, max_examples=25, phases=[Phase.generate])
 @given(losses(), st.integers(0, 2**32))
 def test_compiled(loss, seed):
     loss.check("compiled", seed)

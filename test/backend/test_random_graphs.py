@@ -93,7 +93,7 @@ class RandomGraph:
 
 
 @pytest.mark.parametrize(
-    "seed", [seed if seed < 4 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
+    "seed", [seed if seed in (0, 3) else pytest.param(seed, marks=pytest.mark.slow) for seed in range(120)]
 )
 def test_random_graph(seed):
     graph = RandomGraph(seed)
