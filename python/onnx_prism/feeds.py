@@ -19,10 +19,10 @@ def check_feed(file: str, name: str, array: Array, dtype: DType, shape: Sequence
 
 
 def check_names(file: str, given: Collection[str], needed: Collection[str]) -> None:
+    takes = f"the model takes {', '.join(map(repr, needed)) or 'no inputs'}"
     for name in given:
         if name not in needed:
-            hint = suggestion(str(name), needed) or f"; it takes {', '.join(needed) or 'none'}"
-            raise ModelError.about(file, f"it has no input '{name}'{hint}")
+            raise ModelError.about(file, f"there is no input '{name}'{suggestion(str(name), needed) or '; ' + takes}")
     for name in needed:
         if name not in given:
-            raise ModelError.about(file, f"input '{name}' is missing; it takes {', '.join(needed)}")
+            raise ModelError.about(file, f"input '{name}' is missing; {takes}")

@@ -10,13 +10,13 @@ import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
 from onnx_prism import files, module_files
-from onnx_prism.feeds import check_feed
+from onnx_prism.feeds import check_feed, check_names
 from onnx_prism.hardware import hardware_for, reason_of
 from onnx_prism.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT32, INT64, Array
-from prism_passes.errors import ModelError, Refusal, first_line, suggestion
+from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.module_format import Module, Port, Signature
 
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
@@ -139,12 +139,7 @@ class Compiled:
                 f"input '{name}' was compiled as its default value; to feed it, remove its initializer and recompile"
             )
             raise ModelError.about(self._file, problem)
-        for name in feeds.keys() - set(names):
-            raise ModelError.about(
-                self._file, f"there is no input '{name}'{suggestion(str(name), names) or '; ' + takes}"
-            )
-        for name in [name for name in names if name not in feeds]:
-            raise ModelError.about(self._file, f"input '{name}' is missing; {takes}")
+        check_names(self._file, feeds, names)
         return [self._checked_array(port, feeds[port.name]) for port in self._signature.inputs]
 
     def _checked_array(self, port: Port, value: Any) -> Array:
