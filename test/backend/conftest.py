@@ -5,6 +5,7 @@ import pytest
 
 from onnx_prism.cli.main import main
 
+pytest.register_assert_rewrite("support")
 os.environ["ONNX_PRISM_TRACEBACK"] = "1"  # a bug must not pass for a refusal
 
 

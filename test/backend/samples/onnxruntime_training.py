@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from loss_formula import expected_gradient, expected_loss
 from samples import Sample, ints, normal, sampler
+from support.loss_formula import expected_gradient, expected_loss
 
 Private = functools.partial(Sample, domain="com.microsoft")
 NOT_AS_IN_THE_ORACLE = "by the standard"

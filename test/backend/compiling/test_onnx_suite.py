@@ -1,0 +1,40 @@
+"""ONNX's node tests through `onnx_prism.backend`: right or refused by name, and nine in ten of them right."""
+
+import random
+
+import pytest
+
+from support import onnx_cases, operators_in
+from support.compiled_coverage import verdicts
+from support.core_coverage import maths_cases
+
+SAMPLED = 20
+ALWAYS = [
+    "test_flexattention_causal_mask",  # its rule alone would ignore its subgraphs
+    "test_averagepool_1d_dilations_same_upper",  # pads a constant and an input into equal blocks of zeros
+]
+
+
+def assert_coverage(names):
+    cases, reached = maths_cases(), 0
+    for name, outcome, reason in verdicts(cases[name] for name in names):
+        assert outcome != "wrong", f"{name}: {reason}"
+        assert outcome == "right" or any(kind in reason for kind in operators_in(cases[name].model)), reason
+        reached += outcome == "right"
+    assert reached >= 0.9 * len(names)
+
+
+def test_a_sample():
+    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED) + ALWAYS)
+
+
+@pytest.mark.slow
+def test_all():
+    assert_coverage(maths_cases())
+
+
+@pytest.mark.slow
+def test_none_of_the_others_is_wrong():
+    """Those of strings, sequences, optionals and random numbers."""
+    others = [case for name, case in onnx_cases().items() if name not in maths_cases()]
+    assert [verdict for verdict in verdicts(others) if verdict[1] == "wrong"] == []

@@ -1,0 +1,110 @@
+"""Every rule, on every sample of its operator that it accepts, and on harder versions of the first few."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import prism_passes.rules  # noqa: F401
+from onnx_prism.model_files import Source
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.rule import all_rules
+from prism_passes.transforms.decompose import Without
+from prism_passes.transforms.legalize import replace_node
+from prism_passes.transforms.shape_inference import infer_shapes
+from samples import samples_of
+from support import run_reference
+from support.opinions import as_exported, disagreement, opinions, run_anywhere
+
+NEWEST_IN_ONNXRUNTIME = 28
+SAMPLES_MADE_HARDER = 3
+
+
+def rewritten(rule, sample):
+    """The sample's model after this very rule, or None if the rule refuses it."""
+    source = Source.open(sample.model())
+    program = source.program()
+    node = program.main.body.nodes()[-1]
+    if not rule.covers(node.operator.standardized):
+        return None
+    oldest = 14 if sample.label == "empty" else 13  # before 14, Reshape has to assume that no dimension is empty
+    if sample.expands:
+        infer_shapes(program)
+    opset = program.opsets[""] = sample.to_opset or min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
+    try:
+        plan = Planner(Without([]), opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
+    except Refusal:
+        return None
+    replace_node(node, plan)
+    program.is_retargeted = True
+    model = source.export(program).proto
+    for info, value in zip(model.graph.output, program.main.body.results, strict=True):
+        tensor = program.tensor_type(value)
+        model.metadata_props.add(key=info.name, value=json.dumps(tensor.shape))
+    return model
+
+
+def check(rule, sample):
+    """Whether the rule was put to the test."""
+    expected = opinions(sample) if (model := rewritten(rule, sample)) else []
+    if not expected:
+        return False
+    try:
+        actual = run_anywhere(model, sample.feeds())
+    except Exception as error:
+        pytest.fail(f"{sample}: the rewritten model does not run: {error}", pytrace=False)
+    problems = [disagreement(actual, opinion, sample) for opinion in expected]
+    if None not in problems and sample.expected and not disagreement(actual, expected[0], replace(sample, atol=1e-6)):
+        # A few node tests ask for more digits near zero than onnxruntime's own Tanh and LogSoftmax have.
+        problems.append(disagreement(run_reference(model, sample.feeds()), expected[0], sample))
+    assert None in problems, f"{sample}: {problems[0]}"
+    for array, entry in zip(actual, model.metadata_props, strict=True):
+        told = json.loads(entry.value)  # the shape that the rule claims
+        assert told is None or all(n in (None, m) for n, m in zip(told, array.shape, strict=True)), f"{sample}: {told}"
+    return True
+
+
+def harder(sample):
+    first, free = (
+        sample.inputs[0],
+        [i for i, x in enumerate(sample.inputs) if x is not None and i not in sample.constants],
+    )
+    unknown = replace(sample, expected=None, rtol=max(sample.rtol, 1e-3))
+    if first is None or 0 not in free:
+        return
+    if first.dtype == "f4":
+        yield replace(unknown, inputs=[np.asarray(first * 200), *sample.inputs[1:]], label="extreme")
+    if first.ndim:
+        batched = [i for i in free if sample.inputs[i].shape[:1] == first.shape[:1]]
+        empty = [x[:0] if i in batched else x for i, x in enumerate(sample.inputs)]
+        yield replace(unknown, inputs=empty, label="empty", is_dynamic=True)
+    if sample.opset >= 11 and sample.attributes.get("axis", -1) >= 0 and not sample.formula:
+        negative = sample.attributes | {"axis": sample.attributes["axis"] - first.ndim}
+        yield replace(unknown, attributes=negative, label="negative axis")
+
+
+@pytest.mark.parametrize("rule", all_rules(), ids=str)
+def test_rule(rule):
+    reached = 0
+    for sample in samples_of(rule.kind):
+        exported = as_exported(sample)
+        versions = [sample, *[exported] * (exported.constants != sample.constants), replace(exported, is_dynamic=True)]
+        if any([check(rule, version) for version in versions]):  # noqa: C419  (every version is checked)
+            reached += 1
+            for version in harder(exported) if reached <= SAMPLES_MADE_HARDER else ():
+                if version.label != "empty" or is_defined_when_empty(version):
+                    check(rule, version)
+    assert reached, "no sample reaches this rule; add one under test/backend/samples"
+
+
+def is_defined_when_empty(sample):
+    """Emptying a first axis makes many calls invalid, which shows in the reference evaluator's failing on them."""
+    try:
+        if sample.formula:
+            return bool(opinions(sample))
+        return bool(run_reference(sample.model(), sample.feeds()))
+    except Exception:
+        return False
