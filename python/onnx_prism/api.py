@@ -17,6 +17,8 @@ from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.program import Program
 from prism_passes.training.blocked_loss import block_logits_on_request
 from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms.outcome import Outcome
+from prism_passes.transforms.request import Request
 
 if TYPE_CHECKING:
     from prism_passes.lowering.driver import Lowered
@@ -39,7 +41,7 @@ def decompose(
     "gather". `block_logits` is the most rows of a language model's logits that may exist at once.
     Given a path, the result holds the model's external data.
     """
-    request = decomposition.Request.of(
+    request = Request.of(
         target=target, ops=ops, opset=opset, loss_form=loss_form, input_shapes=input_shapes, approximate=approximate
     )
     with fewer_collections():
@@ -49,9 +51,7 @@ def decompose(
         return finished(source, program, report.notes(outcome))
 
 
-def decompose_program(
-    program: Program, request: decomposition.Request, block_logits: int | None
-) -> decomposition.Outcome:
+def decompose_program(program: Program, request: Request, block_logits: int | None) -> Outcome:
     if block_logits is not None:
         block_logits_on_request(program, block_logits)
         request = replace(

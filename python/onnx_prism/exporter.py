@@ -17,7 +17,10 @@ from onnx import (
 )
 
 from prism_passes.dialect import ceil_mode, operators, protos, types
-from prism_passes.dialect.program import Function, Graph, Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Function, Graph
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError
 
 _IR_VERSION_OF_PLAIN_INITIALIZERS, _IR_VERSION_OF_FUNCTIONS, _IR_VERSION_OF_OVERLOADS = 4, 8, 10

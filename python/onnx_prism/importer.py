@@ -19,17 +19,13 @@ from onnx import (
 from onnx_prism.model import Model
 from onnx_prism.ordering import in_order
 from prism_passes.dialect import operators, types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
-from prism_passes.dialect.program import (
-    LARGEST_INLINE_CONSTANT,
-    Graph,
-    Node,
-    Program,
-    Value,
-    Weight,
-)
-from prism_passes.dialect.protos import OVERLOAD
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.library import OVERLOAD
+from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT, Node, Weight
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, Refusal
 

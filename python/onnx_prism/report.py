@@ -9,8 +9,8 @@ from typing import Any
 from prism_passes.errors import printable
 from prism_passes.targets.target import TargetFile
 from prism_passes.training import differentiate
-from prism_passes.transforms.decompose import Outcome
 from prism_passes.transforms.legalize import Finding
+from prism_passes.transforms.outcome import Outcome
 
 _WIDTH = 120
 
@@ -134,7 +134,7 @@ def notes(outcome: Outcome) -> list[str]:
     return [f"the result {caveat} ({_count(count, 'node')})" for caveat, count in outcome.caveats().items()]
 
 
-def gradient_summary(outcome: differentiate.Outcome, file: str) -> list[str]:
+def gradient_summary(outcome: differentiate.Differentiated, file: str) -> list[str]:
     program = outcome.program
     inputs = {program.names[value]: program.spelling(value) for value in program.main.body.arguments}
     added = f"added {_count(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"

@@ -2,7 +2,7 @@
 
 from onnx import NodeProto
 
-from prism_passes.dialect.program import Node
+from prism_passes.dialect.node import Node
 
 PREFIX = "onnx_prism."
 PADDING_IDX = f"{PREFIX}padding_idx"

@@ -6,8 +6,11 @@ from iree.compiler import ir
 from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators, types
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.node import NO_VALUE, REGIONS, WEIGHT, Node, Weight
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import NO_VALUE, REGIONS, WEIGHT, Graph, Node, Program, Value, Weight
+from prism_passes.dialect.program import Program
 
 
 class Builder:
@@ -135,6 +138,18 @@ def copy_graph(graph: Graph, empty: Graph, values: dict[Value, Value]) -> None:
     builder = Builder(empty)
     for node in graph.nodes(structural=True):
         builder.copy(node, values)
+
+
+def inline_region(region: Graph, arguments: Sequence[Value], builder: Builder) -> list[Value]:
+    """Copy a subgraph's nodes, and return its results."""
+    values = {operand: operand for inner in region.walk(structural=True) for operand in inner.operands}
+    values |= zip(region.arguments, arguments, strict=True)
+    for inner in region.nodes(structural=True)[:-1]:
+        copy = builder.copy(inner, values)
+        copy.is_initializer = False
+        for result in copy.results:  # another subgraph may use the same names
+            region.program.names.pop(result, None)
+    return [values[result] for result in region.results]
 
 
 def _map_values(program: Program, old: Sequence[Value], new: Sequence[Value], values: dict[Value, Value]) -> None:

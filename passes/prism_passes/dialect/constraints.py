@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node
+from prism_passes.dialect.node import Node
 
 # By attribute, or by operator and attribute: the words that any opset allows.
 _CHOICES = {

@@ -6,8 +6,10 @@ from onnx import AttributeProto, helper
 
 from prism_passes import limits
 from prism_passes.dialect import attributes, operators, types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import NO_VALUE, Node, Program, Value
+from prism_passes.dialect.node import NO_VALUE, Node
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.dialect.verifier import type_problems
 from prism_passes.errors import ModelError, Refusal

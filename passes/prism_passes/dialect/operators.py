@@ -1,11 +1,14 @@
 """Operators, their schemas at each opset, and their names in the dialect (which are onnx-mlir's)."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from onnx import AttributeProto, defs
 from onnx.defs import OpSchema
+
+T = TypeVar("T")
 
 NEWEST_OPSET = 29
 """The newest opset that the rules were checked against, whatever the installed onnx knows."""
@@ -76,6 +79,14 @@ def parameter_at(parameters: Sequence[OpSchema.FormalParameter], index: int) -> 
 
 def is_variadic(parameters: Sequence[OpSchema.FormalParameter]) -> bool:
     return bool(parameters) and parameters[-1].option == OpSchema.FormalParameterOption.Variadic
+
+
+def without_trailing_none(items: Iterable[T | None]) -> list[T | None]:
+    """ONNX leaves out the optional inputs and outputs at the end."""
+    kept = list(items)
+    while kept and kept[-1] is None:
+        kept.pop()
+    return kept
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, helper
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Function, Graph, Node, Program, Value
-
-OVERLOAD = "prism.overload"
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Function, Graph
+from prism_passes.dialect.library import OVERLOAD
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 
 
 def opset_imports(program: Program) -> list[OperatorSetIdProto]:

@@ -4,8 +4,9 @@ from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 
 from prism_passes import limits
-from prism_passes.dialect.program import Function, Graph, Node, Program
-from prism_passes.dialect.protos import OVERLOAD
+from prism_passes.dialect.graph import Function, Graph
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError
 
 
@@ -17,9 +18,8 @@ def check_size(program: Program) -> None:
     def visit(function: Function, graph: Graph, depth: int) -> None:
         for node in graph.nodes():
             sizes[function] += 1
-            if library and not node.operator.is_standard:
-                callee = library.get((node.operator.domain, node.operator.kind, node.text(OVERLOAD)))
-                calls[function] += [(node, callee)] if callee else []
+            if callee := library.callee(node):
+                calls[function].append((node, callee))
             for region in node.regions.values():
                 if depth == limits.DEEPEST_SUBGRAPH:
                     raise ModelError(node.diagnostic(f"subgraphs nest deeper than the limit of {depth}"))

@@ -8,7 +8,10 @@ from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto
 
 from prism_passes.dialect import attributes, habits, operators, syntax, types
-from prism_passes.dialect.program import NODE_NAME, WEIGHT, Function, Program, new_context, place_of
+from prism_passes.dialect.bindings import new_context, place_of
+from prism_passes.dialect.graph import Function
+from prism_passes.dialect.node import NODE_NAME, WEIGHT
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import MALFORMED
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line, suggestion
 

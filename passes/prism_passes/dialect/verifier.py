@@ -8,8 +8,11 @@ from onnx.defs import OpSchema
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
+from prism_passes.dialect.bindings import Value, place_of
 from prism_passes.dialect.constraints import prose_problems
-from prism_passes.dialect.program import NO_VALUE, Graph, Node, Program, Value, place_of
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.node import NO_VALUE, Node
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.size import check_size
 from prism_passes.errors import Diagnostic, ModelError, Refusal, first_line, suggestion
 

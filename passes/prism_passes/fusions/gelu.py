@@ -2,8 +2,8 @@
 
 import math
 
-from prism_passes.rewrite.formula import Fused, formula
-from prism_passes.rewrite.pattern import Found, Operand, Pattern, apply, either
+from prism_passes.matching.formula import Fused, formula
+from prism_passes.matching.pattern import Found, Operand, Pattern, apply, either
 
 x = Operand("x")
 _SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.formula import Fused, formula
-from prism_passes.rewrite.pattern import Found, Operand, Setting, either, sqrt
-from prism_passes.rewrite.spelling import Reader
+from prism_passes.matching.formula import Fused, formula
+from prism_passes.matching.pattern import Found, Operand, Setting, either, sqrt
+from prism_passes.matching.spelling import Reader
 
 x, scale, bias, epsilon = Operand("x"), Operand("the scale"), Operand("the bias"), Setting("epsilon")
 

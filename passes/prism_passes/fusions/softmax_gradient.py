@@ -2,8 +2,8 @@
 
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.formula import Fused, formula
-from prism_passes.rewrite.pattern import Found, Operand, apply, either
+from prism_passes.matching.formula import Fused, formula
+from prism_passes.matching.pattern import Found, Operand, apply, either
 from prism_passes.rewrite.rule import MICROSOFT
 
 dy, y = Operand("dY"), Operand("Y")

@@ -9,8 +9,11 @@ from iree.compiler import ir
 import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
 from prism_passes.codegen.scalars import quoted
 from prism_passes.dialect import types
-from prism_passes.dialect.operators import NEWEST_OPSET
-from prism_passes.dialect.program import Graph, Node, Program, Value, without_trailing_none
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import NEWEST_OPSET, without_trailing_none
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, DType
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Misfit, ModelError, Refusal
@@ -26,10 +29,10 @@ from prism_passes.lowering.tensor import Tensor
 from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, can_decompose
+from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.trace import Step
 from prism_passes.rules.loss import LIKELIHOOD, LOSSES
 from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
-from prism_passes.transforms.decompose import Without
 from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
@@ -53,7 +56,7 @@ def lower(program: Program, device: Device, *, blocks_logits: bool = True) -> Lo
     verify(program)
     if any(node.operator.kind == "FlexAttention" for node in program.walk()):
         infer_shapes(program)
-        open_flex_attention(program, Lowerable(), Planner(Without([]), program.opsets.get("", NEWEST_OPSET)))
+        open_flex_attention(program, Lowerable(), Planner(EVERYTHING, program.opsets.get("", NEWEST_OPSET)))
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)

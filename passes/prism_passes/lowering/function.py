@@ -9,7 +9,7 @@ import numpy as np
 
 from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, beyond_32_bits, quoted
 from prism_passes.dialect import types
-from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels.executable import Kernel

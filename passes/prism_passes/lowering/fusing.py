@@ -4,7 +4,8 @@ from onnx import helper
 
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP
 from prism_passes.lowering.registry import FUSED_DOMAIN
 from prism_passes.rules.loss import LOSSES

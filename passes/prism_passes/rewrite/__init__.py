@@ -1,1 +1,1 @@
-"""The rewrite engine: rules are traced, a planner picks among them, and a matcher runs them backwards."""
+"""The rewrite engine: rules are traced, a planner picks among them, and the route is written into the graph."""

@@ -9,9 +9,10 @@ import onnx
 from onnx import AttributeProto, helper, numpy_helper, shape_inference
 
 from prism_passes.dialect import ceil_mode, operators, types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.caching import cached
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Node, Value
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.dialect.verifier import type_problems
 from prism_passes.errors import Refusal, first_line

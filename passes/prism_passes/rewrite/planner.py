@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from prism_passes import limits
 from prism_passes.dialect import operators
@@ -18,6 +18,7 @@ from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for, try_rule
 from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
+from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Step, Trace
 
@@ -27,20 +28,6 @@ _ASSUMED_DYNAMIC_SIZE = 64
 _ELEMENTS_WORTH_ONE_OPERATOR = 4096
 _MOST_CALLS_OF_ONE_OPERATOR_IN_A_CHAIN = 5
 _MOST_REASONS_SHOWN = 2
-
-
-class Target(Protocol):
-    def lists(self, operator: Operator) -> bool:
-        """Whether it takes at least some calls of the operator."""
-
-    def may_object(self, operator: Operator) -> bool:
-        """False if every call of the operator is taken, which spares its nodes the need for known types."""
-
-    def objection(self, call: Call) -> str | None:
-        """Why the call is not taken, or None if it is."""
-
-    def cost(self, call: Call) -> float:
-        """A factor on the usual cost of a call that is taken."""
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ import numpy as np
 from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators
-from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import without_trailing_none
+from prism_passes.dialect.operators import Operator, without_trailing_none
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call

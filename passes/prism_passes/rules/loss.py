@@ -9,7 +9,7 @@ import numpy as np
 
 from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.fusion import Guess, Probe, fusion
+from prism_passes.matching.fusion import Guess, Probe, fusion
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import STOP_GRADIENT, annotation
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import with_outputs
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import NEWEST_OPSET, Operator
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.gradient import Use, gradient_for

@@ -4,7 +4,9 @@ import operator
 from collections.abc import Collection, Mapping, Sequence
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal
 from prism_passes.rewrite.gradient import Gradient, Use
 from prism_passes.rewrite.planner import Plan

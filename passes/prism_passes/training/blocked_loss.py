@@ -7,7 +7,9 @@ import math
 from collections.abc import Sequence
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Diagnostic, ModelError, Refusal, UsageError
 from prism_passes.rewrite.recurrence import recur
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, full, op, outputs_of, vector

@@ -6,10 +6,12 @@ from typing import Any
 
 import prism_passes.training.standard_losses  # noqa: F401  (registers them)
 from prism_passes.dialect import ceil_mode
-from prism_passes.dialect.program import Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place
 from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.tensor import constant
 from prism_passes.rules.gradients.layout import zeros_like
 from prism_passes.rules.loss import LOSSES
@@ -23,6 +25,7 @@ from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.request import Request
 from prism_passes.transforms.sequences import resolve_sequences
 from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 
@@ -30,7 +33,7 @@ GRAD = "_grad"
 
 
 @dataclass(frozen=True)
-class Request:
+class GradientRequest:
     of: str | None = None
     wrt: Sequence[str] | None = None
     frozen: Sequence[str] = ()
@@ -53,7 +56,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Differentiated:
     program: Program
     of: str
     parameters: list[str]
@@ -62,7 +65,7 @@ class Outcome:
     notes: list[str]
 
 
-def differentiate(read: Callable[[], Program], request: Request, stored: Stored) -> Outcome:
+def differentiate(read: Callable[[], Program], request: GradientRequest, stored: Stored) -> Differentiated:
     """The model keeps its opset, unless that lacks what its gradient needs."""
     program = read()
     if _has_miscounted_pool(program):  # a runtime's own inference would reject the sizes in the gradient
@@ -83,7 +86,7 @@ def _has_miscounted_pool(program: Program) -> bool:
     return any(map(ceil_mode.drops_a_window, pools))
 
 
-def _differentiate(program: Program, request: Request, stored: Stored, opset: int | None) -> Outcome:
+def _differentiate(program: Program, request: GradientRequest, stored: Stored, opset: int | None) -> Differentiated:
     optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
     inline_functions(program)
     propagate(program)
@@ -98,7 +101,7 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
     parameters.hide_contents(program, chosen)
     notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
     _remove(program, decomposition.private_operators(program), opset)
-    resolve_sequences(program, lambda _: False, Planner(decomposition.Without(()), program.opsets[""]))
+    resolve_sequences(program, lambda _: False, Planner(EVERYTHING, program.opsets[""]))
     new_inputs = []
     if request.loss:
         labels, of = attach_loss(program, request.loss, of, request.loss_options)
@@ -123,14 +126,14 @@ def _differentiate(program: Program, request: Request, stored: Stored, opset: in
     absorb_transposes(program)
     _remove(program, LOSSES)
     notes += [f"the result {caveat}" for caveat in emitter.caveats]
-    return Outcome(program, of, list(gradients), new_inputs, notes)
+    return Differentiated(program, of, list(gradients), new_inputs, notes)
 
 
 def _remove(program: Program, names: Collection[str], opset: int | None = None) -> None:
-    decomposition.decompose(program, decomposition.Request(ops=frozenset(names), opset=opset, loss_form="gather"))
+    decomposition.decompose(program, Request(ops=frozenset(names), opset=opset, loss_form="gather"))
 
 
-def _chosen(program: Program, request: Request, stored: Stored, statistics: Collection[str]) -> dict[str, bool]:
+def _chosen(program: Program, request: GradientRequest, stored: Stored, statistics: Collection[str]) -> dict[str, bool]:
     """The names to differentiate by, and for each whether it gets an output even if no gradient reaches it."""
     frozen = parameters.matching(program, request.frozen, "--frozen")
     if request.wrt is None:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from numbers import Integral
 
 from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal, UsageError, printable, suggestion
 from prism_passes.rewrite.binding import Binding
 from prism_passes.rewrite.gradient import Gradient, gradient_for

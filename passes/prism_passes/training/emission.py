@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal, printable
 from prism_passes.rewrite.call import Operand
+from prism_passes.rewrite.emission import Written, emit_plan
 from prism_passes.rewrite.planner import Plan, Planner
 from prism_passes.rewrite.restatement import Restatement
+from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
 from prism_passes.targets.files import load_target
-from prism_passes.transforms.decompose import Without
-from prism_passes.transforms.legalize import Written, emit_plan
 
 
 class Emitter:
@@ -24,7 +26,7 @@ class Emitter:
         self.caveats: dict[str, None] = {}
         self._before = before
         self._planners = [
-            Planner(each, self.opset) for each in (load_target(target) if target else Without(()), Without(()))
+            Planner(each, self.opset) for each in (load_target(target) if target else EVERYTHING, EVERYTHING)
         ]
         self._written: Written = {}
 

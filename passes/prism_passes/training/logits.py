@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
 from prism_passes.errors import Refusal
 from prism_passes.transforms.softmax_error import SoftmaxError
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite.tensor import Tensor, op

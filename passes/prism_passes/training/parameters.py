@@ -6,8 +6,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 import numpy as np
 
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Program, Value, Weight
+from prism_passes.dialect.node import Weight
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import FLOATS, Array, TensorType
 from prism_passes.errors import Diagnostic, Place, UsageError, printable, suggestion
 from prism_passes.training.ports import named_values

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from prism_passes.dialect.program import Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import FLOATS, TensorType
 from prism_passes.errors import ModelError, UsageError, printable, suggestion
 

@@ -3,7 +3,8 @@
 from onnx import helper
 
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 
 

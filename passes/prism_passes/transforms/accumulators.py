@@ -4,8 +4,8 @@ from prism_passes.dialect.builder import with_outputs
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import BOOL, TensorType
 from prism_passes.errors import ModelError
-from prism_passes.rewrite.planner import Target
 from prism_passes.rewrite.rule import MICROSOFT
+from prism_passes.rewrite.target import Target
 
 ACCUMULATOR = "InPlaceAccumulatorV2"
 

@@ -5,7 +5,10 @@ from collections.abc import Hashable
 
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import is_annotated
-from prism_passes.dialect.program import Graph, Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 
 _RANDOM = (
     *("Bernoulli", "Dropout", "Multinomial"),

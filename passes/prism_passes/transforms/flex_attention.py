@@ -4,17 +4,19 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.builder import Builder, inline_region
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.planner import Plan, Planner, Target
+from prism_passes.rewrite.emission import emit_plan
+from prism_passes.rewrite.planner import Plan, Planner
+from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
 from prism_passes.rules.flex_attention import probabilities_of, scores_of, weighted_values
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.legalize import emit_plan
-from prism_passes.transforms.propagation import inline_region
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,17 @@ from onnx import helper
 
 import prism_passes.fusions  # noqa: F401  (registers the formulas)
 from prism_passes.dialect import operators, types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, DType, TensorType
+from prism_passes.matching.formula import FORMULAS, Occurrence
+from prism_passes.matching.pattern import Operand
+from prism_passes.matching.spelling import Reader
 from prism_passes.rewrite import call
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.formula import FORMULAS, Occurrence
-from prism_passes.rewrite.pattern import Operand
-from prism_passes.rewrite.spelling import Reader
 from prism_passes.transforms.propagation import Knowledge
 
 

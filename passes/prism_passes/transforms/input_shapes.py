@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
-from prism_passes.dialect.program import Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import Diagnostic, Place, UsageError, printable, suggestion
 from prism_passes.transforms.propagation import Knowledge

@@ -6,17 +6,19 @@ from dataclasses import dataclass, field, replace
 from prism_passes import limits
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.annotations import is_annotated
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, Target
+from prism_passes.rewrite.emission import emit_plan
+from prism_passes.rewrite.planner import Plan, Planner
 from prism_passes.rewrite.restatement import Restatement
-from prism_passes.rewrite.trace import Step
+from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.versions import keeps_meaning
-from prism_passes.transforms.local_functions import called_functions
 from prism_passes.transforms.propagation import Knowledge
 
 
@@ -59,7 +61,7 @@ class Legalizer:
         self._planner = planner
         self._opset = opset
         self._knowledge = knowledge
-        self._callee = called_functions(program)
+        self._callee = program.library().callee
         self._is_harmless = Memo(self._always_stays)
 
     def survey(self) -> list[Finding]:
@@ -203,55 +205,6 @@ def _restamp(node: Node) -> None:
     for old, result in zip(node.results, new.results, strict=False):
         program.replace(old, result)
     node.erase()
-
-
-Written = dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]]
-
-
-def emit_plan(
-    plan: Plan,
-    inputs: Sequence[Value | None],
-    builder: Builder,
-    prefix: str,
-    kept: str = "",
-    shared: Written | None = None,
-) -> list[Value | None]:
-    """Write the route's operators, named `prefix/Operator`; one of the kind `kept` is named `prefix` itself.
-
-    Routes that are written one after another reuse each other's operators if they are given one `shared`.
-    """
-
-    def emit(step: Step, operands: list[Value | None]) -> Sequence[Value]:
-        call, kind = step.call, step.call.operator.kind
-        result_types = [types.NONE if output is None else str(output.type) for output in step.outputs]
-        name = "" if not prefix or not step.inputs else prefix if kind == kept else f"{prefix}/{kind}"
-        return builder.add(call.operator, operands, result_types, call.attributes.values(), name=name).results
-
-    values, (steps, outputs) = list(inputs), plan.schedule
-    for step, numbers in steps:
-        operands = [None if number is None else values[number] for number in numbers]
-        if isinstance(step, PlannedLoop):
-            results = _emit_loop(step, operands, builder, prefix and f"{prefix}/Loop")
-        elif shared is None:
-            results = emit(step, operands)
-        else:
-            key = step.call, tuple(frozenset([value]) for value in operands)  # comparing a value with None raises
-            results = shared[key] = shared.get(key) or emit(step, operands)
-        values += results[: len(step.outputs)]
-    return [None if number is None else values[number] for number in outputs]
-
-
-def _emit_loop(step: PlannedLoop, operands: Sequence[Value | None], builder: Builder, name: str) -> Sequence[Value]:
-    count = len(step.call.operands)
-    arguments, results = (
-        [str(x.type) for x in each if x is not None] for each in (step.plan.trace.inputs, step.outputs)
-    )
-    loop = builder.add(step.call.operator, operands[:count], results, name=name, regions={"body": arguments[:count]})
-    body = loop.regions["body"]
-    inner = Builder(body)
-    yielded = emit_plan(step.plan, [*body.arguments, *operands[count:]], inner, name)
-    inner.terminate("onnx.Yield", [value for value in yielded if value is not None])
-    return loop.results
 
 
 def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, knowledge: Knowledge | None = None) -> None:

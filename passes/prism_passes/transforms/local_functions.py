@@ -6,29 +6,17 @@ from collections.abc import Callable, Hashable, Iterable
 from onnx import FunctionProto
 
 from prism_passes.dialect import types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder, copy_graph
-from prism_passes.dialect.program import Function, Node, Program, Value
-from prism_passes.dialect.protos import OVERLOAD
+from prism_passes.dialect.graph import Function
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError
 from prism_passes.transforms.shape_inference import infer_function
 
 
-class _Library:
-    def __init__(self, program: Program) -> None:
-        self.functions = program.library()
-
-    def callee(self, node: Node) -> Function | None:
-        if node.operator.is_standard:
-            return None
-        return self.functions.get((node.operator.domain, node.operator.kind, node.text(OVERLOAD)))
-
-
-def called_functions(program: Program) -> Callable[[Node], Function | None]:
-    return _Library(program).callee
-
-
 def inline_functions(program: Program) -> None:
-    library = _Library(program)
+    library = program.library()
     pending = [node for function in program.functions if function.defines is None for node in function.body.walk()]
     while pending:
         call = pending.pop()
@@ -47,7 +35,7 @@ def inline_functions(program: Program) -> None:
             program.replace(old, values[result])
         call.erase()
         pending += nodes
-    for function in library.functions.values():
+    for function in library.functions:
         program.erase_function(function)
 
 
@@ -72,7 +60,7 @@ def specialize_functions(program: Program, needs_types: Callable[[Node], bool]) 
 
     The first copy keeps the function's name. A function that holds such a node and is never called is dropped.
     """
-    library = _Library(program)
+    library = program.library()
     verdicts: dict[Function, bool] = {}
 
     def is_affected(function: Function) -> bool:
@@ -81,9 +69,9 @@ def specialize_functions(program: Program, needs_types: Callable[[Node], bool]) 
             verdicts[function] = any(is_affected(callee) if callee else needs_types(node) for node, callee in callees)
         return verdicts[function]
 
-    affected = [function for function in library.functions.values() if is_affected(function)]
+    affected = [function for function in library.functions if is_affected(function)]
     copies: dict[Hashable, Function] = {}
-    names: set[str] = {name for _, name, _ in library.functions}
+    names = set(library.names)
     copy_counts: Counter[Function] = Counter()
     # Until every call has its copy, inference must still find the originals; so the copies are named afterwards.
     definitions: dict[Function, FunctionProto] = {}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Weight
+from prism_passes.dialect.node import Node, Weight
 from prism_passes.dialect.types import TensorType
 from prism_passes.rewrite.call import Call
 from prism_passes.transforms.legalize import Finding

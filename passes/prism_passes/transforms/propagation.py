@@ -10,8 +10,11 @@ import numpy as np
 
 from prism_passes import limits
 from prism_passes.dialect import types
-from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Graph, Inference, Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.builder import Builder, inline_region
+from prism_passes.dialect.graph import Graph, Inference
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
@@ -216,15 +219,3 @@ def _take_branch(node: Node, condition: bool) -> None:
     for old, new in zip(node.results, inline_region(branch, [], Builder(node)), strict=True):
         node.program.replace(old, new)
     erase_with_dead_producers(node)
-
-
-def inline_region(region: Graph, arguments: Sequence[Value], builder: Builder) -> list[Value]:
-    """Copy a subgraph's nodes, and return its results."""
-    values = {operand: operand for inner in region.walk(structural=True) for operand in inner.operands}
-    values |= zip(region.arguments, arguments, strict=True)
-    for inner in region.nodes(structural=True)[:-1]:
-        copy = builder.copy(inner, values)
-        copy.is_initializer = False
-        for result in copy.results:  # another subgraph may use the same names
-            region.program.names.pop(result, None)
-    return [values[result] for result in region.results]

@@ -3,16 +3,20 @@
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from prism_passes.dialect import types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import without_trailing_none
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Diagnostic, ModelError, UsageError, suggestion
-from prism_passes.rewrite.formula import FORMULAS
-from prism_passes.rewrite.fusion import FUSIONS, Fusion, Match
-from prism_passes.rewrite.spelling import Reader
+from prism_passes.matching.formula import FORMULAS
+from prism_passes.matching.fusion import FUSIONS, Fusion, Match
+from prism_passes.matching.spelling import Reader
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.decompose import Request, decompose
+from prism_passes.transforms.decompose import decompose
 from prism_passes.transforms.fuse import first_opset, fuse, fused_name, occurrences
 from prism_passes.transforms.propagation import Knowledge
+from prism_passes.transforms.request import Request
 from prism_passes.transforms.shape_inference import infer_shapes
 
 

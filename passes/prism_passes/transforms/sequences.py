@@ -3,18 +3,20 @@
 import contextlib
 from collections.abc import Callable
 
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.emission import emit_plan
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op
 from prism_passes.rewrite.trace import Trace
 from prism_passes.rules.idioms import from_front, require, scalar
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.legalize import emit_plan
 from prism_passes.transforms.shape_inference import infer_shapes
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")

@@ -7,8 +7,11 @@ import onnx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, shape_inference
 
 from prism_passes.dialect import ceil_mode, protos, types
+from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.caching import Memo
-from prism_passes.dialect.program import Function, Graph, Inference, Node, Program, Value
+from prism_passes.dialect.graph import Function, Graph, Inference
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.rewrite.call import Call
 
@@ -194,10 +197,11 @@ class _SkeletonWriter(protos.ProtoWriter):
         graph = self.subgraph(function.body, function.symbol)
         graph.input.extend(self._weights)
         model = ModelProto(ir_version=onnx.IR_VERSION, opset_import=protos.opset_imports(self.program), graph=graph)
-        unwritten = self.program.library()
-        for node in self._nodes if unwritten else ():  # which grows with each function that is written
-            if local := unwritten.pop((node.operator.domain, node.operator.kind, node.text(protos.OVERLOAD)), None):
-                model.functions.append(self.function(local))
+        library, written = self.program.library(), set[Function]()
+        for node in self._nodes:  # which grows with each function that is written
+            if (callee := library.callee(node)) and callee not in written:
+                written.add(callee)
+                model.functions.append(self.function(callee))
         return model
 
     def name(self, value: Value) -> str:

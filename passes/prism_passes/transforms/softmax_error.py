@@ -6,8 +6,10 @@ Where(ignored, 0, (Exp(LogSoftmax(scores, axis=1)) - one_hot(index)) * scale)
 from dataclasses import dataclass
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node, Program, Value
-from prism_passes.rewrite.fusion import Probe
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
+from prism_passes.matching.fusion import Probe
 from prism_passes.rules.loss import CROSS_ENTROPY
 
 

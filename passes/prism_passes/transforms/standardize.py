@@ -4,15 +4,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.program import Node, Program
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Diagnostic, Refusal
 from prism_passes.rewrite.binding import PrivateBinding
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import Rule, try_rule
+from prism_passes.rewrite.target import Without
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.onnxruntime_layers import standard_rms_norm
-from prism_passes.transforms.decompose import Without
 from prism_passes.transforms.legalize import Legalizer, replace_node
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import Knowledge

@@ -3,9 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 
-from prism_passes.dialect.program import Node, Program
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.formula import Occurrence
+from prism_passes.matching.formula import Occurrence
 from prism_passes.rewrite.planner import Planner
 from prism_passes.transforms.fuse import first_opset, fuse, fused_call, occurrences
 from prism_passes.transforms.legalize import Finding

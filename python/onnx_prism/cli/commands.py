@@ -23,6 +23,7 @@ from prism_passes.errors import UsageError, printable
 from prism_passes.targets.files import load_target, shipped_names
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms import input_shapes
+from prism_passes.transforms.request import Request
 
 
 @fewer_collections()
@@ -69,9 +70,9 @@ def targets(options: Namespace, console: Console) -> int:
     return DONE
 
 
-def _request(options: Namespace) -> decomposition.Request:
+def _request(options: Namespace) -> Request:
     names = "target", "ops", "opset", "loss_form", "approximate"
-    return decomposition.Request.of(input_shapes=dict(options.input_shape), **{n: getattr(options, n) for n in names})
+    return Request.of(input_shapes=dict(options.input_shape), **{n: getattr(options, n) for n in names})
 
 
 def _with_input_shapes(source: Source, options: Namespace) -> Source:

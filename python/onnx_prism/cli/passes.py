@@ -8,9 +8,10 @@ from typing import Any
 from prism_passes.dialect.program import Program
 from prism_passes.training.activity import add_log_prob
 from prism_passes.transforms import canonicalize, cosmetics, input_shapes
-from prism_passes.transforms.decompose import Request, decompose
+from prism_passes.transforms.decompose import decompose
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.request import Request
 from prism_passes.transforms.standardize import infer_shapes_past_extras, standardize
 
 Run = Callable[[Program], object]

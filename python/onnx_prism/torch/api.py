@@ -16,7 +16,7 @@ from onnx_prism.torch.pure import DynamicShapes, Pure
 from onnx_prism.torch.translation import EXPORTER_OPSET, translate
 from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import UsageError
-from prism_passes.transforms.decompose import Request
+from prism_passes.transforms.request import Request
 
 _FIRST_OPSET_WITH_LOSSES = 12
 

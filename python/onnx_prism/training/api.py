@@ -12,7 +12,7 @@ from onnx_prism.model_files import ModelLike, Source
 from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.training import losses
-from prism_passes.training.differentiate import Outcome, Request, Stored, differentiate
+from prism_passes.training.differentiate import Differentiated, GradientRequest, Stored, differentiate
 
 Names = str | Iterable[str]
 
@@ -61,7 +61,7 @@ def attach_loss(model: ModelLike, loss: str, *, of: str | None = None, **options
     return finished(source, program)
 
 
-def request_of(**given: Any) -> Request:
+def request_of(**given: Any) -> GradientRequest:
     options = {name: value for name, value in given.items() if value is not None}
     for name in options.keys() & {"wrt", "frozen", "mask_padding", "scale_grad_by_freq"}:
         options[name] = _listed(name, options[name])
@@ -71,7 +71,7 @@ def request_of(**given: Any) -> Request:
     for owner in "loss", "optimizer":
         if options.get(f"{owner}_options") and owner not in options:
             raise UsageError(f"options for the {owner} need --{owner}")
-    return Request(**options)
+    return GradientRequest(**options)
 
 
 def _listed(option: str, names: object) -> list[str]:
@@ -81,7 +81,7 @@ def _listed(option: str, names: object) -> list[str]:
     return list(map(str, listed))
 
 
-def differentiate_source(source: Source, request: Request) -> Outcome:
+def differentiate_source(source: Source, request: GradientRequest) -> Differentiated:
     if isinstance(model := source.contents, str):
         return differentiate(source.program, request, Stored())
     at_hand = filter(model.is_at_hand, model.proto.graph.initializer)

@@ -18,6 +18,7 @@ from prism_passes.errors import Diagnostic, ModelError, Place, first_line
 from prism_passes.rewrite.rule import ATEN
 from prism_passes.training.differentiate import GRAD, Stored, differentiate
 from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms.request import Request
 
 _STEPS = (1e-6, 1e-8, 1e-4)
 """The first is best for a smooth function. A smaller one crosses fewer kinks, and a larger one rounds less."""
@@ -41,7 +42,7 @@ def check_grad(
     """
     source = Source.open(model)
     outcome = differentiate(lambda: _without_annotations(source), request_of(of=of, wrt=wrt or "*"), Stored())
-    decomposition.decompose(outcome.program, decomposition.Request(ops=float64.MISCOMPUTED))
+    decomposition.decompose(outcome.program, Request(ops=float64.MISCOMPUTED))
     both = source.export(outcome.program)
     both.embed_external_data()
     arrays, random = _point(both, feeds, outcome.new_inputs), np.random.default_rng(0)
@@ -80,7 +81,7 @@ def check_grad(
 def _without_annotations(source: Source) -> Program:
     """A padding row or a stop makes the gradient differ from the derivative on purpose."""
     program = source.program()
-    decomposition.decompose(program, decomposition.Request(ops=frozenset({f"{ATEN}.ATen"})))
+    decomposition.decompose(program, Request(ops=frozenset({f"{ATEN}.ATen"})))
     for node in filter(is_annotated, program.walk()):
         node.origin = None
     return program

@@ -1,7 +1,9 @@
 """A value is only as precise as the arithmetic behind it. Half-precision models often have float32 outputs."""
 
 from onnx_prism.verification.comparison import coarsest
-from prism_passes.dialect.program import Graph, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.graph import Graph
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import DType
 from prism_passes.rewrite.evaluation import MOVING
 from prism_passes.transforms.shape_inference import infer_shapes

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.rules.loss import LOSSES
 
 # Operators that pass elements on unchanged, and the inputs that those come from.

@@ -12,7 +12,7 @@ from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import all_rules
-from prism_passes.transforms.decompose import Without
+from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.transforms.legalize import replace_node
 from prism_passes.transforms.shape_inference import infer_shapes
 from samples import samples_of
@@ -35,7 +35,7 @@ def rewritten(rule, sample):
         infer_shapes(program)
     opset = program.opsets[""] = sample.to_opset or min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
     try:
-        plan = Planner(Without([]), opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
+        plan = Planner(EVERYTHING, opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
     except Refusal:
         return None
     replace_node(node, plan)

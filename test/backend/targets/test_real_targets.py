@@ -11,7 +11,8 @@ import pytest
 import onnx_prism
 from onnx_prism.model_files import Source
 from prism_passes.targets.files import load_target
-from prism_passes.transforms.decompose import Request, decompose
+from prism_passes.transforms.decompose import decompose
+from prism_passes.transforms.request import Request
 from support import assert_same_outputs, operators_in, parse
 from support.runtimes import RuntimeFailure, needs, run_on
 from support.target_cases import all_cases, trap_cases

@@ -6,7 +6,7 @@ import numpy as np
 
 from prism_passes.codegen.scalars import I64, INDEX, Scalar, is_small
 from prism_passes.dialect import types
-from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import INT64, Array
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views

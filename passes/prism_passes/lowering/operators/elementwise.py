@@ -10,7 +10,7 @@ import numpy as np
 from prism_passes.codegen import functions
 from prism_passes.codegen.scalars import F32, Scalar, is_small
 from prism_passes.dialect import types
-from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT
+from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views

@@ -11,8 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from prism_passes.dialect.program import Node, Value
-from prism_passes.rewrite.spelling import Factoring, Reader
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.matching.spelling import Factoring, Reader
 
 TOLERANCE_OF_A_NEAR_MISS = 2
 """Two wrong details, or one wrong operator."""

@@ -9,7 +9,9 @@ import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import is_annotated
-from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation

@@ -13,11 +13,14 @@ from typing import Any
 from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators
-from prism_passes.dialect.program import Node, Program, Value, without_trailing_none
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import without_trailing_none
+from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
+from prism_passes.matching.formula import Miss
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.formula import Miss
 from prism_passes.rewrite.rule import rules_for
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Step, Trace

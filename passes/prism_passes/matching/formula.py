@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.dialect.program import Node
+from prism_passes.dialect.node import Node
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.pattern import TOLERANCE_OF_A_NEAR_MISS, Found, Operand, Pattern
-from prism_passes.rewrite.spelling import Reader, holds
+from prism_passes.matching.pattern import TOLERANCE_OF_A_NEAR_MISS, Found, Operand, Pattern
+from prism_passes.matching.spelling import Reader, holds
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,56 @@
+"""What the planner asks of a target."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from prism_passes.dialect.caching import Memo
+from prism_passes.dialect.operators import Operator
+from prism_passes.rewrite.call import Call
+
+TO_BE_REMOVED = "is to be removed"
+
+
+class Target(Protocol):
+    def lists(self, operator: Operator) -> bool:
+        """Whether it takes at least some calls of the operator."""
+
+    def may_object(self, operator: Operator) -> bool:
+        """False if every call of the operator is taken, which spares its nodes the need for known types."""
+
+    def objection(self, call: Call) -> str | None:
+        """Why the call is not taken, or None if it is."""
+
+    def cost(self, call: Call) -> float:
+        """A factor on the usual cost of a call that is taken."""
+
+
+class Without:
+    """The target that takes what another takes, or else everything, except for some operators."""
+
+    def __init__(self, names: Collection[str], base: Target | None = None) -> None:
+        self._names = names
+        self._base = base
+        self._suspects = Memo(self._is_suspect)
+
+    def _removes(self, operator: Operator) -> bool:
+        return str(operator) in self._names or (operator.is_standard and operator.kind in self._names)
+
+    def lists(self, operator: Operator) -> bool:
+        return not self._removes(operator) and (self._base is None or self._base.lists(operator))
+
+    def may_object(self, operator: Operator) -> bool:
+        return self._suspects[operator]
+
+    def _is_suspect(self, operator: Operator) -> bool:
+        return self._removes(operator) or (self._base is not None and self._base.may_object(operator))
+
+    def objection(self, call: Call) -> str | None:
+        if self._removes(call.operator):
+            return TO_BE_REMOVED
+        return self._base.objection(call) if self._base else None
+
+    def cost(self, call: Call) -> float:
+        return self._base.cost(call) if self._base else 1
+
+
+EVERYTHING: Target = Without(())
