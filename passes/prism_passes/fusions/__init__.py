@@ -1,5 +1,5 @@
-"""Operators as other people spell them out. Importing the package registers the formulas."""
+"""Operators that a graph spells out, and how to recognise them. Importing the package registers them all."""
 
-from prism_passes.fusions import gelu, normalization, softmax_gradient
+from prism_passes.rewrite.rule import import_every_module
 
-__all__ = ["gelu", "normalization", "softmax_gradient"]
+import_every_module(__name__, __path__)

@@ -1,5 +1,7 @@
-"""Rules, by operator family. Importing the package registers those of every module in it."""
+"""Rules, by operator family. Importing the package registers those of every module below it."""
 
-from prism_passes.rewrite.rule import import_every_module
+import importlib
+import pkgutil
 
-import_every_module(__name__, __path__)
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

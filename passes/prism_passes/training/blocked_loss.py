@@ -14,8 +14,9 @@ from prism_passes.errors import Diagnostic, ModelError, Refusal, UsageError
 from prism_passes.rewrite.recurrence import recur
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, full, op, outputs_of, vector
 from prism_passes.rules.gradients.loss import scattered_errors
-from prism_passes.rules.gradients.matrix import as_rows
-from prism_passes.rules.loss import CROSS_ENTROPY, LOSSES, Labels, reduced
+from prism_passes.rules.idioms.axes import as_rows
+from prism_passes.rules.labels import Labels
+from prism_passes.rules.loss import CROSS_ENTROPY, LOSSES, reduced
 from prism_passes.training.activity import read_by
 from prism_passes.training.emission import Emitter
 from prism_passes.training.logits import Logits, logits_of

@@ -13,7 +13,7 @@ from prism_passes.errors import Diagnostic, ModelError, Place
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.tensor import constant
-from prism_passes.rules.gradients.layout import zeros_like
+from prism_passes.rules.idioms.sizes import zeros_like
 from prism_passes.rules.loss import LOSSES
 from prism_passes.training import activity, embeddings, optimizers, parameters
 from prism_passes.training.backward import Backward

@@ -8,7 +8,8 @@ import numpy as np
 
 from prism_passes.errors import UsageError
 from prism_passes.rewrite.tensor import Tensor, constant, op
-from prism_passes.rules.loss import Labels, reduced
+from prism_passes.rules.labels import Labels
+from prism_passes.rules.loss import reduced
 from prism_passes.training.losses import loss
 from prism_passes.training.options import require_fraction
 

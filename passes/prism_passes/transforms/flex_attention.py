@@ -15,7 +15,7 @@ from prism_passes.rewrite.planner import Plan, Planner
 from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
-from prism_passes.rules.flex_attention import probabilities_of, scores_of, weighted_values
+from prism_passes.rules.layers.flex_attention import probabilities_of, scores_of, weighted_values
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 
 

@@ -15,7 +15,8 @@ from prism_passes.rewrite.emission import emit_plan
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op
 from prism_passes.rewrite.trace import Trace
-from prism_passes.rules.idioms import from_front, require, scalar
+from prism_passes.rules.idioms.axes import from_front, scalar
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.shape_inference import infer_shapes
 

@@ -13,7 +13,7 @@ from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import Rule, try_rule
 from prism_passes.rewrite.target import Without
 from prism_passes.rewrite.tensor import Tensor, op
-from prism_passes.rules.onnxruntime_layers import standard_rms_norm
+from prism_passes.rules.onnxruntime.normalization import standard_rms_norm
 from prism_passes.transforms.legalize import Legalizer, replace_node
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import Knowledge

@@ -17,7 +17,7 @@ from samples import normal
 from samples.quantization import codes, scales
 from support import MODELS, assert_same_outputs, operators_in, parse, run_onnxruntime
 
-RULES = [rule for rule in all_rules() if ".onnxruntime_" in rule.binding.function.__module__]
+RULES = [rule for rule in all_rules() if rule.binding.function.__module__.split(".")[-2] == "onnxruntime"]
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)

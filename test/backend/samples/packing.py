@@ -1,6 +1,6 @@
 import numpy as np
 
-from prism_passes.rules.packing import _FORMATS
+from prism_passes.rules.quantization.gguf import _FORMATS
 from samples import Sample, sampler
 from samples.quantization import codes
 

@@ -19,7 +19,7 @@ from support.opinions import as_exported
 pytestmark = pytest.mark.oracle
 
 WITHOUT_A_CPU_KERNEL = {"ATen", "ConvTransposeGrad", "NegativeLogLikelihoodLossInternal", "ResizeGrad", "nll_loss"}
-KINDS = {rule.kind for rule in all_rules() if rule.domains and "gradient" in rule.binding.function.__module__}
+KINDS = {rule.kind for rule in all_rules() if ".training." in rule.binding.function.__module__}
 IGNORED_BY_THE_ORACLE = {
     "AveragePoolGrad": ("auto_pad", "dilations"),
     "ConvGrad": ("auto_pad",),

@@ -14,7 +14,7 @@ from prism_passes.lowering.operators.contraction import matmul
 from prism_passes.lowering.operators.reduction import limits
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
-from prism_passes.rules.windows import Window, windows_of
+from prism_passes.rules.spatial.windows import Window, windows_of
 
 
 @lowers("Conv")

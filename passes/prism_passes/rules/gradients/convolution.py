@@ -4,14 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from prism_passes.rewrite.gradient import Gradients, gradient
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op
-from prism_passes.rules.convolution import conv_windows, convolved
-from prism_passes.rules.idioms import product
-from prism_passes.rules.transposed_convolution import convolved_back, transposed, transposed_windows
-from prism_passes.rules.windows import Window, patches
-
-Ints = list[int] | None
+from prism_passes.rules.idioms.sizes import product
+from prism_passes.rules.spatial.convolution import conv_windows, convolved
+from prism_passes.rules.spatial.transposed_convolution import convolved_back, transposed, transposed_windows
+from prism_passes.rules.spatial.windows import Window, patches
 
 
 def _of_image(dy: Tensor, w: Tensor, windows: Sequence[Window], group: int) -> Tensor:
@@ -40,10 +37,10 @@ def _of_bias(dy: Tensor) -> Tensor:
 def through_conv(
     dy: Tensor, y: Tensor, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any
 ) -> Gradients:
-    return _conv_gradients(dy, x, w, group, conv_windows(x, w, **geometry))
+    return through_conv_windows(dy, x, w, group, conv_windows(x, w, **geometry))
 
 
-def _conv_gradients(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
+def through_conv_windows(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
     return _of_image(dy, w, windows, group).sized(x.shape), _of_weights(x, dy, w, windows, group), _of_bias(dy)
 
 
@@ -51,51 +48,8 @@ def _conv_gradients(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Seque
 def through_its_transpose(
     dy: Tensor, y: Tensor, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any
 ) -> Gradients:
-    return _transposed_gradients(dy, x, w, group, transposed_windows(x, w, **geometry))
+    return through_transposed_windows(dy, x, w, group, transposed_windows(x, w, **geometry))
 
 
-def _transposed_gradients(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
+def through_transposed_windows(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
     return convolved(dy, w, None, windows, group).sized(x.shape), _of_weights(dy, x, w, windows, group), _of_bias(dy)
-
-
-@decomposition("ConvGrad", domain=MICROSOFT, widen=True)
-def conv_gradients(
-    dy: Tensor,
-    x: Tensor,
-    w: Tensor,
-    *,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    auto_pad: str = "NOTSET",
-    pads: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
-) -> Gradients:
-    """A ConvTranspose for the input, and a matrix product for the weights."""
-    windows = conv_windows(
-        x, w, kernel_shape=kernel_shape, auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations
-    )
-    return _conv_gradients(dy, x, w, group, windows)
-
-
-@decomposition("ConvTransposeGrad", domain=MICROSOFT, widen=True)
-def conv_transpose_gradients(
-    dy: Tensor,
-    x: Tensor,
-    w: Tensor,
-    *,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    auto_pad: str = "NOTSET",
-    pads: Ints = None,
-    strides: Ints = None,
-    dilations: Ints = None,
-    output_padding: Ints = None,
-    output_shape: Ints = None,
-) -> Gradients:
-    """A Conv for the input, and a matrix product for the weights."""
-    steps: dict[str, Any] = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
-    windows = transposed_windows(
-        x, w, auto_pad=auto_pad, pads=pads, output_padding=output_padding, output_shape=output_shape, **steps
-    )
-    return _transposed_gradients(dy, x, w, group, windows)

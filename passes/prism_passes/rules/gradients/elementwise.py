@@ -8,10 +8,9 @@ from collections.abc import Callable
 
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 
-_SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Abs": lambda y, x: op.Where(x > 0, 1.0, op.Where(x < 0, -1.0, x * 0)),
     "Acos": lambda y, x: -1 / op.Sqrt((1 - x) * (1 + x)),
     "Acosh": lambda y, x: 1 / (op.Sqrt(x - 1) * op.Sqrt(x + 1)),
@@ -42,10 +41,10 @@ _SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 def _register_slope(kind: str) -> None:
     @gradient(kind, widen=True)
     def times_slope(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return dy * _SLOPES[kind](y, x)
+        return dy * SLOPES[kind](y, x)
 
 
-for _kind in _SLOPES:
+for _kind in SLOPES:
     _register_slope(_kind)
 
 
@@ -177,6 +176,11 @@ def of_gaussian_gate(dy: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> T
     return dy * (0.5 * (1 + op.Erf(x / math.sqrt(2))) + x * op.Exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 
+def masked_and_rescaled(dy: Tensor, mask: Tensor, ratio: Tensor | None) -> Tensor:
+    kept_share = 0.5 if ratio is None else 1 - ratio.cast(dy.dtype)
+    return op.Where(mask, dy / kept_share, 0)
+
+
 @gradient("Dropout", since=12, widen=True, outputs=2)
 def through_the_mask(
     dy: Gradients, y: Gradients, x: Tensor, ratio: Tensor | None, training_mode: Tensor | None, *, seed: int | None
@@ -185,54 +189,4 @@ def through_the_mask(
         raise Refusal("it needs its mask")
     if training_mode is None:
         return [dy[0]]
-    return [op.Where(training_mode, kept_and_rescaled(dy[0], y[1], ratio), dy[0])]
-
-
-@decomposition("DropoutGrad", domain=MICROSOFT, widen=True)
-def kept_and_rescaled(
-    dy: Tensor, mask: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
-) -> Tensor:
-    return op.Where(mask, dy / (0.5 if ratio is None else 1 - ratio.cast(dy.dtype)), 0)
-
-
-@decomposition("ReluGrad", domain=MICROSOFT)
-def relu_gradient(dy: Tensor, x: Tensor) -> Tensor:
-    return where_positive(dy, x, x)
-
-
-@decomposition("LeakyReluGrad", domain=MICROSOFT)
-def leaky_relu_gradient(dy: Tensor, y: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return leaking(dy, y, y, alpha=alpha)
-
-
-@decomposition("SigmoidGrad", domain=MICROSOFT, widen=True)
-def sigmoid_gradient(dy: Tensor, y: Tensor) -> Tensor:
-    return dy * _SLOPES["Sigmoid"](y, y)
-
-
-@decomposition("TanhGrad", domain=MICROSOFT, widen=True)
-def tanh_gradient(dy: Tensor, y: Tensor) -> Tensor:
-    return dy * _SLOPES["Tanh"](y, y)
-
-
-@decomposition("GeluGrad", domain=MICROSOFT, widen=True)
-@decomposition("BiasGeluGrad_dX", domain=MICROSOFT, widen=True)
-def gelu_gradient(dy: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return of_gaussian_gate(dy, dy, x if bias is None else x + bias, approximate="none")
-
-
-@decomposition("FastGeluGrad", domain=MICROSOFT, widen=True)
-@decomposition("BiasFastGeluGrad_dX", domain=MICROSOFT, widen=True)
-def fast_gelu_gradient(dy: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return of_gaussian_gate(dy, dy, x if bias is None else x + bias, approximate="tanh")
-
-
-@decomposition("QuickGeluGrad", domain=MICROSOFT, widen=True)
-def quick_gelu_gradient(dy: Tensor, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    gate = op.Sigmoid(alpha * x)
-    return dy * gate * (1 + alpha * x * (1 - gate))
-
-
-@decomposition("DivGrad", domain=MICROSOFT, widen=True)
-def division_gradient(dy: Tensor, a: Tensor, b: Tensor) -> Gradients:
-    return of_quotient(dy, a / b, a, b)
+    return [op.Where(training_mode, masked_and_rescaled(dy[0], y[1], ratio), dy[0])]

@@ -2,18 +2,16 @@
 
 import math
 
-import numpy as np
-
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient
-from prism_passes.rewrite.rule import ATEN, MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, current_opset, full, op, vector
-from prism_passes.rules.gradients.layout import FIRST_OPSET_THAT_ADDS, added_at, moved_back, zeros_like
-from prism_passes.rules.idioms import positions
+from prism_passes.rewrite.tensor import Size, Tensor, arange, current_opset, full, op
+from prism_passes.rules.gradients.layout import FIRST_OPSET_THAT_ADDS, added_at, moved_back
+from prism_passes.rules.idioms.axes import positions
+from prism_passes.rules.idioms.sizes import zeros_like
 
 
-def _slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> Tensor:
+def slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> Tensor:
     axis %= len(sizes)
     updates = dy.reshape([*sizes[:axis], math.prod(indices.shape), *sizes[axis + 1 :]])
     if current_opset() < FIRST_OPSET_THAT_ADDS:
@@ -27,7 +25,7 @@ def _slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> 
 
 @gradient("Gather", widen=True)
 def added_at_each_index(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    return _slices_added(dy, x.shape, indices, axis)
+    return slices_added(dy, x.shape, indices, axis)
 
 
 def is_row(ids: Tensor, table: Tensor, row: int) -> Tensor:
@@ -41,9 +39,9 @@ def embedding_gradient(dy: Tensor, table: Tensor, ids: Tensor, padding_idx: int 
     if padding_idx is not None:
         dy = op.Where(is_row(ids, table, padding_idx), 0, dy)
     if by_frequency:
-        counts = _slices_added(full(ids.shape, 1, dy.dtype), table.shape[:1], ids, 0)
+        counts = slices_added(full(ids.shape, 1, dy.dtype), table.shape[:1], ids, 0)
         dy = dy / op.Gather(counts, ids).unsqueeze(range(ids.rank, dy.rank))
-    return _slices_added(dy, table.shape, ids, 0)
+    return slices_added(dy, table.shape, ids, 0)
 
 
 @gradient("GatherElements", widen=True)
@@ -53,7 +51,7 @@ def added_at_each_element(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, 
 
 @gradient("GatherND", widen=True)
 def added_at_each_tuple(dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, *, batch_dims: int) -> Tensor:
-    return gather_nd_gradient(op.Shape(x), indices, dy, batch_dims=batch_dims)
+    return moved_back(dy, op.Shape(x), lambda places: op.GatherND(places, indices, batch_dims=batch_dims))
 
 
 @gradient("TopK", since=10, outputs=2)
@@ -91,40 +89,3 @@ def to_the_slices_that_stay(
 def _require_linear(reduction: str) -> None:
     if reduction not in ("none", "add"):
         raise Refusal(f"the reduction '{reduction}' has no gradient rule")
-
-
-def sizes_in(shape: Tensor, rank: int) -> list[Size]:
-    return [op.Gather(shape.cast(INT64), axis) for axis in range(rank)]
-
-
-@decomposition("GatherGrad", domain=MICROSOFT, widen=True)
-def gather_gradient(shape: Tensor, indices: Tensor, dy: Tensor, *, axis: int = 0) -> Tensor:
-    return _slices_added(dy, sizes_in(shape, dy.rank - indices.rank + 1), indices, axis)
-
-
-@decomposition("GatherElementsGrad", domain=MICROSOFT, widen=True)
-def gather_elements_gradient(dy: Tensor, shape: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return added_at(full(sizes_in(shape, dy.rank), 0, dy.dtype), indices, dy, axis)
-
-
-@decomposition("GatherNDGrad", domain=MICROSOFT, widen=True)
-def gather_nd_gradient(shape: Tensor, indices: Tensor, dy: Tensor, *, batch_dims: int = 0) -> Tensor:
-    if shape.type.size(0) is None:
-        shape = vector(
-            sizes_in(shape, dy.rank - indices.rank + 1 + batch_dims + indices.static_size(-1, "an index's length"))
-        )
-    return moved_back(dy, shape.cast(INT64), lambda x: op.GatherND(x, indices.cast(INT64), batch_dims=batch_dims))
-
-
-@decomposition("ATen", domain=ATEN)
-def embedding_as_look_up(*inputs: Tensor, operator: str = "", overload_name: str = "") -> Tensor:
-    """`embedding`, whose padding_idx and scale_grad_by_freq move to the Gather's metadata, and its backward pass."""
-    name = operator.removeprefix("aten::")
-    if name == "embedding" and len(inputs) >= 2:
-        return op.Gather(*inputs[:2])
-    if name in ("embedding_backward", "embedding_dense_backward") and len(inputs) >= 5:
-        dy, ids, rows, padding_idx, by_frequency = inputs[:5]
-        table, row = full([rows.reshape([]), dy.size(-1)], 0, dy.dtype), np.ravel(padding_idx.known("padding_idx"))[0]
-        is_scaled = bool(np.any(by_frequency.known("scale_grad_by_freq")))
-        return embedding_gradient(dy, table, ids, None if row < 0 else int(row), is_scaled)
-    raise Refusal(f"it calls PyTorch's '{operator}', and only 'embedding' and its backward pass have rules")

@@ -7,25 +7,10 @@ import numpy as np
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import (
-    Size,
-    Tensor,
-    arange,
-    concat,
-    constant,
-    current_opset,
-    full,
-    op,
-    outputs_of,
-    vector,
-)
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, current_opset, full, op, vector
+from prism_passes.rules.idioms.sizes import zeros_like
 
 FIRST_OPSET_THAT_ADDS = 16
-
-
-def zeros_like(x: Tensor) -> Tensor:
-    return full(x.shape, 0, x.dtype)
 
 
 def added_at(zeros: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
@@ -98,12 +83,11 @@ def joined(
 def in_its_place(
     dy: Tensor, y: Tensor, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
 ) -> Tensor:
-    return slice_gradient(dy, op.Shape(x), starts, ends, axes, steps)
+    return unsliced(dy, op.Shape(x), starts, ends, axes, steps)
 
 
-@decomposition("SliceGrad", domain=MICROSOFT)
-def slice_gradient(
-    dy: Tensor, shape: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
+def unsliced(
+    dy: Tensor, shape: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None
 ) -> Tensor:
     """Zeros around a contiguous slice, and a scatter for any other."""
     shape, count = shape.cast(INT64), starts.type.size(0)
@@ -134,52 +118,3 @@ def unpadded(
 @gradient("Trilu")
 def in_the_same_triangle(dy: Tensor, y: Tensor, x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
     return op.Trilu(dy, k, upper=upper)
-
-
-@decomposition("ConcatTraining", domain=MICROSOFT)
-def with_the_lengths(*parts: Tensor, axis: int) -> Gradients:
-    """Concat, and the length of each part."""
-    return op.Concat(*parts, axis=axis), vector([part.size(axis) for part in parts])
-
-
-@decomposition("SplitTraining", domain=MICROSOFT)
-def plain_split(x: Tensor, split: Tensor, *, axis: int = 0, wanted: tuple[bool, ...]) -> Gradients:
-    return outputs_of("Split", len(wanted), x, split, axis=axis)
-
-
-@decomposition("ReduceSumTraining", domain=MICROSOFT)
-def plain_sum(x: Tensor, axes: Tensor, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    return op.ReduceSum(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
-
-
-@decomposition("BroadcastGradientArgs", domain=MICROSOFT)
-def axes_that_were_broadcast(first: Tensor, second: Tensor) -> Gradients:
-    """For each of two shapes, the axes of their broadcast that it lacks or repeats, last first."""
-    rank = op.Max(first.size(0), second.size(0))
-    axes = op.Range(rank - 1, -1, -1)
-
-    def last_first(shape: Tensor) -> Tensor:
-        """-1 stands for an axis that the shape lacks."""
-        return op.Gather(op.Concat(full([rank - shape.size(0)], -1, INT64), shape, axis=0), axes)
-
-    def repeated(own: Tensor, other: Tensor) -> Tensor:
-        is_repeated = (own < 0) | (op.Equal(own, 1) & ~op.Equal(other, 1) & (other > -1))
-        return op.Gather(axes, op.Reshape(op.NonZero(is_repeated), [-1]))
-
-    if first.type.rank not in (None, 1) or second.type.rank not in (None, 1):
-        raise Refusal("its inputs must be shapes")
-    return repeated(last_first(first), last_first(second)), repeated(last_first(second), last_first(first))
-
-
-@decomposition("InPlaceAccumulatorV2", domain=MICROSOFT)
-def as_a_pure_sum(buffer: Tensor, value: Tensor, overwrite: Tensor | None = None) -> Gradients:
-    total = buffer + value.cast(buffer.dtype)
-    if overwrite is not None:
-        total = op.Where(overwrite.reshape([]), value.cast(buffer.dtype), total)
-    return constant([True]), total
-
-
-@decomposition("Scale", domain=MICROSOFT, widen=True)
-def scaled(x: Tensor, scale: Tensor, *, scale_down: int = 0) -> Tensor:
-    factor = scale.cast(x.dtype).reshape([])
-    return x / factor if scale_down else x * factor

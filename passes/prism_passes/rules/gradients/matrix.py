@@ -1,10 +1,9 @@
 """Gradients of matrix products."""
 
-import math
-
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.idioms.axes import as_rows
 
 
 @gradient("MatMul", widen=True)
@@ -15,10 +14,6 @@ def times_the_other_transposed(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> G
     if b.rank == 2:  # a weight: one product over all rows, in place of one for each batch entry and then a sum
         return da, op.Gemm(as_rows(a), as_rows(dy), transA=1)
     return da, unbroadcast(a.swap(-1, -2) @ dy, b, y, trailing=2)
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x if x.rank == 2 else x.reshape([math.prod(x.shape[:-1]), x.shape[-1]])
 
 
 def _with_a_vector(dy: Tensor, a: Tensor, b: Tensor) -> Gradients:

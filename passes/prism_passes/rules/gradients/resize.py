@@ -3,15 +3,14 @@
 import functools
 from typing import Any
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import gradient
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, full, op, vector
+from prism_passes.rewrite.tensor import Tensor, arange, full, op
 from prism_passes.rules.gradients.layout import added_at
-from prism_passes.rules.idioms import along, flat, product, with_size
-from prism_passes.rules.interpolation import Taps
-from prism_passes.rules.resize import Filter, is_outside, moved_axes
-from prism_passes.rules.resize_axes import Stretch, given
+from prism_passes.rules.idioms.axes import along, flat, given
+from prism_passes.rules.idioms.sizes import product, with_size
+from prism_passes.rules.spatial.interpolation import Taps
+from prism_passes.rules.spatial.resize import Filter, is_outside, moved_axes
+from prism_passes.rules.spatial.resize_axes import Stretch
 
 _LONGEST_AXIS_BY_MATRIX = 2048
 
@@ -75,38 +74,3 @@ def back_along_each_axis(
         is_short = stretch.size <= _LONGEST_AXIS_BY_MATRIX if isinstance(stretch.size, int) else x.rank > 3
         dy = (_by_matrix if is_short else _by_scatter)(dy, stretch, sampler.taps(stretch, positions[stretch]))
     return dy.sized(x.shape) if moved else op.Identity(dy)
-
-
-@decomposition("ResizeGrad", domain=MICROSOFT, widen=True)
-def resize_gradient(
-    dy: Tensor,
-    x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    *,
-    mode: str = "nearest",
-    nearest_mode: str = "round_prefer_floor",
-    coordinate_transformation_mode: str = "half_pixel",
-    cubic_coeff_a: float = -0.75,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    antialias: int = 0,
-    keep_aspect_ratio_policy: str = "stretch",
-    axes: list[int] | None = None,
-) -> Tensor:
-    """Along each axis, a product with the matrix of the interpolation's weights."""
-    if given(scales) is None and keep_aspect_ratio_policy != "stretch":
-        raise Refusal("it keeps the aspect ratio, and is not told at which scale")
-    sizes = None if given(scales) is not None else vector([dy.shape[axis] for axis in axes or range(x.rank)])
-    return back_along_each_axis(
-        *(dy, dy, x, roi, scales, sizes),
-        axes=axes,
-        keep_aspect_ratio_policy="stretch",
-        coordinate_transformation_mode=coordinate_transformation_mode,
-        extrapolation_value=extrapolation_value,
-        mode=mode,
-        nearest_mode=nearest_mode,
-        cubic_coeff_a=cubic_coeff_a,
-        antialias=antialias,
-        exclude_outside=exclude_outside,
-    )

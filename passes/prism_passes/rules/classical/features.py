@@ -1,0 +1,129 @@
+"""The operators of ai.onnx.ml that are plain maths on numbers."""
+
+import math
+
+import numpy as np
+
+from prism_passes.dialect.types import FLOAT32, FLOAT64, INT64, Array
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Tensor, assume, concat, constant, full, op
+from prism_passes.rules.idioms.axes import flat
+from prism_passes.rules.idioms.element_types import is_integral
+from prism_passes.rules.idioms.refusals import require
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.unsqueeze(0) if x.rank == 1 else x
+
+
+@decomposition("Scaler")
+def shifted_and_scaled(x: Tensor, *, offset: list[float] | None, scale: list[float] | None) -> Tensor:
+    """One offset and one scale, or one for each feature on the last axis."""
+    is_uniform = max(len(offset or ()), len(scale or ())) < 2
+    require(is_uniform or x.type.rank in (1, 2), "its features' axis is not defined")
+    x = x if x.dtype == FLOAT64 else x.cast(FLOAT32)
+    return (x - np.squeeze(offset or 0.0)) * np.squeeze(scale or 1.0)
+
+
+@decomposition("Binarizer")
+def above_threshold(x: Tensor, *, threshold: float) -> Tensor:
+    return x > (math.floor(threshold) if is_integral(x) else threshold)
+
+
+@decomposition("ArrayFeatureExtractor")
+def gathered_columns(x: Tensor, indices: Tensor) -> Tensor:
+    return op.Gather(_as_rows(x), flat(indices), axis=-1)
+
+
+@decomposition("FeatureVectorizer")
+def joined_columns(*parts: Tensor, inputdimensions: list[int] | None) -> Tensor:
+    """Each part is cut or filled with zeros to its stated width."""
+    require(len(inputdimensions or ()) == len(parts), "it does not state the width of each input")
+    fitted = []
+    for part, width in zip(map(_as_rows, parts), inputdimensions or (), strict=True):
+        rows = op.Flatten(part, axis=1).cast(FLOAT32)
+        is_exact = rows.type.size(1) == width
+        fitted.append(
+            rows if is_exact else concat([rows, full([rows.size(0), width], 0, FLOAT32)], 1).slice(1, 0, width)
+        )
+    return concat(fitted, 1)
+
+
+@decomposition("Imputer")
+def replaced_where_missing(
+    x: Tensor,
+    *,
+    imputed_value_floats: list[float] | None,
+    imputed_value_int64s: list[int] | None,
+    replaced_value_float: float,
+    replaced_value_int64: int,
+) -> Tensor:
+    missing = replaced_value_int64 if is_integral(x) else replaced_value_float
+    imputed = imputed_value_int64s if is_integral(x) else imputed_value_floats
+    require(imputed, "it has no values of its input's type to impute")
+    return op.Where(op.IsNaN(x) if math.isnan(missing) else op.Equal(x, missing), np.squeeze(imputed or 0), x)
+
+
+@decomposition("Normalizer")
+def over_norm_of_row(x: Tensor, *, norm: str) -> Tensor:
+    require(norm in ("MAX", "L1", "L2"), f"'{norm}' is not a norm that it has")
+    x = x if x.dtype == FLOAT64 else x.cast(FLOAT32)
+    divisor = getattr(op, "ReduceMax" if norm == "MAX" else f"Reduce{norm}")(x, [x.rank - 1])
+    return x / op.Where(op.Equal(divisor, 0), 1, divisor)
+
+
+@decomposition("LinearRegressor")
+def product_plus_intercepts(
+    x: Tensor, *, coefficients: list[float] | None, intercepts: list[float] | None, post_transform: str, targets: int
+) -> Tensor:
+    require(post_transform == "NONE", "runtimes disagree on its post_transform")
+    require(targets > 0 and coefficients and len(coefficients) % targets == 0, "it lacks coefficients for some target")
+    scores = _as_rows(x).cast(FLOAT32) @ np.reshape(coefficients or [], (targets, -1)).T
+    return scores + np.array(intercepts) if intercepts else scores
+
+
+@decomposition("OneHotEncoder")
+def equal_to_each_category(
+    x: Tensor, *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
+) -> Tensor:
+    require(cats_int64s and x.dtype.kind != "O", "its categories are strings")
+    if not zeros:
+        assume("every input of a OneHotEncoder is among its categories")
+    return op.Equal(x.cast(INT64).unsqueeze(x.rank), cats_int64s)
+
+
+@decomposition("LabelEncoder")
+def value_of_last_equal_key(
+    x: Tensor,
+    *,
+    classes_strings: list[str] | None,
+    default_float: float,
+    default_int64: int,
+    default_string: str,
+    default_tensor: Array | None,
+    keys_floats: list[float] | None,
+    keys_int64s: list[int] | None,
+    keys_strings: list[str] | None,
+    keys_tensor: Array | None,
+    values_floats: list[float] | None,
+    values_int64s: list[int] | None,
+    values_strings: list[str] | None,
+    values_tensor: Array | None,
+) -> Tensor:
+    keys, values = _listed(keys_tensor, keys_floats, keys_int64s), _listed(values_tensor, values_floats, values_int64s)
+    require(keys.size and values.size and "O" not in (keys.dtype.kind, values.dtype.kind), "it maps strings")
+    require(keys.size == values.size, "it does not have one value for each key")
+    default = default_float if values.dtype.kind == "f" else default_int64
+    table = np.concatenate(
+        [np.ravel(default if default_tensor is None else default_tensor).astype(values.dtype), values]
+    )
+    is_key = op.Equal(x.unsqueeze(x.rank), keys)
+    if np.isnan(keys).any():
+        is_key = is_key | (op.IsNaN(x).unsqueeze(x.rank) & np.isnan(keys))
+    return op.Gather(constant(table), op.Where(is_key, 1 + np.arange(keys.size), 0).max(-1, keepdims=False))
+
+
+def _listed(tensor: Array | None, floats: list[float] | None, integers: list[int] | None) -> Array:
+    if tensor is not None:
+        return tensor.ravel()
+    return np.array(floats, FLOAT32) if floats else np.array(integers or [], INT64)

@@ -1,0 +1,58 @@
+"""Pow and Sqrt."""
+
+import functools
+import math
+import operator
+
+import numpy as np
+
+from prism_passes.dialect import types
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Tensor, assume, constant, op
+from prism_passes.rules.idioms.element_types import is_integral
+from prism_passes.rules.idioms.refusals import only_if
+
+_LARGEST_UNROLLED_EXPONENT = 64
+
+
+@decomposition("Pow", widen=True)
+def repeated_squaring(x: Tensor, exponent: Tensor) -> Tensor:
+    """For a small constant exponent that is a multiple of one half."""
+    is_one_number = exponent.constant is not None and exponent.type.shape in ((), (1,) * min(x.type.rank or 0, 1))
+    only_if(is_one_number, "its exponent is not one constant")
+    power = np.ravel(exponent.known("the exponent"))[0]
+    only_if(0 < abs(power) <= _LARGEST_UNROLLED_EXPONENT and power % 0.5 == 0, "its exponent is not small and simple")
+    if power < 0 or power % 1:
+        only_if(not is_integral(x), "integers have no roots or reciprocals")
+    factors = [op.Sqrt(x)] if power % 1 else []
+    for bit in reversed(f"{int(abs(power)):b}"):
+        factors += [x] * int(bit)
+        x = x * x
+    result: Tensor = functools.reduce(operator.mul, factors)
+    return result if power > 0 else 1 / result
+
+
+@decomposition("Pow", widen=True, error="one rounding of the logarithm of the result")
+def exp_of_scaled_log(x: Tensor, exponent: Tensor) -> Tensor:
+    """A negative base has a power only if the exponent is whole, and keeps its sign if that is odd."""
+    only_if(not is_integral(x), "integers are not approximated")
+    y = exponent.cast(x.dtype)
+    magnitude = op.Where(op.Equal(y, 0) | op.Equal(op.Abs(x), 1), 1, op.Exp(y * op.Log(op.Abs(x))))
+    sign = op.Where(op.Floor(y) < y, math.nan, op.Where(2 * op.Floor(y / 2) < y, constant(-1, x.dtype), 1))
+    return op.Where(x < 0, sign, 1) * magnitude
+
+
+@decomposition("Sqrt")
+def power_of_one_half(x: Tensor) -> Tensor:
+    return op.Where(x < 0, math.nan, op.Pow(x, constant(0.5, x.dtype)))
+
+
+@decomposition("Pow", widen=True)
+def in_one_float_type(x: Tensor, exponent: Tensor) -> Tensor:
+    """Before opset 12, base and exponent are floats of one type."""
+    if not is_integral(x):
+        only_if(x.dtype != exponent.dtype, "its operands have one type already")
+        return op.Pow(x, exponent.cast(x.dtype))
+    if x.dtype.itemsize == 8:
+        assume("integer powers stay below 2^53")
+    return op.Pow(x.cast(types.FLOAT64), exponent.cast(types.FLOAT64))

@@ -1,0 +1,1 @@
+"""Short spellings that several families of rules share."""

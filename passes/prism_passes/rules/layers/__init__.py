@@ -1,0 +1,1 @@
+"""Layers of neural networks, other than the spatial ones."""

@@ -1,0 +1,94 @@
+"""Matrix products and convolutions with a transposition or an activation fused in."""
+
+from collections.abc import Sequence
+
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.rule import MICROSOFT, decomposition
+from prism_passes.rewrite.tensor import Tensor, op, outputs_of
+from prism_passes.rules.idioms.element_types import plus, wide
+
+_ACTIVATION_ATTRIBUTES = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+    "Clip": ("min", "max"),
+}
+
+
+@decomposition("TransposeMatMul", domain=MICROSOFT)
+def product_of_transposes(a: Tensor, b: Tensor, *, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
+    return scaled_product_of_transposes(a, b, alpha=alpha, transA=transA, transB=transB)
+
+
+@decomposition("FusedMatMul", domain=MICROSOFT)
+def scaled_product_of_transposes(
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    """transBatch moves the first axis behind the batch axes, before the last two are swapped."""
+
+    def arranged(x: Tensor, swaps: int, moves_batch: int) -> Tensor:
+        if not (swaps or moves_batch) or x.rank < 2:
+            return x
+        *batch, row, column = [*range(1, x.rank - 1), 0, -1] if moves_batch else range(x.rank)
+        return x.transpose([*batch, column, row] if swaps else [*batch, row, column])
+
+    left, right = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
+    # The product may be too large for half precision until it is scaled.
+    return left @ right if alpha == 1 else (wide(left) @ wide(right) * alpha).cast(a.dtype)
+
+
+def _activated(x: Tensor, activation: str, values: Sequence[float | None]) -> Tensor:
+    if not activation:
+        return x
+    if activation not in _ACTIVATION_ATTRIBUTES:
+        raise Refusal(f"its activation {activation} has no rule")
+    return outputs_of(activation, 1, x, **dict(zip(_ACTIVATION_ATTRIBUTES[activation], values, strict=False)))[0]
+
+
+@decomposition("FusedGemm", domain=MICROSOFT)
+def activated_gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Tensor:
+    product = op.Gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    second = activation_gamma if activation == "Selu" else activation_beta
+    return _activated(product, activation, [activation_alpha, second])
+
+
+@decomposition("FusedConv", domain=MICROSOFT)
+def activated_convolution(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Tensor:
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    convolved = op.Conv(x, weights, bias, auto_pad=None if auto_pad == "NOTSET" else auto_pad, group=group, **window)
+    return _activated(plus(convolved, residual), activation, activation_params)

@@ -1,0 +1,1 @@
+"""onnxruntime's training operators. They share their formulas with the gradient rules."""

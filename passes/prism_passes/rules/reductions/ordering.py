@@ -1,0 +1,92 @@
+"""TopK and Unique."""
+
+import math
+
+from prism_passes.dialect.types import INT64
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, constant, op, outputs_of, vector
+from prism_passes.rules.idioms.axes import flat, positions, scalar
+from prism_passes.rules.idioms.element_types import common, is_integral, lowest, mirrored
+from prism_passes.rules.idioms.refusals import only_if, require
+from prism_passes.rules.idioms.sizes import product
+
+_MOST_UNROLLED_STEPS = 256
+
+
+def _keys(x: Tensor, axis: int, largest: int) -> Tensor:
+    """What a TopK takes the largest of, along the last axis. NaN counts as infinity."""
+    keys = common(x) if is_integral(x) else op.Where(op.IsNaN(x), math.inf, x)
+    return (keys if largest else mirrored(keys)).swap(axis, -1)
+
+
+def first_best(keys: Tensor, is_left: Tensor) -> Tensor:
+    """The position on the last axis of the largest key that is left, or the length of the axis if none is."""
+    is_best = is_left & op.Equal(keys, op.Where(is_left, keys, lowest(keys.dtype)).max(-1))
+    return keys.size(-1) - op.Max(op.Where(is_best, keys.size(-1) - positions(keys, -1), 0).max(-1), 0)
+
+
+def _picked(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    indices = indices.swap(axis, -1)
+    return op.GatherElements(x, indices, axis=axis), indices
+
+
+@decomposition("TopK", since=10, widen=True)
+def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
+    count = scalar(k).known("its K")
+    only_if(0 < count <= _MOST_UNROLLED_STEPS, f"its K is not from 1 to {_MOST_UNROLLED_STEPS}")
+    keys, is_left, found = _keys(x, axis, largest), constant(True), []
+    for _ in range(count):
+        found.append(first_best(keys, is_left))
+        is_left = is_left & ~op.Equal(positions(keys, -1), found[-1])
+    return _picked(x, concat(found, x.rank - 1), axis)
+
+
+@decomposition("TopK", since=10, widen=True)
+def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
+    """An element's place is the number of those that beat it. This compares all pairs at once."""
+    keys, index = _keys(x, axis, largest), arange(x.size(axis))
+    own, rival = keys.unsqueeze(x.rank), keys.unsqueeze(x.rank - 1)
+    is_beaten = (own < rival) | (op.Equal(own, rival) & (index < index.unsqueeze(1)))
+    places = is_beaten.cast(INT64).sum(-1, keepdims=False).unsqueeze(x.rank - 1)
+    indices = op.Where(op.Equal(places, arange(scalar(k)).unsqueeze(1)), index, 0).sum(-1, keepdims=False)
+    return _picked(x, indices, axis)
+
+
+@decomposition("TopK", since=11, widen=True)
+def largest_of_mirrored(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
+    """Before opset 11, it takes only the largest, and always sorts."""
+    only_if(not (largest and sorted), "it takes the largest in order already")
+    values, indices = outputs_of("TopK", 2, common(x) if largest else mirrored(common(x)), k, axis=axis)
+    return values if largest else mirrored(values), indices
+
+
+def _ascending_order(keys: Tensor) -> Tensor:
+    """TopK is stable."""
+    return outputs_of("TopK", 2, keys, vector([keys.size(0)]), largest=0)[1].sized([keys.size(0)])
+
+
+@decomposition("Unique", widen=True)
+def starts_of_sorted_runs(x: Tensor, *, axis: int | None, sorted: int) -> list[Tensor]:
+    require(x.dtype.kind != "O", "strings cannot be sorted")
+    if not is_integral(x):
+        assume("the input of a Unique holds no NaN")
+    if axis is None:
+        x, axis = flat(x), 0
+    items, count = common(x).move(axis, 0), x.size(axis)
+    rows = items.reshape([count, product(items.shape[1:])])
+    width = rows.static_size(1, "the size of the slices that it compares")
+    require(width <= _MOST_UNROLLED_STEPS, f"it compares slices of more than {_MOST_UNROLLED_STEPS} elements")
+    order = arange(count)
+    for column in reversed(range(width)):
+        order = op.Gather(order, _ascending_order(op.Gather(op.Gather(rows, column, axis=1), order)))
+    rows = op.Gather(rows, order)
+    changes = (~op.Equal(rows.slice(0, 1), rows.slice(0, 0, -1))).cast(INT64).sum(1, keepdims=False)
+    is_start = op.Concat([True], changes > 0, axis=0).slice(0, 0, count)
+    starts = op.NonZero(is_start).squeeze(0)
+    firsts, counts = op.Gather(order, starts), concat([starts, vector([count])], 0).slice(0, 1) - starts
+    runs = op.ScatterElements(order, order, op.CumSum(is_start.cast(INT64), 0) - 1)
+    if not sorted:
+        by_first = _ascending_order(firsts)
+        firsts, counts = op.Gather(firsts, by_first), op.Gather(counts, by_first)
+        runs = op.Gather(op.ScatterElements(by_first, by_first, arange(by_first.size(0))), runs)
+    return [op.Gather(x, firsts, axis=axis), firsts, runs, counts]

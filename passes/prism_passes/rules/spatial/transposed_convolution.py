@@ -1,0 +1,112 @@
+"""ConvTranspose, described by the tight windows of the Conv that it transposes: their `size` is that of the result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from prism_passes.errors import Inapplicable, Refusal
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Size, Tensor, op
+from prism_passes.rules.idioms.axes import flipped
+from prism_passes.rules.idioms.sizes import larger, product
+from prism_passes.rules.spatial.convolution import biased, conv_windows, convolved
+from prism_passes.rules.spatial.windows import Window, attributes_of, for_one_row, mirrored, spread, without_margins
+
+
+def transposed_windows(
+    x: Tensor,
+    w: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    pads: list[int] | None = None,
+    output_padding: list[int] | None = None,
+    output_shape: list[int] | None = None,
+    **steps: Any,
+) -> list[Window]:
+    """From ConvTranspose's attributes."""
+    windows = []
+    for axis, window in enumerate(conv_windows(x, w, pads=pads if auto_pad == "NOTSET" else None, **steps)):
+        extra = output_padding[axis] if output_padding else 0
+        covered = (window.size - 1) * window.stride + window.extent
+        if output_shape:
+            size: Size = output_shape[axis + 2 - x.rank]  # some exporters put the batch and the channels first
+            before = window.padded_by(larger(covered + extra - size, 0), auto_pad).before
+            windows.append(replace(window, size=size, before=before, after=covered - size - before))
+            continue
+        if "SAME" in auto_pad:
+            if extra or (isinstance(window.extent, int) and window.extent < window.stride):
+                raise Refusal("runtimes disagree on its size under this auto_pad; export it with pads")
+            window = window.padded_by(window.extent - window.stride, auto_pad)
+        after = window.after - extra
+        windows.append(replace(window, size=covered - (window.before + after), after=after))
+    return windows
+
+
+def _turned(w: Tensor, group: int) -> Tensor:
+    """The kernel back to front, with each group's inputs and outputs exchanged."""
+    inputs, outputs, *kernel = w.shape
+    taps = w.reshape([group, inputs // group, outputs, product(kernel)]).swap(1, 2)
+    return flipped(taps, 3).reshape([group * outputs, inputs // group, *kernel])
+
+
+def convolved_back(x: Tensor, w: Tensor, b: Tensor | None, windows: Sequence[Window], group: int) -> Tensor:
+    """What a ConvTranspose computes, by a Conv."""
+    return convolved(spread(x, windows), _turned(w, group), b, mirrored(windows), group)
+
+
+@decomposition("ConvTranspose")
+def conv_of_spread_input(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
+    """Zeros between the elements stand for the strides, and the kernel is turned round."""
+    return convolved_back(x, w, b, transposed_windows(x, w, **geometry), group)
+
+
+@decomposition("ConvTranspose")
+def conv_for_each_phase(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
+    """Each position within a stride is a channel of one small Conv, so no zeros are multiplied."""
+    windows = transposed_windows(x, w, **geometry)
+    strides, (inputs, outputs, *kernel), rank = [each.stride for each in windows], w.shape, len(windows)
+    is_tiled = all(isinstance(e.kernel, int) and e.kernel % e.stride == 0 and e.dilation == 1 for e in windows)
+    if not is_tiled or max(strides) == 1:
+        raise Inapplicable("its kernel is not a multiple of a stride above 1")
+    short = [size // stride for size, stride in zip(kernel, strides, strict=True)]
+    phases = w.reshape([inputs * outputs, *_alternating(short, strides)])
+    phases = phases.transpose([0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2)])
+    whole = [Window(size + taps - 1, taps) for size, taps in zip(x.shape[2:], short, strict=True)]
+    y = convolved_back(x, phases.reshape([inputs, outputs * product(strides), *short]), None, whole, group)
+    batch, sizes = x.shape[0], [each.size for each in whole]
+    y = y.reshape([batch * (outputs * group), *strides, *sizes])
+    y = y.transpose([0, *_alternating(range(rank + 1, 2 * rank + 1), range(1, rank + 1))])
+    y = y.reshape([batch, outputs * group, *(size * stride for size, stride in zip(sizes, strides, strict=True))])
+    return biased(without_margins(y, windows), b)
+
+
+def _alternating(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [element for pair in zip(first, second, strict=True) for element in pair]
+
+
+def transposed(x: Tensor, w: Tensor, windows: Sequence[Window], group: int, *, may_extend: bool = True) -> Tensor:
+    """A ConvTranspose with static pads, and with output_padding if it `may_extend`. The rest is done to its result."""
+    inner, extras, rest = [], [], []
+    for window in windows:
+        before, after = (pad if isinstance(pad, int) else 0 for pad in (window.before, window.after))
+        extra = min(max(-after, 0), window.stride - 1) if may_extend else 0
+        inner.append(replace(window, before=before, after=max(after, 0)))
+        extras.append(extra)
+        rest.append(replace(window, before=window.before - before, after=window.after - (max(after, 0) - extra)))
+    y = op.ConvTranspose(x, w, group=group, output_padding=extras if any(extras) else None, **attributes_of(inner))
+    return without_margins(y, rest)
+
+
+@decomposition("ConvTranspose")
+def with_pads_alone(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
+    """Without auto_pad, output_shape, output_padding, kernel_shape or a bias."""
+    is_plain = not any(geometry[name] for name in ("output_shape", "output_padding", "kernel_shape"))
+    if is_plain and geometry["auto_pad"] == "NOTSET" and b is None:
+        raise Inapplicable("it is as plain as it can be")
+    return biased(transposed(x, w, transposed_windows(x, w, **geometry), group, may_extend=False), b)
+
+
+@decomposition("ConvTranspose")
+def into_one_row(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
+    """One spatial axis as two."""
+    return op.ConvTranspose(x.unsqueeze(2), w.unsqueeze(2), b, group=group, **for_one_row(x, geometry)).squeeze(2)

@@ -1,0 +1,69 @@
+"""Operators that make a tensor from sizes and positions."""
+
+import math
+
+import numpy as np
+
+from prism_passes.dialect import types
+from prism_passes.dialect.types import FLOAT32, FLOAT64, INT64, Array
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Tensor, arange, constant, full, op
+from prism_passes.rules.idioms.axes import along, from_front, positions, scalar
+from prism_passes.rules.idioms.element_types import is_integral, select, zero
+from prism_passes.rules.idioms.refusals import only_if, require
+
+
+@decomposition("ConstantOfShape")
+def expanded_value(shape: Tensor, *, value: Array | None) -> Tensor:
+    return op.Expand(zero(FLOAT32) if value is None else constant(value.reshape(())), shape)
+
+
+@decomposition("Range")
+def listed_values(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
+    is_known = all(x.constant is not None for x in (start, limit, delta))
+    require(is_known, "its bounds must be constants; fix the sizes that they come from with --input-shape")
+    first, stop, step = (np.ravel(x.known("its bounds"))[0].item() for x in (start, limit, delta))
+    require(step, "its delta is 0")
+    count = len(range(first, stop, step)) if is_integral(start) else math.ceil((stop - first) / step)
+    return constant(first + np.arange(max(count, 0)) * step, start.dtype)
+
+
+@decomposition("Range", since=27)
+def in_stash_type(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
+    """Before opset 27, it has no half precision."""
+    only_if(start.dtype in types.HALVES, "it is not in half precision")
+    return op.Range(*(x.cast(types.dtype_of(stash_type)) for x in (start, limit, delta)))
+
+
+@decomposition("Range")
+def positions_of_ones(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
+    """NonZero counts where there is no Range."""
+    only_if(start.dtype not in types.HALVES, "it is in half precision")
+    if is_integral(start):
+        first, stop, step = (scalar(x).cast(INT64) for x in (start, limit, delta))
+        count = (stop - first + (step - op.Sign(step))) // step
+    else:  # the count has to round as in float64, where runtimes divide
+        first, step = scalar(start), scalar(delta)
+        count = op.Ceil((scalar(limit).cast(FLOAT64) - first.cast(FLOAT64)) / step.cast(FLOAT64)).cast(INT64)
+    count = op.Max(count, 0)
+    steps = op.NonZero(full([count], 1, FLOAT32)).squeeze(0).sized([count]).cast(first.dtype)
+    return steps if first.constant == 0 and step.constant == 1 else first + steps * step
+
+
+@decomposition("OneHot")
+def equal_to_each_class(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    count, rank = scalar(depth).cast(INT64), indices.rank + 1
+    is_hot = op.Equal(from_front(indices, count).unsqueeze(axis % rank), along(arange(count), axis, rank))
+    return select(is_hot, op.Gather(values, 1), op.Gather(values, 0))
+
+
+@decomposition("EyeLike")
+def ones_on_a_diagonal(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
+    return op.Equal(arange(x.size(0)).unsqueeze(1) + k, arange(x.size(1)))
+
+
+@decomposition("Trilu")
+def masked_by_diagonal(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
+    offsets, diagonal = positions(x, -1) - positions(x, -2), 0 if k is None else scalar(k)
+    is_dropped = offsets < diagonal if upper else offsets > diagonal
+    return select(is_dropped, zero(x.dtype), x)

@@ -1,0 +1,136 @@
+"""Operators that read or change a shape, and keep the elements in order."""
+
+import itertools
+import operator
+
+import numpy as np
+
+from prism_passes.dialect.types import BOOL, INT64
+from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op, outputs_of, vector
+from prism_passes.rules.idioms.axes import is_among
+from prism_passes.rules.idioms.element_types import common, zero
+from prism_passes.rules.idioms.refusals import only_if, require
+from prism_passes.rules.idioms.sizes import elements, is_exactly, product, with_size
+
+
+@decomposition("Identity")
+def unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+@decomposition("Shape", since=15)
+def slice_of_whole_shape(x: Tensor, *, start: int, end: int | None) -> Tensor:
+    require(start or end is not None, "the shape of its input must be static; fix it with --input-shape")
+    return op.Shape(x).slice(0, start, end)
+
+
+@decomposition("Size")
+def product_of_shape(x: Tensor) -> Tensor:
+    if x.type.rank is None:
+        return op.ReduceProd(op.Shape(x), keepdims=0)
+    count = product(x.shape)
+    return count if isinstance(count, Tensor) else constant(count, INT64)
+
+
+@decomposition("Reshape", since=14)
+def without_allowzero(x: Tensor, shape: Tensor, *, allowzero: int) -> Tensor:
+    """Without allowzero, a size of 0 copies the input's."""
+    only_if(allowzero, "it has no allowzero to remove")
+    if 0 in (x.type.shape or ()) or (shape.constant is not None and not shape.constant.all()):
+        return op.Expand(zero(x.dtype), op.Max(shape, 0))
+    if shape.constant is None and not x.type.is_static:
+        assume("no dimension is empty")
+    return op.Reshape(x, shape)
+
+
+@decomposition("Flatten")
+def reshaped_to_matrix(x: Tensor, *, axis: int) -> Tensor:
+    if x.type.rank is None:
+        parts = op.Shape(x, end=axis), op.Shape(x, start=axis)
+        return x.reshape([op.ReduceProd(part, keepdims=0) for part in parts])
+    return _reshaped(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+def _reshaped(x: Tensor, sizes: list[Size]) -> Tensor:
+    """The shape is a constant if only one size is dynamic."""
+    if sum(isinstance(size, Tensor) for size in sizes) == 1 and not any(is_exactly(size, 0) for size in sizes):
+        return op.Reshape(x, [-1 if isinstance(size, Tensor) else size for size in sizes])
+    return x.reshape(sizes)
+
+
+def _kept_so_far(axes: Tensor, rank: int) -> Tensor:
+    """For each axis, how many of those up to it are not among `axes`."""
+    return op.Where(np.tri(rank, dtype=BOOL), (~is_among(axes, rank)).cast(INT64), 0).sum(1, keepdims=False)
+
+
+@decomposition("Squeeze")
+def reshaped_without_axes(x: Tensor, axes: Tensor | None) -> Tensor:
+    if axes is None:
+        return x.reshape([size for axis in range(x.rank) if (size := x.static_size(axis, "its input's shape")) != 1])
+    count = axes.static_size(0, "the number of axes")
+    require(count, "runtimes disagree on what an empty list of axes means")
+    if axes.constant is not None:
+        return _reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes.constant % x.rank])
+    kept = (_kept_so_far(axes, x.rank) <= arange(x.rank - count).unsqueeze(1)).cast(INT64).sum(1, keepdims=False)
+    return op.Reshape(x, op.Gather(op.Shape(x), kept), allowzero=1).sized([-1] * (x.rank - count))
+
+
+@decomposition("Unsqueeze")
+def reshaped_with_axes(x: Tensor, axes: Tensor) -> Tensor:
+    rank = x.rank + (1 if axes.type.rank == 0 else axes.static_size(0, "the number of axes"))
+    if axes.constant is not None:
+        sizes = iter(x.shape)
+        return _reshaped(x, [1 if axis in axes.constant % rank else next(sizes) for axis in range(rank)])
+    source = op.Where(is_among(axes, rank), 0, _kept_so_far(axes, rank))
+    return op.Reshape(x, op.Gather(op.Concat([1], op.Shape(x), axis=0), source), allowzero=1).sized([-1] * rank)
+
+
+def _part_sizes(x: Tensor, split: Tensor | None, axis: int, count: int) -> list[Size]:
+    if split is not None:
+        return elements(split, "its split")
+    size = x.size(axis)
+    part = (size + (count - 1)) // count
+    return [*[part] * (count - 1), size - part * (count - 1)]
+
+
+@decomposition("Split")
+def slices(
+    x: Tensor, split: Tensor | None, *, axis: int, num_outputs: int | None, wanted: tuple[bool, ...]
+) -> list[Tensor]:
+    bounds = itertools.accumulate([0, *_part_sizes(x, split, axis, len(wanted))], operator.add)
+    return [x.slice(axis, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+@decomposition("Split", since=18)
+def with_listed_sizes(
+    x: Tensor, split: Tensor | None, *, axis: int, num_outputs: int | None, wanted: tuple[bool, ...]
+) -> list[Tensor]:
+    """Before opset 18, parts are equal unless their sizes are listed."""
+    only_if(split is None, "its sizes are listed already")
+    return outputs_of("Split", len(wanted), x, vector(_part_sizes(x, split, axis, len(wanted))), axis=axis)
+
+
+@decomposition("Expand", since=8)
+def times_ones(x: Tensor, shape: Tensor) -> Tensor:
+    require(x.dtype != object, "strings cannot be multiplied")
+    ones = op.ConstantOfShape(shape, value=np.ones(1, common(x).dtype))
+    return common(x) * ones
+
+
+@decomposition("Expand", since=8)
+def tiled_single_axes(x: Tensor, shape: Tensor) -> Tensor:
+    length = shape.static_size(0, "the length of its shape")
+    x = x.unsqueeze(range(length - x.rank))
+    sizes = concat([vector([1] * (x.rank - length)), shape], 0) if x.rank > length else shape
+    is_single = op.Equal(op.Shape(x), 1)
+    return op.Tile(x, op.Where(is_single, sizes, 1)) if x.rank else x
+
+
+@decomposition("Tile")
+def expanded_axis_by_axis(x: Tensor, repeats: Tensor) -> Tensor:
+    for axis, count in enumerate(elements(repeats.sized([x.rank]), "its repeats")):
+        if not is_exactly(count, 1):
+            copies = op.Expand(x.unsqueeze(axis), vector([count, *[1] * (x.rank - axis)]))
+            x = _reshaped(copies, with_size(x, axis, count * x.shape[axis]))
+    return x
