@@ -21,7 +21,7 @@ from prism_passes.transforms.outcome import Outcome
 from prism_passes.transforms.request import Request
 
 if TYPE_CHECKING:
-    from prism_passes.lowering.driver import Lowered
+    from prism_passes.toolchain.iree_compiler import Lowered
 
 
 def decompose(
@@ -89,7 +89,7 @@ def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None, b
 
 
 def compile_source(source: Source, device: str, arch: str | None, block_logits: bool) -> Compiled:
-    from prism_passes.lowering.iree_compiler import compile_module
+    from prism_passes.toolchain.iree_compiler import compile_module
 
     lowered = lower_source(source, device, arch, block_logits)
     with progress(f"compiling {source.file} for {lowered.device}"):
@@ -99,8 +99,8 @@ def compile_source(source: Source, device: str, arch: str | None, block_logits: 
 
 def lower_source(source: Source, device: str, arch: str | None, block_logits: bool) -> "Lowered":
     # Decomposing needs none of the lowering, which is slow to import.
-    from prism_passes.lowering.devices import device_named
     from prism_passes.lowering.driver import lower
+    from prism_passes.toolchain.devices import device_named
 
     with progress(f"lowering {source.file}"):
         target = device_named(device, arch)

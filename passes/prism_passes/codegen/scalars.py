@@ -60,12 +60,6 @@ def spell(element: Element, lanes: int | None) -> str:
     return element.spelling if lanes is None else f"vector<{lanes}x{element.spelling}>"
 
 
-def quoted(text: str) -> str:
-    """An MLIR string literal in which any text is inert."""
-    plain = set(range(32, 127)) - set(b'"\\')
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:02X}" for b in text.encode(errors="replace")) + '"'
-
-
 def beyond_32_bits(what: object) -> str:
     return f"{what} is beyond the 32 bits in which this device computes int64; choose another --device or --arch"
 

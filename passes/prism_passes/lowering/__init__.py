@@ -1,1 +1,1 @@
-"""From the `onnx` dialect to linalg, and on to an IREE module."""
+"""From the `onnx` dialect to linalg."""

@@ -1,24 +1,20 @@
 """Lowering a whole program: each node by its lowering, or by the planner's route to operators that have one."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import partial
 
-from iree.compiler import ir
-
 import prism_passes.lowering.operators  # noqa: F401  (registers the lowerings)
-from prism_passes.codegen.scalars import quoted
+from prism_passes.codegen.text import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.graph import Graph
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import NEWEST_OPSET, without_trailing_none
 from prism_passes.dialect.program import Program
-from prism_passes.dialect.types import Array, DType
+from prism_passes.dialect.types import DType
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import Misfit, ModelError, Refusal
-from prism_passes.lowering import instructions, narrowing
-from prism_passes.lowering.devices import Device
+from prism_passes.lowering import narrowing
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
 from prism_passes.lowering.fusing import fuse_for_kernels, reads_scores
@@ -32,23 +28,13 @@ from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner, can_decompo
 from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.trace import Step
 from prism_passes.rules.loss import LIKELIHOOD, LOSSES
+from prism_passes.toolchain.devices import Device
+from prism_passes.toolchain.iree_compiler import Lowered
 from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
 from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
 from prism_passes.transforms.shape_inference import infer_shapes
-
-
-@dataclass(frozen=True)
-class Lowered:
-    file: str
-    text: str
-    weights: Mapping[str, Callable[[], Array]]
-    device: Device
-
-    def readable_text(self) -> str:
-        """As MLIR prints it."""
-        return str(ir.Module.parse(self.text, ir.Context()))
 
 
 def lower(program: Program, device: Device, *, blocks_logits: bool = True) -> Lowered:
@@ -223,7 +209,7 @@ class _Lowering:
         parameters = ", ".join(f"{view}: {BUFFER_VIEW}" for view in views)
         header = f"func.func @{ENTRY_FUNCTION}({parameters}) -> ({output_types}) attributes {{{reflection}}} {{"
         function = [header, *f.host.prologue, *f.host.body, *f.host.epilogue, returned, "}"]
-        return "\n".join([instructions.guard(f.device.instructions), *f.globals, *function, ""])
+        return "\n".join([*f.globals, *function, ""])
 
 
 def _operand(tensor: Tensor | None) -> Operand | None:

@@ -7,18 +7,19 @@ from typing import TypeAlias
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, beyond_32_bits, quoted
+from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, beyond_32_bits
+from prism_passes.codegen.text import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels.executable import Kernel
 from prism_passes.lowering import dims
-from prism_passes.lowering.devices import Device
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.host import Host
 from prism_passes.lowering.tensor import Tensor, spell_tensor
 from prism_passes.module_format import PARAMETER_SCOPE
+from prism_passes.toolchain.devices import Device
 
 Strided: TypeAlias = Mapping[int, int]
 """A position that is a sum over loops, each times a step, as in a sliding window."""

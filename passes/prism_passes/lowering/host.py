@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from prism_passes.codegen.scalars import I32, INDEX, Code, Scalar, quoted
+from prism_passes.codegen.scalars import I32, INDEX, Code, Scalar
+from prism_passes.codegen.text import quoted
 from prism_passes.errors import Misfit, printable
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim

@@ -6,10 +6,10 @@ from prism_passes.codegen.scalars import beyond_32_bits
 from prism_passes.dialect.types import FLOAT32, INT64, DType
 from prism_passes.errors import Misfit
 from prism_passes.lowering import dims
-from prism_passes.lowering.devices import Device
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.rewrite.call import Call
+from prism_passes.toolchain.devices import Device
 
 _ALL = slice(None)
 # The operators whose result can outgrow their operands, and which of those are numbers rather than axes or indices.

@@ -12,7 +12,7 @@ import pytest
 
 import onnx_prism
 from prism_passes.kernels.processor import AVX2, AVX512, NEON, SSE
-from prism_passes.lowering.devices import device_named
+from prism_passes.toolchain.devices import device_named
 from support import MODELS, assert_close, compiled, loss_model
 from support.devices import RUNNER
 from support.exports import assert_same_gradient, check_gradients, differentiated, recorded, with_prefix

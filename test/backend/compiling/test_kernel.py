@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from prism_passes.lowering import iree_compiler
+from prism_passes.toolchain import iree_compiler
 from support import BFLOAT16, assert_close, compiled, loss_model, parse
 from support.loss_formula import expected_loss
 

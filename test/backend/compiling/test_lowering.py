@@ -5,8 +5,8 @@ import pytest
 
 import onnx_prism
 import prism_passes.lowering.operators  # noqa: F401
-from prism_passes.lowering import iree_compiler
 from prism_passes.lowering.registry import lowered_kinds
+from prism_passes.toolchain import iree_compiler
 from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
 from support.families import CONSTANTS, FAMILIES, check_family, family_model
 

@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 
 import onnx_prism
 from onnx_prism import module_files
-from prism_passes.lowering import iree_compiler
-from support import ROOT, assert_close, compiled, declare, loss_model, model_of
+from prism_passes.toolchain import iree_compiler
+from support import ROOT, assert_close, compiled, declare, loss_model, model_of, parse
 from support.devices import RUNNER, arch_here
 
 LOSS = loss_model(["N", 4])
@@ -29,6 +29,11 @@ def run_stock(folder, *arguments):
 def test_a_module_runs_under_irees_own_runner(tmp_path):
     compiled(LOSS).save(tmp_path / "m.vmfb")
     assert "f32=1.38629" in run_stock(tmp_path, "--input=1x4xf32=0", "--input=1xi64=2")
+
+
+def test_a_module_without_native_code_may_be_the_first_in_its_process(tmp_path):
+    compiled(parse("g (float[N] x) => (y) { y = Identity(x) }")).save(tmp_path / "m.vmfb")
+    assert "2xf32=7 7" in run_stock(tmp_path, "--input=2xf32=7")
 
 
 @pytest.mark.parametrize(

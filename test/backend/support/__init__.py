@@ -15,8 +15,8 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx_prism
 from onnx_prism.model_files import Source
-from prism_passes.lowering.devices import device_named
 from prism_passes.lowering.driver import lower
+from prism_passes.toolchain.devices import device_named
 from support.runtimes import run_on
 
 ROOT = Path(__file__).parents[3]

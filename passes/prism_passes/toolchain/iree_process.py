@@ -16,7 +16,7 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.api import ctypes_dl as api
 
-from prism_passes.lowering.pooling import use_the_allocator
+from prism_passes.toolchain.allocation import use_the_allocator
 
 _Spans = Mapping[str, Sequence[int]]
 _SECONDS_BETWEEN_RELEASES = 0.02
@@ -58,7 +58,29 @@ def _embed(module: ir.Operation, archive: str, spans: _Spans) -> None:
             )
 
 
-def main(flags: Sequence[str], *, source: str, archive: str, embedded: _Spans, pools: bool, output: str) -> bool:
+def _add_guard(module: ir.Operation, guard: str) -> None:
+    """The check of the processor follows the device's global, and so precedes every initializer that computes.
+
+    IREE examines the processor only as it loads native code, and until then denies every extension. So a module
+    without such code, which needs none of them, gets no guard.
+    """
+    operations = [each.operation for each in module.regions[0].blocks[0].operations]
+    if any(".executable" in operation.name for operation in operations):
+        device = next(operation for operation in operations if operation.name == "util.global")
+        parsed = ir.Module.parse(guard, module.context)
+        parsed.body.operations[0].move_after(device)
+
+
+def main(
+    flags: Sequence[str],
+    *,
+    source: str,
+    archive: str,
+    output: str,
+    embedded: _Spans,
+    is_cpu: bool,
+    guard: str,
+) -> bool:
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     session.context  # noqa: B018  (the bindings must own the context before they are handed a module of it)
@@ -69,7 +91,8 @@ def main(flags: Sequence[str], *, source: str, archive: str, embedded: _Spans, p
     _embed(module, archive, embedded)
     if not first.execute():
         return False
-    if pools:
+    if is_cpu:
+        _add_guard(module, guard)
         use_the_allocator(module)
     second.import_module(module)
     if not second.execute():

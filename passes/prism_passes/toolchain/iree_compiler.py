@@ -6,15 +6,19 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from iree.compiler import ir
 from iree.compiler.version import VERSION as IREE_VERSION
 
+from prism_passes.dialect.types import Array
 from prism_passes.errors import ModelError, UsageError, first_line, printable
-from prism_passes.lowering import parameter_archive
-from prism_passes.lowering.driver import Lowered
 from prism_passes.module_format import Module, Origin, read_aligned
+from prism_passes.toolchain import instructions, parameter_archive
+from prism_passes.toolchain.devices import Device
 
 LARGEST_EMBEDDED_BYTES = 2 * 10**9
 """More weights than this stay in a parameter archive."""
@@ -31,6 +35,18 @@ _FAST = (
 )
 # IREE's fusions fail on some graphs, which it compiles without them.
 _PLAIN = ("--iree-opt-level=O0",)
+
+
+@dataclass(frozen=True)
+class Lowered:
+    file: str
+    text: str
+    weights: Mapping[str, Callable[[], Array]]
+    device: Device
+
+    def readable_text(self) -> str:
+        """As MLIR prints it."""
+        return str(ir.Module.parse(self.text, ir.Context()))
 
 
 def compile_module(lowered: Lowered) -> Module:
@@ -50,7 +66,9 @@ def _compile_in(folder: Path, lowered: Lowered) -> Module:
         spans = parameter_archive.write(file, lowered.weights)
     embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
     paths = {"source": str(source), "archive": str(archive), "output": str(output)}
-    job.write_text(json.dumps(paths | {"embedded": spans if embeds else {}, "pools": device.processor is not None}))
+    guard = instructions.guard(device.instructions)
+    edits = {"embedded": spans if embeds else {}, "is_cpu": device.name == "cpu", "guard": guard}
+    job.write_text(json.dumps(paths | edits))
     for tuning in _FAST, _PLAIN:
         if not (problem := _run(job, *_FLAGS, *device.flags, *tuning)):
             origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
@@ -64,5 +82,7 @@ def _run(job: Path, *flags: str) -> str:
     command = [sys.executable, "-P", "-m", f"{__package__}.iree_process", str(job), *flags]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     finished = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    if finished.returncode == 0:
+        return ""
     reason = re.search(r"error: (.*)", finished.stderr)
-    return "" if finished.returncode == 0 else reason[1] if reason else f"it ended with status {finished.returncode}"
+    return reason[1] if reason else f"it ended with status {finished.returncode}"

@@ -12,8 +12,8 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import UsageError, printable, suggestion
 from prism_passes.kernels.processor import AVX2, AVX512, NEON, SSE, Processor
-from prism_passes.lowering import instructions
 from prism_passes.module_format import DRIVERS
+from prism_passes.toolchain import instructions
 
 
 @dataclass(frozen=True)

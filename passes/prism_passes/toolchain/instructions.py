@@ -6,7 +6,7 @@ look for at run time are left unused.
 
 from collections.abc import Collection, Sequence
 
-from prism_passes.codegen.scalars import quoted
+from prism_passes.codegen.text import quoted
 from prism_passes.module_format import CHECK_END, CHECK_START
 
 _FAILED_PRECONDITION = 9
@@ -35,7 +35,7 @@ def usable(machine: str, checked: Sequence[str]) -> set[str]:
 
 
 def guard(instructions: Sequence[str]) -> str:
-    """An initializer, which must come before any that computes."""
+    """An initializer that fails for want of any of them."""
     lines = [
         "%first = arith.constant 0 : index",
         "%device = hal.devices.get %first : !hal.device",
@@ -47,4 +47,4 @@ def guard(instructions: Sequence[str]) -> str:
             f'%known{n}, %has{n} = hal.device.query<%device : !hal.device> key("hal.cpu" :: "{name}") : i1, i1 = false',
             f"scf.if %has{n} {{}} else {{ util.status.check_ok %status, {message} }}",
         ]
-    return "\n".join(["util.initializer {", *lines, "util.return", "}"]) if instructions else ""
+    return "\n".join(["util.initializer {", *lines, "util.return", "}"])
