@@ -1,17 +1,27 @@
 import gc
 import os
+from typing import NamedTuple
 
 import pytest
 
+import onnx_prism.rules  # noqa: F401  (registers the project's own, before a fixture sets the registries aside)
 from onnx_prism.cli.main import main
+from prism_passes.rewrite import gradient, rule
+from prism_passes.training import losses
 
 pytest.register_assert_rewrite("support")
 os.environ["ONNX_PRISM_TRACEBACK"] = "1"  # a bug must not pass for a refusal
 
 
+class Finished(NamedTuple):
+    status: int
+    printed: str  # on stdout
+    said: str  # on stderr
+
+
 @pytest.fixture
 def prism(tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, and gives its exit status, stdout and stderr."""
+    """Runs the command, in a folder that starts empty."""
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments):
@@ -19,9 +29,23 @@ def prism(tmp_path, monkeypatch, capsys):
             status = main([str(argument) for argument in arguments])
         except SystemExit as stop:
             status = stop.code
-        return status, *capsys.readouterr()
+        return Finished(status, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def own_rules(monkeypatch):
+    """The decompositions, gradients and losses that a test registers are forgotten after it."""
+    monkeypatch.setattr(rule, "_RULES", {kind: list(rules) for kind, rules in rule._RULES.items()})
+    monkeypatch.setattr(gradient, "_GRADIENTS", dict(gradient._GRADIENTS))
+    monkeypatch.setattr(losses, "_LOSSES", dict(losses._LOSSES))
+
+
+@pytest.fixture
+def no_rules(monkeypatch):
+    """There are no decompositions but those that the test registers."""
+    monkeypatch.setattr(rule, "_RULES", {})
 
 
 @pytest.fixture(autouse=True, scope="module")

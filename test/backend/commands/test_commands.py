@@ -8,9 +8,12 @@ import onnx
 import pytest
 
 from support import BFLOAT16, MODELS, assert_close, loss_model, parse
+from support.exports import (
+    recorded,
+)
 
 MLP = MODELS / "mlp_dynamo.onnx"
-RECORDED = dict(np.load(MODELS / "mlp_dynamo.npz"))
+RECORDED = recorded("mlp_dynamo")
 
 
 def test_decompose_compile_run(prism):

@@ -1,17 +1,20 @@
-"""The commands in a shell: help, mistakes, JSON, colour, pipes and completion."""
+"""The commands in a shell: help, mistakes, JSON, colour, progress, pipes and completion."""
 
 import json
 import os
 import pty
+import select
 import shlex
 import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 import onnx
 import pytest
 
+from onnx_prism import progress
 from onnx_prism.cli import commands, main
 from support import BFLOAT16, MODELS, declare, model_of
 
@@ -96,8 +99,27 @@ def test_colour_on_a_terminal(settings, is_coloured):
     screen, terminal = pty.openpty()
     subprocess.run([*PRISM, "nonsense"], stderr=terminal, env=os.environ | {"NO_COLOR": "", "TERM": "xterm"} | settings)
     shown = os.read(screen, 1000)
-    os.close(screen), os.close(terminal)
+    os.close(screen)
+    os.close(terminal)
     assert b"error" in shown and (b"\x1b[" in shown) == is_coloured
+
+
+def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_UPDATES", 0.001)
+    with progress.progress("writing m.onnx.data", 4_000_000) as advance:
+        advance(1_000_000)
+        time.sleep(0.05)
+    assert capsys.readouterr().err == ""
+    screen, terminal = pty.openpty()
+    with open(screen, "rb", buffering=0) as reader, open(terminal, "w") as stream:
+        monkeypatch.setattr(sys, "stderr", stream)
+        with progress.progress("writing m.onnx.data", 4_000_000) as advance:
+            advance(1_000_000)
+            shown = b""
+            while b"writing m.onnx.data: 25% of 4 MB" not in shown:
+                is_showing, _, _ = select.select([reader], [], [], 60)
+                assert is_showing and len(shown) < 10_000, shown
+                shown += reader.read(1000)
 
 
 def test_a_closed_pipe_changes_neither_the_files_nor_the_status(tmp_path):
@@ -129,6 +151,5 @@ def test_completion(prism, tmp_path, shell, line, offered):
         "bash": f"COMP_WORDS=(onnx-prism {line}); COMP_CWORD={len(line.split())}; _shtab_onnx_prism; echo $COMPREPLY",
         "fish": f"complete -C 'onnx-prism {line}'",
     }
-    assert (
-        subprocess.check_output([shell, "-c", f"source ./script; {press_tab[shell]}"], text=True).split()[0] == offered
-    )
+    offers = subprocess.check_output([shell, "-c", f"source ./script; {press_tab[shell]}"], text=True)
+    assert offers.split()[0] == offered

@@ -2,11 +2,9 @@
 
 import itertools
 import os
-import pty
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +14,6 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
 from onnx_prism import data_file
-from onnx_prism.progress import progress
 from support import SCE, declare, model_of, operators_in, run_onnxruntime
 
 COMMANDS = {"decompose": ["decompose"], "target": ["decompose", "--target", "core"], "grad": ["grad"]}
@@ -246,21 +243,6 @@ def test_an_output_keeps_its_mode_and_a_pipe_stays_a_pipe(prism):
         assert reader.read() == Path("m.onnx").read_bytes()
 
 
-def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
-    def work():
-        with progress("writing m.onnx.data", 4_000_000) as advance:
-            advance(1_000_000)
-            time.sleep(0.4)
-
-    work()
-    assert capsys.readouterr().err == ""
-    screen, terminal = pty.openpty()
-    with open(screen, "rb", buffering=0) as reader, open(terminal, "w") as stream:
-        monkeypatch.setattr(sys, "stderr", stream)
-        work()
-        assert b"writing m.onnx.data: 25% of 4 MB" in reader.read(1000)
-
-
 def huge_model(folder, count=12, side=8192):
     """Square weights of 256 MiB in a sparse file, each with a number of its own at both ends."""
     size, nodes, tensors = side * side * 4, [], []
@@ -283,6 +265,7 @@ def huge_model(folder, count=12, side=8192):
 
 @pytest.fixture
 def scratch(tmp_path):
+    """pytest keeps the folders of its last runs, and these hold gigabytes."""
     yield tmp_path
     shutil.rmtree(tmp_path)
 
@@ -290,7 +273,7 @@ def scratch(tmp_path):
 @pytest.mark.slow
 @every_command
 def test_3_gib_of_weights_pass_in_under_500_mb(scratch, command):
-    program = "import sys; from onnx_prism.cli.main import main; main(); print(open('/proc/self/status').read())"
+    program = "from onnx_prism.cli.main import main; assert main() == 0; print(open('/proc/self/status').read())"
     arguments = [*command, huge_model(scratch), "-o", scratch / "out.onnx"]
     status = subprocess.check_output([sys.executable, "-c", program, *arguments], text=True)
     assert int(status.partition("VmHWM:")[2].split()[0]) * 1024 < 500e6

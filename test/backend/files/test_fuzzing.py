@@ -11,11 +11,11 @@ import pytest
 import onnx_prism
 from onnx_prism.cli import main, opt
 from prism_passes.targets.files import load_target
-from support import ROOT
+from support import FORMATS, ONNX_MLIR_TEXT, ROOT, slow_unless
 
 TEXTS = [
     part
-    for path in sorted([*(ROOT / "test" / "lit").rglob("*.mlir"), *(ROOT / "test" / "onnx-mlir-text").glob("*.mlir")])
+    for path in sorted([*(ROOT / "test" / "lit").rglob("*.mlir"), *ONNX_MLIR_TEXT.glob("*.mlir")])
     for part in re.sub(r"(?m)^ *// (?!-----).*\n", "", path.read_text()).split("// -----")
     if "func.func" in part
 ]
@@ -32,9 +32,11 @@ FLAGS = [
     "--decompose=target=core",
     "--decompose=opset=11",
     "--recompose-onnx",
+    "--constprop-onnx",
+    "--add-log-prob",
+    "--mlir-print-op-generic",
 ]
-FLAGS += ["--constprop-onnx", "--add-log-prob", "--mlir-print-op-generic"]
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
+SEEDS = slow_unless([0], range(20))
 
 
 def kind_of(token):
@@ -106,7 +108,7 @@ def mutated_bytes(data, chance):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_binary_models(seed, tmp_path):
     chance, path, statuses = random.Random(seed), tmp_path / "mutated.onnx", []
-    models = [file.read_bytes() for file in sorted((ROOT / "test" / "onnx-mlir-text").glob("*.onnx"))]
+    models = [file.read_bytes() for file in sorted(ONNX_MLIR_TEXT.glob("*.onnx"))]
     for _ in range(300):
         path.write_bytes(mutated_bytes(chance.choice(models), chance))
         output = tmp_path / chance.choice(["out.onnx", "out.mlir"])
@@ -118,8 +120,8 @@ def test_binary_models(seed, tmp_path):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_target_files(seed, tmp_path):
     chance, path, loaded = random.Random(seed), tmp_path / "mutated.toml", 0
-    (tmp_path / "base.toml").write_text((ROOT / "test" / "targets" / "base.toml").read_text())
-    text = (ROOT / "test" / "targets" / "format1.toml").read_text()
+    (tmp_path / "base.toml").write_text((FORMATS / "base.toml").read_text())
+    text = (FORMATS / "format1.toml").read_text()
     for _ in range(150):
         path.write_text(mutated(text, "", chance), "utf-8")
         with contextlib.suppress(onnx_prism.Error):
@@ -129,7 +131,7 @@ def test_target_files(seed, tmp_path):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_options(seed):
-    chance, model, statuses = random.Random(seed), ROOT / "test" / "onnx-mlir-text" / "sce_plain.mlir", set()
+    chance, model, statuses = random.Random(seed), ONNX_MLIR_TEXT / "sce_plain.mlir", set()
     flags = [
         "--decompose-onnx=target=core opset=13 loss-form=gather approximate=true",
         "--decompose-onnx={ops=Softmax,Gemm input-shape='x=2x3,t=2'}",

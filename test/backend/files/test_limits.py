@@ -1,5 +1,6 @@
-"""What passes a limit is refused at once and in little memory, and what does not takes linear time."""
+"""What passes a limit is refused at once and in little memory, and what does not takes linear work."""
 
+import cProfile
 import subprocess
 import sys
 import time
@@ -11,9 +12,17 @@ from onnx import helper
 import onnx_prism
 from onnx_prism.model_files import Source
 from prism_passes import limits
-from prism_passes.dialect.text import print_program
 from prism_passes.transforms.propagation import propagate
-from support import ROOT, assert_same_outputs, declare, model_of, operators_in, parse, run_onnxruntime
+from support import (
+    ROOT,
+    assert_same_outputs,
+    declare,
+    model_of,
+    operators_in,
+    parse,
+    run_onnxruntime,
+)
+from support.text import read_text, text_of, through_text
 
 DEEP = 50_000
 CAPPED = """
@@ -41,6 +50,11 @@ def nested_ifs(depth):
         branches = f"{{\n{body}\nonnx.Yield %y : tensor<f32> }}, {{ onnx.Yield %x : tensor<f32> }}"
         body = f'%y = "onnx.If"(%c) ({branches}) : (tensor<i1>) -> tensor<f32>'
     return function(body)
+
+
+def nested_sequences(depth):
+    result = "!onnx.Seq<" * depth + "tensor<f32>" + ">" * depth
+    return function(f'%y = "onnx.Relu"(%x) : (tensor<f32>) -> {result}', result)
 
 
 def aliases(count, uses):
@@ -74,12 +88,7 @@ def test_what_passes_a_limit_is_refused_under_a_cap_on_memory_and_time(tmp_path)
         (with_attribute("#a40", aliases(40, 2)), "aliases stand for more"),
         (with_attribute(f"affine_map<(d) -> ({'- ' * DEEP}d)>"), "affine map is longer"),
         (nested_ifs(limits.DEEPEST_SUBGRAPH + 1), "subgraphs nest deeper"),
-        (
-            function('%y = "onnx.Relu"(%x) : (tensor<f32>) -> T', "T").replace(
-                "T", "!onnx.Seq<" * 60 + "tensor<f32>" + ">" * 60
-            ),
-            "a type nests deeper",
-        ),
+        (nested_sequences(60), "a type nests deeper"),
         (splat("100000x100000"), "limit of 2 GB"),
         (splat("4294967296x4294967296"), "limit of 2 GB"),
         (splat(2**24, '"word"', "!onnx.String"), "splats pass the limit"),
@@ -105,9 +114,9 @@ def test_the_deepest_subgraphs_and_calls_are_taken(tmp_path):
 
 
 def test_a_large_splat_is_not_written_out(monkeypatch):
-    assert Source("big.mlir", splat("20000x20000")).model().proto.ByteSize() < 1000
+    assert read_text(splat("20000x20000")).ByteSize() < 1000
     monkeypatch.setattr(limits, "MOST_SPLAT_BYTES", 2**14)
-    model = Source("small.mlir", splat("100x100", "2.5")).model().proto
+    model = read_text(splat("100x100", "2.5"))
     assert "ConstantOfShape" in operators_in(model)
     np.testing.assert_array_equal(
         run_onnxruntime(model, {"input_0": np.zeros((), "f4"), "input_1": np.array(True)})[0],
@@ -141,7 +150,7 @@ def chain(length):
 
 
 def test_too_many_nodes_are_refused(monkeypatch):
-    text = print_program(Source.open(chain(20)).program())
+    text = text_of(chain(20))
     monkeypatch.setattr(limits, "MOST_NODES", 10)
     for source in Source.open(chain(20)), Source("long.mlir", text):
         with pytest.raises(onnx_prism.Error, match="more nodes than the limit of 10"):
@@ -161,16 +170,29 @@ def test_folding_stays_within_its_limits(monkeypatch):
     assert folded_sizes(1000) == [1000] * 2
 
 
-def seconds_through_text(length):
-    model, start = chain(length), time.process_time()
-    text = print_program(Source.open(onnx_prism.decompose(model)).program())
-    assert len(Source("chain.mlir", text).model().proto.graph.node) > length
-    return time.process_time() - start
+def to_text_and_back(model):
+    assert len(through_text(onnx_prism.decompose(model)).graph.node) > len(model.graph.node)
 
 
-@pytest.mark.parametrize("length", [4000, pytest.param(200_000, marks=pytest.mark.slow)])
-def test_a_long_chain_takes_linear_time_and_no_recursion(length):
-    assert seconds_through_text(length) < 3 * 8 * seconds_through_text(length // 8)
+def test_a_long_chain_takes_linear_work_and_no_recursion():
+    def calls(length):
+        with cProfile.Profile() as profile:
+            to_text_and_back(chain(length))
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls(4000) < 1.1 * 8 * calls(500)
+
+
+@pytest.mark.slow
+def test_a_very_long_chain_takes_linear_processor_time():
+    """A count of calls does not see into MLIR. Quadratic work would give a ratio of 64."""
+
+    def seconds(length):
+        model, start = chain(length), time.process_time()
+        to_text_and_back(model)
+        return time.process_time() - start
+
+    assert seconds(200_000) < 3 * 8 * seconds(25_000)
 
 
 def test_the_docs_state_each_limit():

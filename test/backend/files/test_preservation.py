@@ -11,7 +11,15 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
-from support import MODELS, SCE, assert_same_outputs, operators_in, parse, run_onnxruntime
+from support import (
+    MODELS,
+    SCE,
+    assert_same_outputs,
+    loss_model,
+    operators_in,
+    parse,
+    run_onnxruntime,
+)
 
 LIGHT = sorted((Path(onnx.__file__).parent / "backend" / "test" / "data" / "light").glob("*.onnx"))
 CHANGES = {
@@ -99,6 +107,52 @@ def test_an_if_with_a_constant_condition_stays():
 def test_stale_declarations_are_no_fault():
     model = parse("g (float[5,3] x, float[5,3] z) => (float[5,3] y) <float[2,3] h> { h = Relu(x) y = Add(h, z) }")
     assert onnx_prism.decompose(model) == model
+
+
+def test_the_given_model_is_not_modified_and_new_nodes_say_where_they_came_from():
+    model = loss_model(["N", 5], weighted=True)
+    model.graph.node[0].metadata_props.add(key="source", value="train.py:7")
+    before = model.SerializeToString()
+    decomposed = onnx_prism.decompose(model)
+    assert model.SerializeToString() == before
+    computing = [node for node in decomposed.graph.node if node.op_type != "Constant"]
+    assert all(node.name.startswith("the_loss/") and node.metadata_props[0].value == "train.py:7" for node in computing)
+    assert len({node.name for node in computing}) == len(computing)
+
+
+def test_new_names_avoid_the_models_own():
+    model = parse("""g (float[2,3] x, int64[2] t) => (float loss, float[2,3] y) {
+        [a] loss = SoftmaxCrossEntropyLoss(x, t)
+        ["a/LogSoftmax"] "a/LogSoftmax_output" = Relu(x)
+        [b] "a/LogSoftmax_1_output" = Neg("a/LogSoftmax_output")
+        y = Abs("a/LogSoftmax_1_output")
+    }""")
+    feeds = {"x": np.arange(6, dtype="f4").reshape(2, 3), "t": np.array([0, 2])}
+    assert_same_outputs(run_onnxruntime(onnx_prism.decompose(model), feeds), run_onnxruntime(model, feeds), rtol=1e-6)
+
+
+def test_an_input_with_a_default_stays_overridable():
+    model = loss_model([2, 3], weighted=True, reduction="sum")
+    model.graph.initializer.append(numpy_helper.from_array(np.ones(3, "f4"), "w"))
+    feeds = {"x": np.zeros((2, 3), "f4"), "t": np.array([0, 2])}
+    decomposed = onnx_prism.decompose(model)
+    np.testing.assert_allclose(run_onnxruntime(decomposed, feeds), 2 * np.log(3), rtol=1e-6)
+    np.testing.assert_allclose(
+        run_onnxruntime(decomposed, feeds | {"w": np.full(3, 2, "f4")}), 4 * np.log(3), rtol=1e-6
+    )
+    np.testing.assert_allclose(onnx_prism.compile(model).run(feeds), 2 * np.log(3), rtol=1e-6)
+
+
+def test_a_private_operator_stays_with_a_warning_and_the_loss_after_it_goes():
+    model = parse("""g (float[2,2] x, int64[2] t) => (float loss) {
+        [act] h = com.microsoft.Inverse(x)
+        loss = SoftmaxCrossEntropyLoss(h, t)
+    }""")
+    with pytest.warns(UserWarning, match="'act'.*Inverse.*stays"):
+        decomposed = onnx_prism.decompose(model)
+    feeds = {"x": np.arange(4, dtype="f4").reshape(2, 2), "t": np.array([0, 1])}
+    assert SCE not in operators_in(decomposed)
+    assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=1e-6)
 
 
 def test_the_same_input_gives_the_same_bytes_under_any_hash_seed():

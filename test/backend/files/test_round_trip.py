@@ -7,30 +7,25 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
 from onnx_prism.model_files import Source
-from prism_passes.dialect.text import print_program
 from prism_passes.dialect.types import spell
 from prism_passes.transforms.shape_inference import infer_shapes
 from support import (
     MODELS,
     NLL,
-    ROOT,
+    ONNX_MLIR_TEXT,
     SCE,
     assert_same_outputs,
     declare,
-    loss_model,
     model_of,
     onnx_cases,
     operators_in,
-    parse,
     run_onnxruntime,
     run_reference,
 )
-
-ONNX_MLIR_TEXT = ROOT / "test" / "onnx-mlir-text"
-
-
-def through_text(model):
-    return Source("model.mlir", print_program(Source.open(model).program())).model().proto
+from support.exports import (
+    recorded_feeds,
+)
+from support.text import through_text
 
 
 def test_a_model_without_a_loss_comes_back_equal():
@@ -70,8 +65,8 @@ def test_constants_of_every_type_survive_text(code, count):
         array = np.array([f'é"\\{n}\n' for n in numbers], object) if dtype.kind == "O" else numbers.astype(dtype)
     if dtype.name in ("float16", "bfloat16", "float32", "float64", "complex64") and count > 4:
         array[:3] = np.nan, -np.inf, -0.0
-    model = model_of([helper.make_node("Identity", ["c"], ["y"])], [], [declare("y", dtype, [count])], 28, {"c": array})
-    model.graph.node[0].op_type, model.graph.node[0].domain = "Anything", "custom"
+    takes_any_type = helper.make_node("Anything", ["c"], ["y"], domain="custom")
+    model = model_of([takes_any_type], [], [declare("y", dtype, [count])], 28, {"c": array})
     restored = numpy_helper.to_array(through_text(model).graph.node[0].attribute[0].t)
     assert (restored.dtype, restored.shape) == (array.dtype, array.shape)
     assert restored.tolist() == array.tolist() if dtype.kind == "O" else restored.tobytes() == array.tobytes()
@@ -86,9 +81,8 @@ def test_onnx_mlirs_text_computes_what_its_model_does(path):
         shape = [dim.dim_value or 3 for dim in info.type.tensor_type.shape.dim]
         values = np.asarray(random.normal(size=shape) if dtype.kind == "f" else np.ones(shape, int))
         feeds[info.name] = values.astype(str).astype(object) if dtype.kind == "O" else values.astype(dtype)
-    if (
-        path.stem == "com_microsoft"
-    ):  # onnx-mlir turns its Gelu into the standard's, which equal results show to be right
+    # onnx-mlir turns this model's Gelu into the standard's, which equal results show to be right.
+    if path.stem == "com_microsoft":
         assert "FusedMatMul" in operators_in(read)
     run = run_reference if path.stem == "cast" else run_onnxruntime
     for actual, expected in zip(run(read, feeds), run(original, feeds), strict=True):
@@ -102,54 +96,7 @@ def test_onnx_mlirs_text_computes_what_its_model_does(path):
 def test_a_whole_model_through_text_keeps_its_opset_and_results(name):
     original = onnx.load(MODELS / f"{name}.onnx")
     restored = through_text(original)
-    with np.load(MODELS / f"{name}.npz") as recorded:
-        feeds = {info.name: recorded[info.name] for info in original.graph.input}
+    feeds = recorded_feeds(name)
     assert [entry.version for entry in restored.opset_import] == [entry.version for entry in original.opset_import]
     assert [info.type for info in restored.graph.input] == [info.type for info in original.graph.input]
     assert_same_outputs(run_onnxruntime(restored, feeds), run_onnxruntime(original, feeds), rtol=0)
-
-
-def test_the_given_model_is_not_modified_and_new_nodes_say_where_they_came_from():
-    model = loss_model(["N", 5], weighted=True)
-    model.graph.node[0].metadata_props.add(key="source", value="train.py:7")
-    before = model.SerializeToString()
-    decomposed = onnx_prism.decompose(model)
-    assert model.SerializeToString() == before
-    computing = [node for node in decomposed.graph.node if node.op_type != "Constant"]
-    assert all(node.name.startswith("the_loss/") and node.metadata_props[0].value == "train.py:7" for node in computing)
-    assert len({node.name for node in computing}) == len(computing)
-
-
-def test_new_names_avoid_the_models_own():
-    model = parse("""g (float[2,3] x, int64[2] t) => (float loss, float[2,3] y) {
-        [a] loss = SoftmaxCrossEntropyLoss(x, t)
-        ["a/LogSoftmax"] "a/LogSoftmax_output" = Relu(x)
-        [b] "a/LogSoftmax_1_output" = Neg("a/LogSoftmax_output")
-        y = Abs("a/LogSoftmax_1_output")
-    }""")
-    feeds = {"x": np.arange(6, dtype="f4").reshape(2, 3), "t": np.array([0, 2])}
-    assert_same_outputs(run_onnxruntime(onnx_prism.decompose(model), feeds), run_onnxruntime(model, feeds), rtol=1e-6)
-
-
-def test_an_input_with_a_default_stays_overridable():
-    model = loss_model([2, 3], weighted=True, reduction="sum")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones(3, "f4"), "w"))
-    feeds = {"x": np.zeros((2, 3), "f4"), "t": np.array([0, 2])}
-    decomposed = onnx_prism.decompose(model)
-    np.testing.assert_allclose(run_onnxruntime(decomposed, feeds), 2 * np.log(3), rtol=1e-6)
-    np.testing.assert_allclose(
-        run_onnxruntime(decomposed, feeds | {"w": np.full(3, 2, "f4")}), 4 * np.log(3), rtol=1e-6
-    )
-    np.testing.assert_allclose(onnx_prism.compile(model).run(feeds), 2 * np.log(3), rtol=1e-6)
-
-
-def test_a_private_operator_stays_with_a_warning_and_the_loss_after_it_goes():
-    model = parse("""g (float[2,2] x, int64[2] t) => (float loss) {
-        [act] h = com.microsoft.Inverse(x)
-        loss = SoftmaxCrossEntropyLoss(h, t)
-    }""")
-    with pytest.warns(UserWarning, match="'act'.*Inverse.*stays"):
-        decomposed = onnx_prism.decompose(model)
-    feeds = {"x": np.arange(4, dtype="f4").reshape(2, 2), "t": np.array([0, 1])}
-    assert SCE not in operators_in(decomposed)
-    assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=1e-6)

@@ -10,20 +10,27 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_prism
-from onnx_prism.cli import main, opt
-from onnx_prism.model_files import Source
-from support import MODELS, ROOT, assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
+from onnx_prism.cli import opt
+from support import (
+    FORMATS,
+    MODELS,
+    assert_close,
+    assert_same_outputs,
+    operators_in,
+    parse,
+    run_onnxruntime,
+    slow_unless,
+)
+from support.exports import (
+    recorded_feeds,
+)
 from support.random_graphs import INPUTS, RandomGraph
+from support.text import read_text
 
-FORMAT_1 = ROOT / "test" / "text" / "format1.mlir"
-"""As the first version to write format 1 printed it. Never print it anew."""
+FORMAT_1 = FORMATS / "format1.mlir"
 X = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("f4")
 T = "tensor<?x3x4xf32>"
 needs_onnx_mlir = pytest.mark.skipif(not shutil.which("onnx-mlir-opt"), reason="onnx-mlir is not on PATH")
-
-
-def read(text):
-    return Source("model.mlir", text).model().proto
 
 
 def function(body, result="tensor<*xf32>"):
@@ -38,7 +45,7 @@ def printed(model, folder, *flags):
 
 def test_format_1_still_opens():
     feeds = {"x": np.zeros((1, 2, 2), "f4"), "c": np.array(True)}
-    y, z, count, mask, negated = run_onnxruntime(read(FORMAT_1.read_text()), feeds)
+    y, z, count, mask, negated = run_onnxruntime(read_text(FORMAT_1.read_text()), feeds)
     assert_close(y, np.full((1, 2, 2), np.log(0.25) / 2), rtol=1e-6)
     assert (z.any(), count, negated.tolist()) == (False, 4, [0, 0, -7, 0])
     np.testing.assert_array_equal(mask, np.arange(130) % 3 == 0)
@@ -50,7 +57,7 @@ def test_format_1_still_opens():
 )
 def test_newer_text_is_refused(old, new, message):
     with pytest.raises(onnx_prism.Error, match=message):
-        read(FORMAT_1.read_text().replace(old, new))
+        read_text(FORMAT_1.read_text().replace(old, new))
 
 
 MEANINGS = {
@@ -125,18 +132,18 @@ MEANINGS = {
 @pytest.mark.parametrize("name", MEANINGS)
 def test_onnx_mlirs_own_spellings_become_onnx(name):
     body, expected = MEANINGS[name]
-    assert_close(run_onnxruntime(read(function(body)), {"input_0": X})[0], expected, rtol=1e-5, atol=1e-6)
+    assert_close(run_onnxruntime(read_text(function(body)), {"input_0": X})[0], expected, rtol=1e-5, atol=1e-6)
 
 
 def test_what_is_internal_to_onnx_mlir_is_refused_by_name():
     with pytest.raises(onnx_prism.Error, match=r"model.mlir:2:6: .*LayoutTransform.*internal to onnx-mlir"):
-        read(function(f'%y = "onnx.LayoutTransform"(%x) : ({T}) -> tensor<*xf32>'))
+        read_text(function(f'%y = "onnx.LayoutTransform"(%x) : ({T}) -> tensor<*xf32>'))
 
 
 def test_the_entry_point_picks_the_model():
     first, second = (function(f'%y = "onnx.{kind}"(%x) : ({T}) -> tensor<*xf32>') for kind in ("Neg", "Abs"))
     text = f'{first}\n{second.replace("main_graph", "other")}\n"onnx.EntryPoint"() {{func = @other}} : () -> ()'
-    assert operators_in(read(text)) == {"Abs"}
+    assert operators_in(read_text(text)) == {"Abs"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -167,7 +174,7 @@ def test_text_as_people_save_it(encoding, tmp_path):
 )
 def test_an_error_points_at_the_users_own_line_and_column(line, culprit, message):
     with pytest.raises(onnx_prism.Error, match=re.escape(message)) as raised:
-        read(function(line, T))
+        read_text(function(line, T))
     assert str(raised.value).startswith(f"model.mlir:2:{line.index(culprit) + 1}: error:")
 
 
@@ -180,11 +187,11 @@ def test_an_error_points_at_the_users_own_line_and_column(line, culprit, message
         (b"<!DOCTYPE html>", "web"),
     ],
 )
-def test_bad_files_get_one_message(contents, message, tmp_path, capsys):
-    (path := tmp_path / "bad.mlir").write_bytes(contents)
-    assert main.main(["decompose", str(path), "-o", str(tmp_path / "out.onnx")]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(str(path)) and message in line.removeprefix(str(path))
+def test_bad_files_get_one_message(prism, tmp_path, contents, message):
+    (tmp_path / "bad.mlir").write_bytes(contents)
+    status, _, said = prism("decompose", "bad.mlir", "-o", "out.onnx")
+    (line,) = said.splitlines()
+    assert status == 1 and line.startswith("bad.mlir") and message in line
 
 
 def oddities():
@@ -209,7 +216,7 @@ def test_what_is_printed_for_onnx_mlir_reads_back(flags, tmp_path):
     text = printed(oddities(), tmp_path, *flags)
     assert "dense<[[true, false, false, true" in text
     assert not re.search("Unknown|Custom", text)
-    assert_same_outputs(run_onnxruntime(read(text), {"x": X}), run_onnxruntime(oddities(), {"x": X}), rtol=0)
+    assert_same_outputs(run_onnxruntime(read_text(text), {"x": X}), run_onnxruntime(oddities(), {"x": X}), rtol=0)
 
 
 @needs_onnx_mlir
@@ -225,22 +232,21 @@ def test_a_model_that_onnx_mlir_prints_keeps_its_results(level, tmp_path):
     model = onnx_prism.decompose(MODELS / "llama_dynamo.onnx", target="onnx-mlir")
     onnx.save(model, tmp_path / "model.onnx")
     subprocess.run(["onnx-mlir", level, tmp_path / "model.onnx"], check=True)
-    with np.load(MODELS / "llama_dynamo.npz") as recorded:
-        feeds = {info.name: recorded[info.name] for info in model.graph.input}
-    restored = read((tmp_path / "model.onnx.mlir").read_text())
+    feeds = recorded_feeds("llama_dynamo")
+    restored = read_text((tmp_path / "model.onnx.mlir").read_text())
     assert_same_outputs(run_onnxruntime(restored, feeds), run_onnxruntime(model, feeds), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 60))])
+@pytest.mark.parametrize("seed", slow_unless([0, 1, 3], range(60)))
 def test_random_graphs_round_trip_and_decompose_once_and_for_all(seed, tmp_path):
     graph = RandomGraph(seed, node_count=15)
     model = graph.model()
     assert onnx_prism.decompose(model) == model
-    restored = read(text := printed(model, tmp_path))
+    restored = read_text(text := printed(model, tmp_path))
     assert printed(restored, tmp_path) == text
     core = onnx_prism.decompose(restored, target="core")
     assert onnx_prism.decompose(core, target="core") == core
-    simplified = read(printed(core, tmp_path, "--onnx-hybrid-transform"))
+    simplified = read_text(printed(core, tmp_path, "--onnx-hybrid-transform"))
     for sample in graph.samples:
         feeds, expected = {name: sample[name] for name in INPUTS}, [sample[info.name] for info in model.graph.output]
         assert_same_outputs(run_onnxruntime(restored, feeds), expected, rtol=0)

@@ -1,5 +1,6 @@
 """The last product, the loss and their gradients, a block of rows at a time."""
 
+import copy
 import warnings
 
 import numpy as np
@@ -7,9 +8,20 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.cli.main import main
-from support import MODELS, assert_close, assert_same_outputs, compiled, lowered_text, parse, run_onnxruntime
-from support.exports import assert_same_gradient, recorded, session_of
+from support import (
+    MODELS,
+    assert_close,
+    assert_same_outputs,
+    compiled,
+    lowered_text,
+    parse,
+    run_onnxruntime,
+)
+from support.exports import (
+    assert_same_gradient,
+    recorded,
+    session_of,
+)
 
 HEADS = {
     "matmul": "z = MatMul(h, w)",
@@ -30,10 +42,8 @@ def language_model(head, classes=5, element="float", attributes="", outputs="", 
 
 
 def feeds_for(batch, length, classes=5, dtype="f4"):
-    random, shapes = (
-        np.random.default_rng(0),
-        {"h": (batch, length, 3), "w": (3, classes), "e": (classes, 3), "b": classes},
-    )
+    random = np.random.default_rng(0)
+    shapes = {"h": (batch, length, 3), "w": (3, classes), "e": (classes, 3), "b": classes}
     feeds = {name: random.normal(size=shape).astype(dtype) for name, shape in shapes.items()}
     labels = np.where(np.arange(batch * length) % 4 == 2, -100, random.integers(0, classes, batch * length))
     return feeds | {"weights": random.uniform(0.5, 2, classes).astype(dtype), "t": labels}
@@ -41,7 +51,7 @@ def feeds_for(batch, length, classes=5, dtype="f4"):
 
 def widest_outside_the_loop(model, feeds):
     """The most elements in any float value of the main graph."""
-    probed = onnx.ModelProto.FromString(model.SerializeToString())
+    probed = copy.deepcopy(model)
     del probed.graph.output[:]
     probed.graph.output.extend(onnx.ValueInfoProto(name=name) for node in model.graph.node for name in node.output)
     return max(array.size for array in run_onnxruntime(probed, feeds))
@@ -71,11 +81,11 @@ def test_same_results(head, options, rtol, with_gradients):
 
 
 @pytest.mark.parametrize("name", ["bert_legacy", "gpt2_dynamo", "llama_dynamo", "mlp_legacy"])
-def test_exported_models(name, tmp_path, capsys):
-    assert main(["grad", str(MODELS / f"{name}.onnx"), "-o", str(tmp_path / "g.onnx")]) == 0
-    assert main(["decompose", str(tmp_path / "g.onnx"), "-o", str(tmp_path / "b.onnx"), "--block-logits", "2"]) == 0
-    assert "not computed in blocks" not in capsys.readouterr().err
-    whole, blocked = (session_of(onnx.load(tmp_path / f"{stem}.onnx"))(recorded(name)) for stem in "gb")
+def test_exported_models(prism, name):
+    assert prism("grad", MODELS / f"{name}.onnx", "-o", "whole.onnx").status == 0
+    status, _, said = prism("decompose", "whole.onnx", "-o", "blocked.onnx", "--block-logits", "2")
+    assert status == 0 and "not computed in blocks" not in said
+    whole, blocked = (session_of(onnx.load(file))(recorded(name)) for file in ("whole.onnx", "blocked.onnx"))
     for output, expected in whole.items():
         assert_same_gradient(blocked[output], expected)
 
@@ -98,5 +108,5 @@ def test_compile_blocks_many_classes_by_itself():
     assert not any(result.any() for result in compiled(model).run(feeds_for(0, 3, classes)))
     with pytest.raises(onnx_prism.Error, match="outside"):
         compiled(model).run(feeds | {"t": np.array([0, classes, 1])})
-    with pytest.raises(onnx_prism.Error):
+    with pytest.raises(onnx_prism.Error, match=r"loss.*does not hold the same number of elements"):
         compiled(model).run(feeds | {"t": np.zeros(4, "i8")})

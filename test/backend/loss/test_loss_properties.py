@@ -8,7 +8,17 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import onnx_prism
-from support import BFLOAT16, FORMS, NLL, SCE, assert_close, loss_model, lowered_text, operators_in, run_route
+from support import (
+    BFLOAT16,
+    FORMS,
+    NLL,
+    SCE,
+    assert_close,
+    loss_model,
+    lowered_text,
+    operators_in,
+    run_route,
+)
 from support.loss_formula import RTOL, expected_loss
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
@@ -49,9 +59,8 @@ class Loss:
         for actual, wanted in zip(outputs, expected, strict=False):
             assert actual.dtype == self.dtype
             with np.errstate(over="ignore", invalid="ignore"):
-                assert_close(
-                    actual, np.where(np.isinf(wanted.astype(self.dtype)), wanted * np.inf, wanted), rtol=rtol, atol=atol
-                )
+                overflowed = np.where(np.isinf(wanted.astype(self.dtype)), wanted * np.inf, wanted)
+            assert_close(actual, overflowed, rtol=rtol, atol=atol)
 
 
 @st.composite

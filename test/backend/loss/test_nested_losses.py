@@ -5,10 +5,16 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.model_files import Source
-from prism_passes.dialect.text import print_program
-from support import FORMS, assert_close, lowered_text, parse, run_onnxruntime, run_route
+from support import (
+    FORMS,
+    assert_close,
+    lowered_text,
+    parse,
+    run_onnxruntime,
+    run_route,
+)
 from support.loss_formula import expected_loss
+from support.text import through_text
 
 X = np.random.default_rng(0).normal(size=(4, 5)).astype("f4")
 T = np.array([0, 1, 4, 1])
@@ -53,21 +59,14 @@ def test_functions_stay_functions():
     model = parse(FUNCTIONS)
     decomposed = onnx_prism.decompose(model)
     onnx.checker.check_model(decomposed)
-    assert {function.name for function in decomposed.functions} == {
-        "Loss",
-        "Loss_2",
-        "Loss_3",
-        "Loss_4",
-        "Outer",
-        "Twice",
-    }
+    names = {function.name for function in decomposed.functions}
+    assert names == {"Loss", "Loss_2", "Loss_3", "Loss_4", "Outer", "Twice"}
     assert model.functions[2] in decomposed.functions
     assert lowered_text(decomposed).count("flow.dispatch @cross_entropy") == 4
 
 
 def test_functions_survive_text():
-    text = print_program(Source.open(parse(FUNCTIONS)).program())
-    outputs = run_route("gather", Source("model.mlir", text).model().proto, {"x": X, "t": T, "w": W})
+    outputs = run_route("gather", through_text(parse(FUNCTIONS)), {"x": X, "t": T, "w": W})
     for actual, expected in zip(outputs, FUNCTION_RESULTS, strict=True):
         assert_close(actual, expected, rtol=1e-6)
 

@@ -1,7 +1,8 @@
 """The kernel takes over a decomposed loss only when that changes no result."""
 
+import copy
+
 import numpy as np
-import onnx
 import pytest
 from onnx import numpy_helper
 
@@ -9,11 +10,18 @@ import onnx_prism
 from onnx_prism.model_files import Source
 from prism_passes.dialect.text import print_program
 from prism_passes.transforms.recompose import recompose
-from support import FORMS, assert_same_outputs, declare, loss_model, lowered_text, parse, run_onnxruntime
+from support import (
+    FORMS,
+    assert_same_outputs,
+    declare,
+    loss_model,
+    lowered_text,
+    parse,
+    run_onnxruntime,
+)
 
-RANDOM = np.random.default_rng(0)
 FEEDS = {
-    "x": RANDOM.normal(size=(6, 5)).astype("f4"),
+    "x": np.random.default_rng(0).normal(size=(6, 5)).astype("f4"),
     "t": np.array([0, 1, -100, 4, 3, 1]),
     "w": np.arange(1, 6, dtype="f4"),
 }
@@ -116,7 +124,7 @@ def test_shapes_that_became_known_after_decomposing(form, shape):
 
 def test_log_probabilities_are_stored_only_if_they_are_used():
     unused = loss_model(["N", 5], log_prob=True)
-    used = lowered_text(onnx.ModelProto.FromString(unused.SerializeToString()))
+    used = lowered_text(copy.deepcopy(unused))
     del unused.graph.output[1]
     assert lowered_text(unused) == lowered_text(loss_model(["N", 5]))
     assert "vector.maskedstore" in used

@@ -1,4 +1,4 @@
-"""What single rules must get right beyond test_every_rule.py, and the engine that they run on."""
+"""What single rules must get right beyond test_every_rule.py."""
 
 import math
 
@@ -7,17 +7,12 @@ import pytest
 from onnx import helper
 
 import onnx_prism
-import prism_passes.rules  # noqa: F401
-from prism_passes.rewrite import rule as registry
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import op
 from support import (
     assert_close,
     assert_same_outputs,
     declare,
     model_of,
     operators_in,
-    parse,
     run_onnxruntime,
 )
 
@@ -69,38 +64,3 @@ def test_an_attribute_that_became_an_input_is_one_argument():
     for opset in 11, 13:
         model = onnx_prism.decompose(single_node("ReduceL1", feeds, opset, axes=[0], keepdims=0), ops=["ReduceL1"])
         assert run_onnxruntime(model, feeds)[0].tolist() == [4, 6]
-
-
-@pytest.fixture
-def own_rules(monkeypatch):
-    monkeypatch.setattr(registry, "_RULES", {})
-
-
-NEGATION = "g (float[2] x) => (float[2] y) { [minus] y = Neg(x) }"
-
-
-@pytest.mark.usefixtures("own_rules")
-class TestEngine:
-    def test_a_rule_that_omits_an_attribute_cannot_register(self):
-        with pytest.raises(TypeError, match=r"omits.*ignore_index"):
-            decomposition("SoftmaxCrossEntropyLoss")(lambda scores, labels, weights, *, reduction: scores)
-
-    def test_the_cheapest_route_wins_whatever_the_order(self):
-        decomposition("Neg")(lambda x: (x - x) - x)
-        decomposition("Neg")(lambda x: x * -1)
-        decomposition("Neg")(lambda x: x - x * 2)
-        assert operators_in(onnx_prism.decompose(parse(NEGATION), ops=["Neg"])) == {"Constant", "Mul"}
-
-    def test_opposite_rules_cannot_loop(self):
-        decomposition("Neg")(lambda x: 0 - x)
-        decomposition("Sub")(lambda a, b: a + op.Neg(b))
-        with pytest.raises(onnx_prism.Error, match=r"'minus'.*lead back"):
-            onnx_prism.decompose(parse(NEGATION), ops=["Neg", "Sub"])
-        decomposition("Sub")(lambda a, b: a + b * -1)
-        decomposed = onnx_prism.decompose(parse(NEGATION), ops=["Neg", "Sub"])
-        assert run_onnxruntime(decomposed, {"x": np.array([1, -2], "f4")})[0].tolist() == [-1, 2]
-
-    def test_a_rule_that_branches_on_data_refuses(self):
-        decomposition("Neg")(lambda x: x if x > 0 else x * -1)
-        with pytest.raises(onnx_prism.Error, match=r"'minus'.*only at run time"):
-            onnx_prism.decompose(parse(NEGATION), ops=["Neg"])

@@ -5,7 +5,12 @@ import onnx
 import pytest
 
 import onnx_prism
-from support import assert_same_outputs, operators_in, parse, run_onnxruntime
+from support import (
+    assert_same_outputs,
+    operators_in,
+    parse,
+    run_onnxruntime,
+)
 
 BODIES = {
     "unbind": "s = SplitToSequence<axis = 1, keepdims = 0>(x) a = SequenceAt(s, last) y = Unsqueeze(a, axes)",
@@ -25,14 +30,14 @@ BODIES = {
 CONSTANTS = "int64 zero = {0}, int64 two = {2}, int64 last = {-1}, int64[1] axes = {0}, int64[2] sizes = {1, 3}"
 
 
-def model_of(body):
+def with_body(body):
     return parse(f"g (float[N, 4] x, int64 i) => (float[A, B] y) <{CONSTANTS}> {{ {body} }}")
 
 
 @pytest.mark.parametrize("goal", [{"target": "core"}, {"opset": 10}], ids=str)
 @pytest.mark.parametrize("name", BODIES)
 def test_reads_become_tensors(name, goal):
-    model = model_of(BODIES[name])
+    model = with_body(BODIES[name])
     decomposed = onnx_prism.decompose(model, **goal)
     assert not any("Sequence" in kind for kind in operators_in(decomposed))
     onnx.checker.check_model(decomposed, full_check=True)
@@ -42,10 +47,10 @@ def test_reads_become_tensors(name, goal):
 
 
 def test_a_target_that_has_sequences_keeps_them():
-    assert "SequenceAt" in operators_in(onnx_prism.decompose(model_of(BODIES["unbind"]), target="onnxruntime"))
+    assert "SequenceAt" in operators_in(onnx_prism.decompose(with_body(BODIES["unbind"]), target="onnxruntime"))
 
 
 @pytest.mark.parametrize("position", ["i", "two"])
 def test_an_unknown_or_impossible_position_in_a_list_is_refused_by_name(position):
     with pytest.raises(onnx_prism.Error, match="SequenceAt"):
-        onnx_prism.decompose(model_of(f"s = SequenceConstruct(x, x) y = SequenceAt(s, {position})"), target="core")
+        onnx_prism.decompose(with_body(f"s = SequenceConstruct(x, x) y = SequenceAt(s, {position})"), target="core")

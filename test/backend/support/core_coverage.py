@@ -10,9 +10,9 @@ from onnx import TensorProto
 
 import onnx_prism
 from support import ROOT, assert_same_outputs, data_of, onnx_cases, operators_in, run_onnxruntime, run_reference
+from support.node_tests import is_random, rtol_of
 
 CORE = set(tomllib.loads((ROOT / "passes/prism_passes/targets/shipped/core.toml").read_text())["operators"])
-RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 # What these expect is the rounding noise of a float32 FFT, 2e-7, where the answer is 0 and the tolerance 1e-7.
 NOISY_INVERSE_DFTS = ("test_dft_inverse", "test_dft_inverse_opset19")
 
@@ -21,10 +21,9 @@ def is_maths(case):
     """Whether it is deterministic, and works on numeric tensors alone."""
     graph, kinds = case.model.graph, operators_in(case.model) - {"ReverseSequence"}
     elements = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
-    if elements & {TensorProto.UNDEFINED, TensorProto.STRING} or kinds & {*RANDOM, "ImageDecoder"}:
+    if elements & {TensorProto.UNDEFINED, TensorProto.STRING} or "ImageDecoder" in kinds or is_random(case):
         return False
-    drops_at_random = "training_dropout" in case.name and "zero_ratio" not in case.name
-    return not drops_at_random and not any("Sequence" in kind or "Optional" in kind for kind in kinds)
+    return not any("Sequence" in kind or "Optional" in kind for kind in kinds)
 
 
 @functools.cache
@@ -46,8 +45,7 @@ def assert_right(model, case):
     """On onnxruntime or else on onnx's evaluator: each lacks types or digits that some of the tests need."""
     assert operators_in(model) <= CORE, f"it keeps {operators_in(model) - CORE}"
     onnx.checker.check_model(model, full_check=True)
-    feeds, expected = data_of(case)[0], expected_of(case)
-    rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
+    feeds, expected, rtol = data_of(case)[0], expected_of(case), rtol_of(case)
     try:
         assert_same_outputs(run_onnxruntime(model, feeds), expected, rtol=rtol, atol=case.atol)
     except Exception:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import helper
+
+from support.running import onnxruntime_session
 
 TIME_LIMIT = 300
 _HUNG, _CRASHED = "it hung", "it crashed"
@@ -65,9 +66,7 @@ def _serve(pipe, load):
 
 def _onnxruntime(model):
     """With its optimiser on, as users run it."""
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 4, 1
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime_session(model, optimized=True)
     return lambda feeds: session.run(None, feeds)
 
 

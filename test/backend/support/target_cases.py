@@ -1,6 +1,7 @@
 """Small models with known results, to try on a real target: ONNX's node tests, and variations that they lack."""
 
 import contextlib
+import copy
 import functools
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from support import BFLOAT16, data_of, declare, model_of, onnx_cases, run_reference
+from support.node_tests import is_random, rtol_of
 from support.target_traps import traps
 
-RANDOM = ("Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 OTHER_TYPES = ("float16", BFLOAT16, "float64", "int8", "uint8", "int16", "int32", "int64", "bool")
 CHANGED_MEANING = ("DFT", "GridSample", "GroupNormalization", "HammingWindow", "RoiAlign")
 NORMALIZATIONS = (
@@ -47,14 +48,16 @@ def node_tests():
         if not all(info.type.HasField("tensor_type") for info in (*graph.input, *graph.output)):
             continue
         feeds, expected = data_of(test)
-        is_random = "training_dropout" in name or any(node.op_type in RANDOM for node in graph.node)
-        if not is_random and not any(x.dtype.kind in "OSUc" for x in (*feeds.values(), *expected)):
+        if (
+            not is_random(test)
+            and "training_dropout" not in name
+            and not any(x.dtype.kind in "OSUc" for x in (*feeds.values(), *expected))
+        ):
             # The expected values come from numpy in the same type, and carry its rounding.
             atol = 2e-3 if expected[0].dtype == np.float16 else 1e-5
             if graph.node[0].op_type in ("DFT", "STFT"):  # a zero is what is left of sums as large as the largest bin
                 atol = 1e-6 * float(np.abs(expected[0]).max())
-            rtol = 2**-6 if expected[0].dtype == BFLOAT16 else test.rtol  # as ONNX's own runner allows
-            case = within_range(Case(test.model, feeds, expected, rtol, max(test.atol, atol)))
+            case = within_range(Case(test.model, feeds, expected, rtol_of(test), max(test.atol, atol)))
             cases[name.removeprefix("test_")] = in_numpy_types(case)
     return cases
 
@@ -89,8 +92,7 @@ def in_numpy_types(case):
 
 
 def redeclared(case, feeds, expected, *, constants=(), dynamic=False):
-    model = onnx.ModelProto()
-    model.CopyFrom(case.model)
+    model = copy.deepcopy(case.model)
     graph, outputs = model.graph, [info.name for info in model.graph.output]
     graph.initializer.extend(numpy_helper.from_array(feeds[name], name) for name in constants)
     feeds = {name: array for name, array in feeds.items() if name not in constants}
@@ -127,9 +129,9 @@ def at_opset(case, opset):
     if kind in CHANGED_MEANING and opset < imported.version:
         return None
     imported.version = opset
-    if any(a.s == b"mean" and "Scatter" in kind for a in case.model.graph.node[0].attribute) or not is_valid(
-        case.model
-    ):
+    # The checker does not read the values of attributes, and older scatters lack this reduction.
+    scatters_a_mean = "Scatter" in kind and any(each.s == b"mean" for each in case.model.graph.node[0].attribute)
+    if scatters_a_mean or not is_valid(case.model):
         return None
     if kind not in ("Hardmax", "LogSoftmax", "Softmax") or opset >= 13:
         return case

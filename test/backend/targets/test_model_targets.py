@@ -3,14 +3,23 @@
 import json
 import warnings
 
-import numpy as np
 import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.cli.main import main
-from support import MODELS, assert_close, operators_in, run_onnxruntime, run_reference
-from support.exports import NAMES, check_against_pytorch
+from support import (
+    MODELS,
+    operators_in,
+    slow_unless,
+)
+from support.exports import (
+    NAMES,
+    assert_same_loss,
+    check_against_pytorch,
+    plain_runner,
+    recorded,
+    recorded_feeds,
+)
 
 GOALS = {
     **{name: {"target": name} for name in ("core", "onnx-mlir", "tensorrt")},
@@ -19,42 +28,33 @@ GOALS = {
 ADVISED_GOALS = {name: {"target": name} for name in ("coreml", "onnxruntime", "openvino")}
 
 
-def runner(model):
-    """onnxruntime's RotaryEmbedding does not broadcast the cache over the batch, which one export relies on."""
-    run = run_reference if "RotaryEmbedding" in operators_in(model) else run_onnxruntime
-    return lambda feeds: run(model, feeds)
-
-
-def assert_fits(model, goal, tmp_path, capsys):
+def assert_fits(prism, model, goal):
     onnx.checker.check_model(model, full_check=True)
-    onnx.save(model, tmp_path / "out.onnx")
-    flags = [str(part) for name, value in goal.items() for part in (f"--{name}", value)]
-    assert main(["check", str(tmp_path / "out.onnx"), "--json", *flags]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert report["supported"], report["unsupported"]
+    onnx.save(model, "out.onnx")
+    flags = [part for name, value in goal.items() for part in (f"--{name}", value)]
+    status, printed, _ = prism("check", "out.onnx", "--json", *flags)
+    assert status == 0 and json.loads(printed)["supported"], printed
 
 
-@pytest.mark.parametrize("goal", [*GOALS, *(pytest.param(name, marks=pytest.mark.slow) for name in ADVISED_GOALS)])
+@pytest.mark.parametrize("goal", slow_unless(GOALS, GOALS | ADVISED_GOALS))
 @pytest.mark.parametrize("name", NAMES)
-def test_with_dynamic_sizes(name, goal, tmp_path, capsys):
+def test_with_dynamic_sizes(prism, name, goal):
     original, options = onnx.load(MODELS / f"{name}.onnx"), (GOALS | ADVISED_GOALS)[goal]
     with warnings.catch_warnings(action="ignore"):
         model = onnx_prism.decompose(original, **options)
     assert (model.graph.input, model.graph.output) == (original.graph.input, original.graph.output)
-    assert_fits(model, options, tmp_path, capsys)
-    check_against_pytorch(name, runner(model))
+    assert_fits(prism, model, options)
+    check_against_pytorch(name, plain_runner(model))
 
 
 @pytest.mark.parametrize("target", ["qnn", "rknn"])
 @pytest.mark.parametrize("name", NAMES)
-def test_with_fixed_sizes(name, target, tmp_path, capsys):
-    original = onnx.load(MODELS / f"{name}.onnx")
-    with np.load(MODELS / f"{name}.npz") as recorded:
-        feeds, loss = {info.name: recorded[info.name] for info in original.graph.input}, recorded["loss"]
+def test_with_fixed_sizes(prism, name, target):
+    original, feeds = onnx.load(MODELS / f"{name}.onnx"), recorded_feeds(name)
     with pytest.raises(onnx_prism.Error, match="needs static shapes; give --input-shape"):
         onnx_prism.decompose(original, target=target)
     with warnings.catch_warnings(action="ignore"):
         model = onnx_prism.decompose(original, target=target, input_shapes={k: x.shape for k, x in feeds.items()})
     assert not {"Shape", "Range", "ConstantOfShape"} & operators_in(model)
-    assert_fits(model, {"target": target}, tmp_path, capsys)
-    assert_close(runner(model)(feeds)[0], loss, rtol=2e-6)
+    assert_fits(prism, model, {"target": target})
+    assert_same_loss(plain_runner(model)(feeds)[0], recorded(name)["loss"])

@@ -3,8 +3,14 @@
 import pytest
 
 import onnx_prism
-from support import MODELS, assert_close
-from support.exports import NAMES, assert_same_gradient, recorded, with_prefix
+from support import MODELS, by_name
+from support.exports import (
+    NAMES,
+    SIZE_PREFIXES,
+    assert_as_recorded,
+    assert_same_loss,
+    recorded,
+)
 from support.runtimes import needs, run_on
 
 pytestmark = [needs("onnx-mlir"), pytest.mark.filterwarnings("ignore::UserWarning")]
@@ -12,17 +18,17 @@ pytestmark = [needs("onnx-mlir"), pytest.mark.filterwarnings("ignore::UserWarnin
 
 def results_at_both_sizes(model, arrays):
     """From one library: the prefix of each size, with the outputs by name."""
-    model, prefixes = onnx_prism.decompose(model, target="onnx-mlir"), ("", "alt_")
-    feeds = [{info.name: arrays[prefix + info.name] for info in model.graph.input} for prefix in prefixes]
-    for prefix, outputs in zip(prefixes, run_on("onnx-mlir", model, *feeds), strict=True):
-        yield prefix, dict(zip([info.name for info in model.graph.output], outputs, strict=True))
+    model = onnx_prism.decompose(model, target="onnx-mlir")
+    feeds = [{info.name: arrays[prefix + info.name] for info in model.graph.input} for prefix in SIZE_PREFIXES]
+    for prefix, outputs in zip(SIZE_PREFIXES, run_on("onnx-mlir", model, *feeds), strict=True):
+        yield prefix, by_name(model, outputs)
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_loss_is_pytorchs(name):
     arrays = recorded(name)
     for prefix, results in results_at_both_sizes(MODELS / f"{name}.onnx", arrays):
-        assert_close(results["loss"], arrays[f"{prefix}loss"], rtol=2e-6)
+        assert_same_loss(results["loss"], arrays[f"{prefix}loss"])
 
 
 @pytest.mark.slow
@@ -30,5 +36,4 @@ def test_the_loss_is_pytorchs(name):
 def test_the_gradients_are_pytorchs(name):
     arrays = recorded(name)
     for prefix, results in results_at_both_sizes(onnx_prism.grad(MODELS / f"{name}.onnx"), arrays):
-        for weight, expected in with_prefix(arrays, f"{prefix}grad:").items():
-            assert_same_gradient(results[f"{weight}_grad"], expected)
+        assert_as_recorded(results, arrays, prefix)

@@ -12,9 +12,7 @@ from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.targets.entries import CONDITION_KEYS, split_name
 from prism_passes.targets.files import load_target, shipped_names
-from support import ROOT
-
-STORED = ROOT / "test" / "targets" / "format1.toml"
+from support import FORMATS, ROOT
 
 
 def tensor(*shape, dtype="f4"):
@@ -110,7 +108,7 @@ OBJECTIONS = [
 
 @pytest.fixture(scope="module")
 def stored():
-    return load_target(STORED)
+    return load_target(FORMATS / "format1.toml")
 
 
 @pytest.mark.parametrize(("given", "objection"), OBJECTIONS, ids=[str(given.operator) for given, _ in OBJECTIONS])

@@ -7,9 +7,7 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.cli.main import main
 from onnx_prism.rules import Refusal, decomposition, op
-from prism_passes.rewrite import rule as registry
 from support import assert_close, operators_in, parse, run_onnxruntime
 
 MIXED = """g (float[n, 4] x) => (float[n, 4] y, float[n, 4] z) {
@@ -18,11 +16,11 @@ MIXED = """g (float[n, 4] x) => (float[n, 4] y, float[n, 4] z) {
 
 
 @pytest.fixture
-def run(tmp_path, capsys):
+def run(prism):
     def command(name, model, *arguments):
-        onnx.save(model, tmp_path / "in.onnx")
-        output = ["-o", str(tmp_path / "out.onnx")] * (name == "decompose")
-        return main([name, str(tmp_path / "in.onnx"), *output, *arguments]), *capsys.readouterr()
+        onnx.save(model, "in.onnx")
+        output = ["-o", "out.onnx"] if name == "decompose" else []
+        return prism(name, "in.onnx", *output, *arguments)
 
     return command
 
@@ -88,10 +86,8 @@ def test_check_lists_everything_at_once(run):
     assert status == 1
     assert table.index("local.Mystery") < table.index("Mish")
     assert "BLOCKED at 'odd'" in table
-    rows = {
-        row["operator"]: row
-        for row in json.loads(run("check", parse(MIXED), "--target", "core", "--json")[1])["unsupported"]
-    }
+    report = json.loads(run("check", parse(MIXED), "--target", "core", "--json").printed)
+    rows = {row["operator"]: row for row in report["unsupported"]}
     assert rows.keys() == {"Mish", "local.Mystery"}
     assert (rows["Mish"]["nodes"], rows["Mish"]["blocked_by"], rows["Mish"]["why"]) == (2, None, "it is not supported")
     assert rows["Mish"]["route"][0].startswith("Mish.")
@@ -105,9 +101,8 @@ def test_a_blocked_model_is_not_written(run, tmp_path):
     assert not (tmp_path / "out.onnx").exists()
 
 
-def test_a_rule_of_your_own_unblocks_it(monkeypatch):
-    monkeypatch.setattr(registry, "_RULES", dict(registry._RULES))
-
+@pytest.mark.usefixtures("own_rules")
+def test_a_rule_of_your_own_unblocks_it():
     @decomposition("Mystery", domain="local")
     def leaky(x, *, slope=0.5):
         if x.rank != 2:
@@ -127,7 +122,7 @@ def test_a_model_that_fits_is_left_alone(run):
     assert "fits onnxruntime as it is" in run("check", model, "--target", "onnxruntime")[1]
 
 
-def test_an_approximation_needs_an_opt_in(run, tmp_path):
+def test_an_approximation_needs_an_opt_in(run):
     model = parse("g (float[n] x) => (float[n] y) { y = Erf(x) }")
     status, _, messages = run("decompose", model, "--ops", "Erf,Gelu")
     assert (status, "--approximate" in messages) == (1, True)
@@ -136,7 +131,7 @@ def test_an_approximation_needs_an_opt_in(run, tmp_path):
 
 
 def test_fixed_sizes_fold_shape_arithmetic(run, tmp_path):
-    text = """g (float[n, m] x, float[n] other) => (float[k] y) <int64[1] zero = {0}> {
+    text = """g (float[n, m] x, float[n] other) => (float[k] y) {
         s = Shape(x)  count = ReduceProd(s)  y = Reshape(x, count)
     }"""
     assert run("decompose", parse(text), "--input-shape", "x=2x3", "--verify")[0] == 0

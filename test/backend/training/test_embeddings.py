@@ -6,17 +6,21 @@ import pytest
 from onnx import helper
 
 import onnx_prism
-from onnx_prism.cli.main import main
-from support import assert_close, declare, model_of, operators_in, run_named
+from support import (
+    declare,
+    model_of,
+    operators_in,
+    run_named,
+)
 
 IDS = np.array([0, 2, 2])
 
 
-def embedding(opset=18, look_up=None, rows=4, **constants):
+def embedding(opset=18, look_up=None, **constants):
     nodes = [look_up or helper.make_node("Gather", ["table", "ids"], ["rows"])]
     nodes.append(helper.make_node("ReduceSum", ["rows"], ["total"], keepdims=0))
     inputs, outputs = [declare("ids", "i8", ["n"])], [declare("total", "f4", []), declare("rows", "f4", ["n", 2])]
-    return model_of(nodes, inputs, outputs, opset, {"table": np.ones((rows, 2), "f4"), **constants})
+    return model_of(nodes, inputs, outputs, opset, {"table": np.ones((4, 2), "f4"), **constants})
 
 
 def gradient_rows(model, ids=IDS):
@@ -74,17 +78,10 @@ def test_aten_node_is_read(row, scaled, rows, is_decomposed_first):
 
 def test_a_tied_use_still_trains_the_padding_row():
     model = embedding()
-    model.graph.node.extend(
-        [
-            helper.make_node("ReduceMean", ["table"], ["mean"], keepdims=0),
-            helper.make_node("Add", ["total", "mean"], ["both"]),
-        ]
-    )
-    assert_close(
-        gradient_rows(onnx_prism.grad(model, of="both", padding_idx={"table": 0})),
-        np.array([0, 0, 2, 0]) + 1 / 8,
-        rtol=0,
-    )
+    model.graph.node.append(helper.make_node("ReduceMean", ["table"], ["mean"], keepdims=0))
+    model.graph.node.append(helper.make_node("Add", ["total", "mean"], ["both"]))
+    step = onnx_prism.grad(model, of="both", padding_idx={"table": 0})
+    assert gradient_rows(step) == [1 / 8, 1 / 8, 2 + 1 / 8, 1 / 8]
 
 
 def test_text_that_loses_a_padding_row_warns(tmp_path):
@@ -94,17 +91,16 @@ def test_text_that_loses_a_padding_row_warns(tmp_path):
         onnx_prism.save(model, tmp_path / "model.mlir")
 
 
-def test_the_command(tmp_path, capsys):
-    onnx.save(embedding(), tmp_path / "m.onnx")
-    command = ["grad", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "g.onnx")]
-    assert (
-        main([*command, "--padding-idx", "table=-4", "--mask-padding", "table", "--scale-grad-by-freq", "table"]) == 0
-    )
-    assert gradient_rows(onnx.load(tmp_path / "g.onnx")) == [0, 0, 1, 0]
+def test_the_command(prism):
+    onnx.save(embedding(), "m.onnx")
+    command = ["grad", "m.onnx", "-o", "g.onnx"]
+    options = ["--padding-idx", "table=-4", "--mask-padding", "table", "--scale-grad-by-freq", "table"]
+    assert prism(*command, *options).status == 0
+    assert gradient_rows(onnx.load("g.onnx")) == [0, 0, 1, 0]
     for arguments, message in [
         ("--padding-idx table=4", "not a row of 'table', which has 4 rows"),
         ("--padding-idx tabel=0", "did you mean 'table'"),
         ("--mask-padding table", "give --padding-idx table=ROW"),
     ]:
-        assert main([*command, *arguments.split()]) == 2
-        assert message in capsys.readouterr().err
+        status, _, said = prism(*command, *arguments.split())
+        assert status == 2 and message in said

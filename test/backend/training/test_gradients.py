@@ -6,13 +6,18 @@ import pytest
 from onnx import helper
 
 import onnx_prism
-from onnx_prism.cli.main import main
-from onnx_prism.rules import gradient
-from prism_passes.rewrite import gradient as registry
-from support import FORMS, assert_close, loss_model, operators_in, parse, run_named, run_onnxruntime
+from onnx_prism.rules import gradient, op
+from support import (
+    FORMS,
+    assert_close,
+    loss_model,
+    operators_in,
+    parse,
+    run_named,
+    run_onnxruntime,
+)
 from support.loss_formula import expected_gradient, expected_loss
 
-RANDOM = np.random.default_rng(0)
 AFFINE = """g (float[n, 2] x) => (float y)
 <float[2] w = {2, 3}, float[2] b = {0, 0}, float[2] c = {0, 0}, float s = {5}> {
     product = Mul(x, w)  first = Add(product, b)  second = Sub(first, c)  scaled = Mul(second, s)
@@ -79,9 +84,10 @@ def test_broadcasting_known_only_at_run_time(kind, opset):
     text = f"g (float[n, m, 2, 2] a, float[p, q, 2, 2] b) => (float[?, ?, 2, 2] y) {{ y = {kind}(a, b) }}"
     model = onnx_prism.grad(parse(text, opset), wrt="*")
     assert model.opset_import[0].version == opset
+    random = np.random.default_rng(0)
     for first, second in ((3, 1), (1, 4)), ((3, 4), (3, 4)), ((1, 1), (3, 4)), ((1, 1), (1, 1)):
-        a, b = (RANDOM.normal(size=(*sizes, 2, 2)).astype("f4") for sizes in (first, second))
-        dy = RANDOM.normal(size=(a + b).shape).astype("f4")
+        a, b = (random.normal(size=(*sizes, 2, 2)).astype("f4") for sizes in (first, second))
+        dy = random.normal(size=(a + b).shape).astype("f4")
         results = run_named(model, a=a, b=b, y_grad=dy)
         whole = {"Add": (dy, dy), "Mul": (dy * b, dy * a), "MatMul": (dy @ b.mT, a.mT @ dy)}[kind]
         for name, x, full in zip("ab", (a, b), whole, strict=True):
@@ -196,25 +202,27 @@ def test_an_operator_off_the_path_needs_no_gradient():
     assert gradient_names(onnx_prism.grad(parse(text))) == ["w"]
 
 
-def test_the_checker_catches_a_wrong_rule(monkeypatch):
-    model, feeds = parse("g (float[n] x) => (float[n] y) { y = Sin(x) }"), {"x": RANDOM.normal(size=40)}
+@pytest.mark.usefixtures("own_rules")
+def test_the_checker_catches_a_wrong_rule():
+    model, feeds = (
+        parse("g (float[n] x) => (float[n] y) { y = Sin(x) }"),
+        {"x": np.random.default_rng(0).normal(size=40)},
+    )
     assert onnx_prism.check_grad(model, feeds)["x"] < 1e-7
-    monkeypatch.setattr(registry, "_GRADIENTS", dict(registry._GRADIENTS))
 
     @gradient("Sin")
     def slightly_wrong(dy, y, x):
-        return dy * onnx_prism.rules.op.Cos(x) * 1.001
+        return dy * op.Cos(x) * 1.001
 
     with pytest.raises(onnx_prism.Error, match="gradient of 'y' by 'x' is off"):
         onnx_prism.check_grad(model, feeds)
 
 
-def test_the_command_lists_the_parameters(tmp_path, capsys):
-    onnx.save(parse(AFFINE), tmp_path / "m.onnx")
-    assert (
-        main(["grad", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "g.onnx"), "--wrt", "w,x,b", "--frozen", "b"]) == 0
-    )
-    assert capsys.readouterr().out.split() == gradient_names(onnx.load(tmp_path / "g.onnx")) == ["w", "x"]
+def test_the_command_lists_the_parameters(prism):
+    onnx.save(parse(AFFINE), "m.onnx")
+    status, printed, _ = prism("grad", "m.onnx", "-o", "g.onnx", "--wrt", "w,x,b", "--frozen", "b")
+    assert status == 0
+    assert printed.split() == gradient_names(onnx.load("g.onnx")) == ["w", "x"]
 
 
 @pytest.mark.parametrize(
@@ -233,8 +241,8 @@ def test_the_command_lists_the_parameters(tmp_path, capsys):
         ("--padding-idx w=0", 2, "looks up the rows of a table 'w'"),
     ],
 )
-def test_mistakes(arguments, status, message, tmp_path, capsys):
-    onnx.save(parse(AFFINE), tmp_path / "m.onnx")
-    assert main(["grad", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "g.onnx"), *arguments.split()]) == status
-    assert message in capsys.readouterr().err
+def test_mistakes(prism, tmp_path, arguments, status, message):
+    onnx.save(parse(AFFINE), "m.onnx")
+    finished = prism("grad", "m.onnx", "-o", "g.onnx", *arguments.split())
+    assert finished.status == status and message in finished.said
     assert not (tmp_path / "g.onnx").exists()

@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import onnx_prism
-from support import assert_close, declare, run_onnxruntime
+from support import assert_close, declare, run_onnxruntime, slow_unless
 from support.random_graphs import INPUTS, RandomGraph
 
 
@@ -22,22 +22,18 @@ def with_one_output(graph):
     return model
 
 
-def seeds(quick, count):
-    return [seed if seed < quick else pytest.param(seed, marks=pytest.mark.slow) for seed in range(count)]
-
-
-@pytest.mark.parametrize("seed", seeds(4, 60))
+@pytest.mark.parametrize("seed", slow_unless(range(4), range(60)))
 def test_against_differences(seed):
     graph = RandomGraph(seed, 14)
     model = with_one_output(graph)
     step = onnx_prism.grad(model, wrt="*")
     for sample in graph.samples:
         feeds = {name: sample[name] for name in INPUTS}
-        names = list(onnx_prism.check_grad(model, feeds))
+        names = list(onnx_prism.check_grad(model, feeds))  # raises if one is off
         assert [x.shape for x in run_onnxruntime(step, feeds)[1:]] == [feeds[name].shape for name in names]
 
 
-@pytest.mark.parametrize("seed", seeds(1, 40))
+@pytest.mark.parametrize("seed", slow_unless([0], range(40)))
 def test_compiled(seed):
     graph = RandomGraph(seed, 14)
     step = onnx_prism.grad(with_one_output(graph), wrt="*")

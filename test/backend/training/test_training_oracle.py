@@ -52,8 +52,7 @@ def test_agrees_with_the_training_kernel(kind, tmp_path):
         onnx.save(typed_model(sample), tmp_path / f"{index}.onnx")
         np.savez(tmp_path / f"{index}.npz", **sample.feeds())
     subprocess.run([os.environ["ORACLE_PYTHON"], ROOT / "test/backend/support/oracle_runner.py", tmp_path], check=True)
-    errors = {path.stem: path.read_text() for path in tmp_path.glob("*.error")}
-    assert not errors, [(str(samples[int(i)]), e) for i, e in errors.items()][:1]
+    assert not [f"{samples[int(path.stem)]}: {path.read_text()}" for path in tmp_path.glob("*.error")]
     for index, sample in enumerate(samples):
         expected = list(np.load(tmp_path / f"{index}.out.npz").values())
         for form in FORMS:

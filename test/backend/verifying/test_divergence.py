@@ -1,29 +1,15 @@
 """When results differ, verification says where they part, and which rule is to blame."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.verification import divergence
-from support import MODELS, loss_model, parse
-
-WRONG_RULE = """
-import sys
-from onnx_prism.cli.main import main
 from onnx_prism.rules import decomposition, op
-
-@decomposition("Softsign")
-def mistaken(x):
-    return op.Tanh(x)
-
-for model in sys.argv[1:]:
-    main(["decompose", model, "-o", "out.onnx", "--ops", "Softsign,Relu", "--verify"])
-"""
+from onnx_prism.verification import divergence
+from support import FORMS, MODELS, loss_model, parse
 
 
 def graph(body, constants=""):
@@ -31,32 +17,38 @@ def graph(body, constants=""):
 
 
 @pytest.fixture
-def culprit(prism):
+def culprit(verify):
     def find(before, after):
-        for name, model in ("before.onnx", before), ("after.onnx", after):
-            onnx.save(model, name)
-        status, printed, _ = prism("verify", "before.onnx", "after.onnx", "--json")
+        status, printed, _ = verify(before, after, "--json")
         assert status == 1
         return json.loads(printed)["verification"]["first_difference"]
 
     return find
 
 
-def test_a_wrong_rule_is_named(tmp_path):
-    """In a process of its own, since the rule stays registered."""
+@pytest.mark.usefixtures("own_rules")
+def test_a_wrong_rule_is_named(prism, tmp_path):
+    @decomposition("Softsign")
+    def mistaken(x):
+        return op.Tanh(x)
+
+    def complaint_about(model, name):
+        onnx_prism.save(model, name)
+        status, _, said = prism("decompose", name, "-o", "out.onnx", "--ops", "Softsign,Relu", "--verify")
+        assert status == 1
+        return said
+
     plain = graph("[first] a = Relu(x) [second] b = Softsign(a) [third] c = Relu(b) [last] y = Add(c, one)")
     nested = graph("""yes = Constant<value = bool {1}>()
         [branch] y = If<then_branch = t () => (float[N,50] a) { [inner] a = Softsign(x) },
                         else_branch = e () => (float[N,50] b) { b = Neg(x) }>(yes)""")
-    models = {"plain.onnx": plain, "plain.mlir": plain, "nested.onnx": nested}
-    for name, model in models.items():
-        onnx_prism.save(model, tmp_path / name)
-    said = subprocess.run([sys.executable, "-c", WRONG_RULE, *models], cwd=tmp_path, capture_output=True, text=True)
     for name in "plain.onnx", "plain.mlir":
-        assert f"{name}: note: the values first part at node 'second' (Softsign)" in said.stderr
-        assert f"{name}: note: the rules applied to it: Softsign.mistaken\n" in said.stderr
-    assert "first part at node 'branch' (If)" in said.stderr
-    assert "inside it: node 'inner' (Softsign), by Softsign.mistaken\n" in said.stderr
+        said = complaint_about(plain, name)
+        assert f"{name}: note: the values first part at node 'second' (Softsign)" in said
+        assert f"{name}: note: the rules applied to it: Softsign.mistaken\n" in said
+    said = complaint_about(nested, "nested.onnx")
+    assert "first part at node 'branch' (If)" in said
+    assert "inside it: node 'inner' (Softsign), by Softsign.mistaken\n" in said
     assert not (tmp_path / "out.onnx").exists()
 
 
@@ -102,7 +94,7 @@ def test_values_without_a_counterpart_are_admitted(culprit):
     assert found["value"] == "y" and "no counterpart to compare: the Sin node that computes 'a'" in found["remarks"][0]
 
 
-@pytest.mark.parametrize("form", ["onehot", "gather"])
+@pytest.mark.parametrize("form", FORMS)
 def test_a_rule_that_differs_on_invalid_inputs(prism, form):
     onnx.save(loss_model([1, 3]), "m.onnx")
     np.savez("in.npz", x=np.ones((1, 3), "f4"), t=np.array([-1]))

@@ -1,6 +1,5 @@
 """Verification judges an output by the precision of the arithmetic behind it."""
 
-import onnx
 import pytest
 
 from support import parse
@@ -26,22 +25,22 @@ BODIES = {
         ("half elsewhere", 1.001, 1),
     ],
 )
-def test_a_float32_output(prism, body, factor, status):
-    for file, k in ("before.onnx", 1), ("after.onnx", factor):
-        text = f"g (float[N,8] x) => (float[N,8] y) <float k = {{{k}}}> {{ {BODIES[body]} y = Mul(a, k) }}"
-        onnx.save(parse(text), file)
-    result, _, messages = prism("verify", "before.onnx", "after.onnx")
+def test_a_float32_output(verify, body, factor, status):
+    def scaled_by(k):
+        return parse(f"g (float[N,8] x) => (float[N,8] y) <float k = {{{k}}}> {{ {BODIES[body]} y = Mul(a, k) }}")
+
+    result, _, messages = verify(scaled_by(1), scaled_by(factor))
     assert (result, "results differ" in messages) == (status, bool(status))
 
 
 @pytest.mark.parametrize(
     ("offset", "options", "status"), [(0.004, (), 0), (0.03, (), 1), (0.004, ("--rtol", "2e-3"), 1)]
 )
-def test_float16_may_differ_as_far_as_the_runtimes_do(prism, offset, options, status):
+def test_float16_may_differ_as_far_as_the_runtimes_do(verify, offset, options, status):
     """Adding 8 in float16 errs by up to 0.004, which onnxruntime avoids by computing in float32."""
     head = f"g (float[N,64] x) => (float[N,64] y) <float16 k = {{18432}}, float offset = {{{offset}}}>"
     chain = "s = Sigmoid(x) h = Cast<to = 10>(s) t = Tanh(h) up = Add(t, k) down = Sub(up, k) a = Cast<to = 1>(down)"
-    onnx.save(parse(f"{head} {{ {chain} y = Neg(a) }}"), "before.onnx")
-    onnx.save(parse(f"{head} {{ s = Sigmoid(x) t = Tanh(s) a = Add(t, offset) y = Neg(a) }}"), "after.onnx")
-    result, printed, _ = prism("verify", "before.onnx", "after.onnx", *options)
+    before = parse(f"{head} {{ {chain} y = Neg(a) }}")
+    after = parse(f"{head} {{ s = Sigmoid(x) t = Tanh(s) a = Add(t, offset) y = Neg(a) }}")
+    result, printed, _ = verify(before, after, *options)
     assert (result, "float16's rounding" in printed) == (status, not status)

@@ -1,7 +1,6 @@
 """Verification lets a quantiser round a tie either way, and nothing else."""
 
 import numpy as np
-import onnx
 import pytest
 
 from support import parse
@@ -21,20 +20,9 @@ def model(rounding, nudge=(0, 0, 0, 0), last="Mul"):
     return parse(f"g (float[4] x) => (float[4] y) <{constants}> {{ {body} }}")
 
 
-@pytest.fixture
-def verify(prism):
-    def run(before, after):
-        onnx.save(before, "before.onnx")
-        onnx.save(after, "after.onnx")
-        np.savez("x.npz", x=INPUT)
-        return prism("verify", "before.onnx", "after.onnx", "--inputs", "x.npz")
-
-    return run
-
-
 @pytest.mark.parametrize("rounding", ROUNDINGS.values(), ids=ROUNDINGS)
 def test_a_tie_may_round_either_way(verify, rounding):
-    status, printed, _ = verify(model(rounding), model(rounding, (1e-6, 0, 0, 0)))
+    status, printed, _ = verify(model(rounding), model(rounding, (1e-6, 0, 0, 0)), x=INPUT)
     assert status == 0
     assert "with 1 of its roundings settled the other way" in printed
 
@@ -51,11 +39,13 @@ def test_a_tie_may_round_either_way(verify, rounding):
     ids=["not a tie", "two steps", "the wrong way", "after the tie"],
 )
 def test_a_tie_hides_no_fault(verify, rounding, fault):
-    status, _, messages = verify(model(rounding), model(rounding, **fault))
+    status, _, messages = verify(model(rounding), model(rounding, **fault), x=INPUT)
     assert status == 1
     assert "results differ" in messages
 
 
 def test_another_way_of_rounding_is_a_difference(verify):
     half_up = "half = Constant<value_float = 0.5>() up = Add(a, half) q = Floor(up)"
-    assert verify(model(ROUNDINGS["Round"]), model(half_up))[0] == 1
+    status, _, messages = verify(model(ROUNDINGS["Round"]), model(half_up), x=INPUT)
+    assert status == 1
+    assert "results differ" in messages

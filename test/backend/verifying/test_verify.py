@@ -1,31 +1,26 @@
 """`onnx-prism verify`: what it passes, what it catches, and when it admits that it cannot tell."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.cli.main import main
 from support import BFLOAT16, FORMS, MODELS, SCE, loss_model, parse
+from support.exports import (
+    recorded_feeds,
+)
 
 
-@pytest.fixture
-def verify(tmp_path, capsys):
-    def run(before, after, *options, **arrays):
-        onnx.save(before, tmp_path / "before.onnx")
-        onnx.save(after, tmp_path / "after.onnx")
-        if arrays:
-            np.savez(tmp_path / "inputs.npz", **arrays)
-            options = (*options, "--inputs", str(tmp_path / "inputs.npz"))
-        status = main(["verify", str(tmp_path / "before.onnx"), str(tmp_path / "after.onnx"), *options])
-        return status, "".join(capsys.readouterr())
-
-    return run
+def differs(finished):
+    """The status alone would not tell a difference from an inconclusive run."""
+    return finished.status == 1 and "results differ" in finished.said
 
 
 def without_ignore_index(model):
     """What onnx-mlir makes of a loss: ignored labels count as if they were classes."""
-    broken = onnx.ModelProto.FromString(model.SerializeToString())
+    broken = copy.deepcopy(model)
     position, loss = next((n, node) for n, node in enumerate(broken.graph.node) if node.op_type == SCE)
     loss.attribute.remove(next(attribute for attribute in loss.attribute if attribute.name == "ignore_index"))
     broken.graph.initializer.append(onnx.numpy_helper.from_array(np.array(5), "modulus"))
@@ -39,7 +34,7 @@ def without_ignore_index(model):
 )
 def test_a_lost_ignore_index_is_seen_in_a_whole_model(verify, name):
     model = onnx.load(MODELS / f"{name}.onnx")
-    status, said = verify(model, without_ignore_index(model))
+    status, _, said = verify(model, without_ignore_index(model))
     assert status == 1 and "results differ in output 'loss'" in said
 
 
@@ -47,52 +42,58 @@ def test_a_lost_ignore_index_is_seen_in_a_whole_model(verify, name):
 @pytest.mark.parametrize("shape", [[4096, 5], [1, 5], ["N", 5, "D"]], ids=str)
 def test_a_lost_ignore_index_is_seen_in_every_type(verify, shape, dtype):
     model = loss_model(shape, dtype, ignore_index=0)
-    assert verify(model, without_ignore_index(model))[0] == 1
-    assert verify(model, onnx_prism.decompose(model))[0] == 0
+    assert differs(verify(model, without_ignore_index(model)))
+    assert verify(model, onnx_prism.decompose(model)).status == 0
 
 
 def test_lost_weights_are_seen(verify):
     model, unweighted = loss_model(["N", 5], weighted=True), loss_model(["N", 5], weighted=True)
     del unweighted.graph.node[0].input[2]
-    assert verify(model, unweighted)[0] == 1
+    assert differs(verify(model, unweighted))
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("shape", [[None, None], [None, None, None], ["N", "C", 3], [4, None], None], ids=str)
 def test_inputs_are_made_for_any_declaration(verify, shape, form):
     model = loss_model(shape, weighted=True, log_prob=True, reduction="none", ignore_index=-100)
-    status, said = verify(model, onnx_prism.decompose(model, loss_form=form))
-    assert status == 0 and "'loss': largest error" in said and "'log_prob': largest error" in said
+    status, printed, _ = verify(model, onnx_prism.decompose(model, loss_form=form))
+    assert status == 0 and "'loss': largest error" in printed and "'log_prob': largest error" in printed
 
 
 def test_dynamic_labels_follow_static_scores(verify):
     model = parse("g (float[7,5] x, int64[N] t) => (float loss) { loss = SoftmaxCrossEntropyLoss(x, t) }")
-    assert verify(model, onnx_prism.decompose(model))[0] == 0
+    assert verify(model, onnx_prism.decompose(model)).status == 0
 
 
 def test_dynamic_sizes_take_two_values(verify):
     before = parse("g (float[N] x) => (float y) { y = ReduceMean<keepdims=0>(x) }")
     after = parse("g (float[N] x) => (float y) <float n = {3}> { s = ReduceSum<keepdims=0>(x) y = Div(s, n) }")
-    assert verify(before, after, x=np.ones(3, "f4"))[0] == 0
-    assert verify(before, after)[0] == 1
+    assert verify(before, after, x=np.ones(3, "f4")).status == 0
+    assert differs(verify(before, after))
 
 
 def test_tolerances_and_the_reported_error(verify):
     before = parse("g (float[N] x) => (float[N] y) { y = Identity(x) }")
     after = parse("g (float[N] x) => (float[N] y) <float off = {0.125}> { y = Add(x, off) }")
-    status, said = verify(before, after, x=np.array([1, 2], "f4"))
-    assert status == 1 and "largest error 0.125" in said
-    assert verify(before, after, "--atol", "0.2")[0] == 0
-    assert verify(before, after, "--rtol", "0.2", "--atol", "0", x=np.array([1, 2], "f4"))[0] == 0
+    status, printed, _ = verify(before, after, x=np.array([1, 2], "f4"))
+    assert status == 1 and "largest error 0.125" in printed
+    assert verify(before, after, "--atol", "0.2").status == 0
+    assert verify(before, after, "--rtol", "0.2", "--atol", "0", x=np.array([1, 2], "f4")).status == 0
 
 
 @pytest.mark.parametrize(
-    "body",
-    ["y = Cast<to=11>(x)", "y = Concat<axis=0>(x, x)", "z = Identity(x)", "zero = Sub(x, x) y = Div(zero, zero)"],
+    ("output", "body"),
+    [
+        ("y", "y = Cast<to=11>(x)"),
+        ("y", "y = Concat<axis=0>(x, x)"),
+        ("z", "z = Identity(x)"),
+        ("y", "zero = Sub(x, x) y = Div(zero, zero)"),
+    ],
 )
-def test_another_type_shape_or_name_and_nan_all_differ(verify, body):
-    after = parse(f"g (float[N] x) => ({body.split(' = ')[-2].split()[-1]}) {{ {body} }}")
-    assert verify(parse("g (float[N] x) => (float[N] y) { y = Identity(x) }"), after)[0] == 1
+def test_another_type_shape_or_name_and_nan_all_differ(verify, output, body):
+    after = parse(f"g (float[N] x) => ({output}) {{ {body} }}")
+    status, _, said = verify(parse("g (float[N] x) => (float[N] y) { y = Identity(x) }"), after)
+    assert status == 1 and "differ" in said
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -112,8 +113,8 @@ def test_sizes_that_depend_on_each_other(verify, inputs, scores, form):
         parsed.graph.initializer.append(onnx.numpy_helper.from_array(np.eye(20, 7, dtype="f4"), "ones"))
         return parsed
 
-    assert verify(model("mean"), onnx_prism.decompose(model("mean"), loss_form=form))[0] == 0
-    assert "results differ" in verify(model("mean"), model("sum"))[1]
+    assert verify(model("mean"), onnx_prism.decompose(model("mean"), loss_form=form)).status == 0
+    assert differs(verify(model("mean"), model("sum")))
 
 
 def test_labels_that_count_from_one(verify):
@@ -121,8 +122,8 @@ def test_labels_that_count_from_one(verify):
         labels = Sub(t, one)
         loss = SoftmaxCrossEntropyLoss<ignore_index=-1>(x, labels)
     }""")
-    assert verify(model, onnx_prism.decompose(model))[0] == 0
-    assert "results differ" in verify(model, without_ignore_index(model))[1]
+    assert verify(model, onnx_prism.decompose(model)).status == 0
+    assert differs(verify(model, without_ignore_index(model)))
 
 
 @pytest.mark.parametrize(
@@ -140,43 +141,41 @@ def test_labels_that_count_from_one(verify):
 def test_the_default_tolerance_follows_neither_masks_nor_its_floor(verify, bodies):
     constants = "float one = {1}, float huge = {-1e9}, float large = {-1e4}, float tiny = {1e-7}"
     before, after = (parse(f"g (float[500] x) => (float[500] y) <{constants}> {{ {body} }}") for body in bodies)
-    assert "results differ" in verify(before, after)[1]
+    assert differs(verify(before, after))
 
 
 def test_given_inputs_of_the_wrong_type_are_not_a_difference(verify):
-    status, said = verify(loss_model([1, 3]), loss_model([1, 3]), x=np.ones((1, 3)), t=np.array([0]))
+    status, _, said = verify(loss_model([1, 3]), loss_model([1, 3]), x=np.ones((1, 3)), t=np.array([0]))
     assert status == 1 and "inputs.npz: error: input 'x' is float64; convert it to float32" in said
 
 
 def test_nothing_but_nan_is_inconclusive(verify):
     model = loss_model([2, 3], ignore_index=-100)
-    status, said = verify(model, onnx_prism.decompose(model), x=np.ones((2, 3), "f4"), t=np.full(2, -100))
+    status, _, said = verify(model, onnx_prism.decompose(model), x=np.ones((2, 3), "f4"), t=np.full(2, -100))
     assert status == 1 and "inconclusive" in said and "NaN" in said
 
 
 def test_a_log_of_negative_inputs_is_tried_again_with_positive_ones(verify):
     model = parse("g (float[50] x) => (float y) { logs = Log(x) y = ReduceSum<keepdims=0>(logs) }")
-    assert verify(model, model)[0] == 0
+    assert verify(model, model).status == 0
 
 
 def test_an_original_that_nothing_runs_needs_its_results(verify):
     before = parse("g (float[2] x) => (float[2] y) { y = local.Mystery(x) }")
     after, x = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), np.array([1, 2], "f4")
-    for status, said in verify(before, after), verify(before, after, x=x), verify(before, before, x=x, y=x):
+    for status, _, said in verify(before, after), verify(before, after, x=x), verify(before, before, x=x, y=x):
         assert status == 1 and "inconclusive" in said
-    assert verify(before, after, x=x, y=-x)[0] == 0
-    status, said = verify(before, after, x=x, y=x)
+    assert verify(before, after, x=x, y=-x).status == 0
+    status, _, said = verify(before, after, x=x, y=x)
     assert status == 1 and "results differ" in said
 
 
 def test_the_reference_evaluator_steps_in_where_onnxruntime_fails(verify):
-    model = onnx.load(MODELS / "llama_dynamo.onnx")
-    with np.load(MODELS / "llama_dynamo.npz") as recorded:
-        feeds = {info.name: recorded[info.name] for info in model.graph.input}
-    status, said = verify(model, onnx_prism.decompose(model), **feeds)
-    assert status == 0 and "reference evaluator" in said
+    model, feeds = onnx.load(MODELS / "llama_dynamo.onnx"), recorded_feeds("llama_dynamo")
+    status, printed, _ = verify(model, onnx_prism.decompose(model), **feeds)
+    assert status == 0 and "reference evaluator" in printed
 
 
 def test_long_half_precision_sums_pass(verify):
     model = loss_model([100_000, 4], "f2")
-    assert verify(model, onnx_prism.decompose(model))[0] == 0
+    assert verify(model, onnx_prism.decompose(model)).status == 0

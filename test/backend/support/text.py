@@ -1,0 +1,16 @@
+"""Models as .mlir text."""
+
+from onnx_prism.model_files import Source
+from prism_passes.dialect.text import print_program
+
+
+def text_of(model):
+    return print_program(Source.open(model).program())
+
+
+def read_text(text):
+    return Source("model.mlir", text).model().proto
+
+
+def through_text(model):
+    return read_text(text_of(model))
