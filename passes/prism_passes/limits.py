@@ -1,4 +1,4 @@
-"""The stated limits, each far above real models. docs/limits.md explains them."""
+"""The stated limits, each far above real models. docs/files.md explains them."""
 
 DEEPEST_BRACKETS = 100
 """In .mlir text. MLIR's parser recurses without a limit, and overflows a small stack at about twice this."""

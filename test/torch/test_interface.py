@@ -72,7 +72,8 @@ def test_mistakes(options, message):
 
 
 def test_the_example_in_the_docs():
-    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/pytorch.md").read_text(), re.S)
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(import torch\n.*?)```", page, re.DOTALL)
     exec(example, names := {})
     assert [output.name for output in names["step"].graph.output][:2] == ["loss", "words.weight_grad"]
 

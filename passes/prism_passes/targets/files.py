@@ -1,4 +1,4 @@
-"""Finding and reading target files. docs/target-files.md describes the format."""
+"""Finding and reading target files. docs/targets.md describes the format."""
 
 import functools
 import os

@@ -196,7 +196,7 @@ def test_a_very_long_chain_takes_linear_processor_time():
 
 
 def test_the_docs_state_each_limit():
-    page = (ROOT / "docs" / "limits.md").read_text()
+    page = (ROOT / "docs" / "files.md").read_text()
     for name, value in vars(limits).items():
         if name.isupper():
             assert f"| `{name}` | {value:,} |" in page

@@ -261,7 +261,7 @@ def test_a_shipped_target_says_where_it_comes_from(name):
 
 
 def test_the_docs_page(tmp_path):
-    page = (ROOT / "docs" / "target-files.md").read_text()
+    page = (ROOT / "docs" / "targets.md").read_text()
     extension, own = (load(tmp_path, text) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL))
     assert extension.lists(operator("Conv")) and not extension.lists(operator("Einsum"))
     assert "always takes the last axis" in own.objection(call("Softmax", X, axis=0))
