@@ -13,6 +13,8 @@ from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal, first_line
 from prism_passes.module_format import DRIVERS, Origin
 
+IREE_ERRORS = RuntimeError, ValueError, IndexError, NotImplementedError, MemoryError
+"""What IREE's status codes become in Python."""
 _LARGEST_COPIED_OUTPUT = 2**20
 _MOST_POOLED_SHAPES = 2
 _MACHINES = {"x86_64": "x86-64", "amd64": "x86-64", "arm64": "aarch64"}
@@ -67,7 +69,7 @@ class Gpu:
             if DRIVERS[name] not in iree.HalDriver.query():
                 raise RuntimeError("this build of IREE has no driver for it")
             self.device = iree.get_driver(DRIVERS[name]).create_default_device()
-        except (RuntimeError, ValueError, IndexError, NotImplementedError) as error:
+        except IREE_ERRORS as error:
             problem = f"it needs a {name} device, and none is available ({reason_of(error)})"
             raise Refusal(f"{problem}; install the GPU's driver, or compile it with --device cpu") from None
 

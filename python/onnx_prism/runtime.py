@@ -11,7 +11,7 @@ from iree.runtime.version import VERSION as IREE_VERSION
 
 from onnx_prism import files, module_files
 from onnx_prism.feeds import check_feed, check_names
-from onnx_prism.hardware import hardware_for, reason_of
+from onnx_prism.hardware import IREE_ERRORS, hardware_for, reason_of
 from onnx_prism.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
@@ -20,7 +20,6 @@ from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.module_format import Module, Port, Signature
 
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
-_IREE_ERRORS = RuntimeError, ValueError, IndexError, NotImplementedError, MemoryError
 
 
 def load(path: files.PathLike) -> "Compiled":
@@ -49,7 +48,7 @@ class Compiled:
         self._context = None
         try:
             self._code = iree.VmModule.wrap_buffer(self._instance, module.code)
-        except _IREE_ERRORS as error:
+        except IREE_ERRORS as error:
             raise self._load_error(error) from None
         self._function = self._code.lookup_function(module_format.ENTRY_FUNCTION)
         self._signature = Signature.from_json(self._function.reflection[module_format.REFLECTION_KEY])
@@ -63,7 +62,7 @@ class Compiled:
                     self._context = iree.VmContext(self._instance, [*self._imports(), self._code])
                 except Refusal as refusal:
                     raise ModelError.about(self._file, str(refusal)) from None
-                except _IREE_ERRORS as error:
+                except IREE_ERRORS as error:
                     raise self._load_error(error) from None
             return self._context
 
@@ -120,7 +119,7 @@ class Compiled:
                 else:
                     stored = INT32 if dtype == INT64 and signature.narrows_int64 else dtype
                     outputs.append(hardware.receive(view, stored, [*arrays, *outputs]).astype(dtype, copy=False))
-        except _IREE_ERRORS as error:
+        except IREE_ERRORS as error:
             raise ModelError.about(self._file, _why_it_failed(error)) from None
         return outputs
 
@@ -131,14 +130,12 @@ class Compiled:
 
     def _checked(self, feeds: Mapping[str, Any]) -> list[Array]:
         names = self.input_names
-        takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
         if not isinstance(feeds, Mapping):
+            takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
             raise ModelError.about(self._file, f"give the inputs as a dict by name; {takes}")
         for name in feeds.keys() & set(self._signature.frozen_inputs):
-            problem = (
-                f"input '{name}' was compiled as its default value; to feed it, remove its initializer and recompile"
-            )
-            raise ModelError.about(self._file, problem)
+            problem = f"input '{name}' was compiled as its default value"
+            raise ModelError.about(self._file, f"{problem}; to feed it, remove its initializer and recompile")
         check_names(self._file, feeds, names)
         return [self._checked_array(port, feeds[port.name]) for port in self._signature.inputs]
 
@@ -160,7 +157,7 @@ class Compiled:
 
     def _narrowed(self, name: str, array: Array) -> Array:
         narrow = array.astype(INT32)
-        for number in array[narrow != array][:1]:
-            problem = f"input '{name}' holds {number}, but this device computes int64 in 32 bits"
+        if (lost := array[narrow != array]).size:
+            problem = f"input '{name}' holds {lost[0]}, but this device computes int64 in 32 bits"
             raise ModelError.about(self._file, f"{problem}; choose another --device or --arch")
         return narrow

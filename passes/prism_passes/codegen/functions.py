@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import sympy
 
-from prism_passes.codegen.scalars import F32, F64, I32, I64, INDEX, Scalar
+from prism_passes.codegen.elements import F32, F64, FLOAT_LAYOUTS, I32, I64, INDEX
+from prism_passes.codegen.scalars import Scalar
 
 LARGEST_FLOAT64_ANGLE = 2.0**64
 
@@ -20,7 +21,7 @@ def sigmoid(x: Scalar) -> Scalar:
 def tanh(x: Scalar) -> Scalar:
     if x.element != F64:
         # IREE's own is several units off near 1, and GELU's 1 + tanh(x) has nothing else left.
-        series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
+        series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925])
         size = 1 - 2 / ((abs(x).minimum(10) * 2).apply("math.exp") + 1)
         return (abs(x) < 0.35).select(series, size.apply("math.copysign", x))
     # -expm1(y) / (2 + expm1(y)), with Kahan's expm1.
@@ -84,18 +85,18 @@ def _sine_in_float64(x: Scalar, quarter_turns_ahead: int) -> Scalar:
     quarters = (turns * 4).apply("math.roundeven")
     angle = (abs(x) < 0.75).select(x, (turns - quarters * 0.25 + lost) * math.tau)
     sine, cosine = (
-        _polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(10)]) for odd in (1, 0)
+        polynomial(angle * angle, [(-1) ** n / math.factorial(2 * n + odd) for n in range(10)]) for odd in (1, 0)
     )
     quarters = quarters + quarter_turns_ahead
     value = _fraction(quarters * 0.5).equals(0).select(angle * sine, cosine)
     return ((quarters < 0) | (quarters > 1)).select(-value, value)
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
+def polynomial(x: Scalar, coefficients: Sequence[float], *, fused: bool = False) -> Scalar:
     """The lowest power comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
-        total = total * x + coefficient
+        total = total.apply("math.fma", x, coefficient) if fused else total * x + coefficient
     return total
 
 
@@ -104,7 +105,7 @@ def atan(x: Scalar) -> Scalar:
     is_steep = abs(x) > 1
     slope = is_steep.select(1 / abs(x), abs(x))
     half = slope / (1 + (1 + slope * slope).apply("math.sqrt"))
-    angle = half * _polynomial(half * half, [2 * (-1) ** n / (2 * n + 1) for n in range(x.element.bits // 3)])
+    angle = half * polynomial(half * half, [2 * (-1) ** n / (2 * n + 1) for n in range(x.element.bits // 3)])
     return is_steep.select(math.pi / 2 - angle, angle).apply("math.copysign", x)
 
 
@@ -122,7 +123,8 @@ def remainder(x: Scalar, y: Scalar) -> Scalar:
     """C's fmod. Where IREE has no exact one, it is a long division of the significands, a few bits at a time."""
     if x.element != x.code.widest_float:
         return x % y
-    word, digits, step = (I64, 52, 10) if x.element == F64 else (I32, 23, 7)
+    word, digits, _ = FLOAT_LAYOUTS[x.element]
+    step = word.bits - digits - 2  # as far as a significand can be shifted and stay positive
 
     def parts(value: Scalar) -> tuple[Scalar, Scalar]:
         bits = abs(value).reinterpreted(word)

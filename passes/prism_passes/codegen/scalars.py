@@ -5,63 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-import numpy as np
-
-from prism_passes.dialect import types
-from prism_passes.dialect.types import DType
+from prism_passes.codegen.elements import F32, F64, I1, I64, INDEX, Element, beyond_32_bits, spell
 from prism_passes.errors import Refusal
 
 Like: TypeAlias = "Scalar | float"
-
-
-def is_small(dtype: DType) -> bool:
-    """Whether it is one of the floats of up to 8 bits or the integers of up to 4, which NumPy holds in a byte each."""
-    return dtype.itemsize == 1 and dtype.kind not in "biu"
-
-
-@dataclass(frozen=True)
-class Element:
-    """A machine type. MLIR's integers are signless, so the sign lives here."""
-
-    spelling: str
-    bits: int
-    is_float: bool = False
-    is_signed: bool = True
-    is_code: bool = False
-    """A byte that holds a number of one of the small types. It can be moved, but not computed with."""
-
-    @classmethod
-    def of(cls, dtype: DType) -> Element:
-        if is_small(dtype):
-            return cls("i8", 8, is_signed=False, is_code=True)
-        spelling = str(types.spell_element(types.code_of(dtype))).removeprefix("u")
-        return cls(
-            spelling, 1 if dtype == types.BOOL else dtype.itemsize * 8, dtype in types.FLOATS, dtype.kind not in "ub"
-        )
-
-    def literal(self, value: float) -> str:
-        if self.is_float:
-            dtype = types.dtype_of(types.read_element(self.spelling) or 0)
-            with np.errstate(over="ignore"):
-                return f"0x{np.array(value, dtype).view(f'u{dtype.itemsize}').item():X}"
-        half = 2 ** (self.bits - 1)
-        return str(int(value) if self.bits == 1 else (int(value) + half) % (2 * half) - half)
-
-
-INDEX = Element("index", 64)
-I1, I32, I64, F32, F64 = map(Element.of, (types.BOOL, types.INT32, types.INT64, types.FLOAT32, types.FLOAT64))
-
-
-def spell(element: Element, lanes: int | None) -> str:
-    return element.spelling if lanes is None else f"vector<{lanes}x{element.spelling}>"
-
-
-def beyond_32_bits(what: object) -> str:
-    return f"{what} is beyond the 32 bits in which this device computes int64; choose another --device or --arch"
 
 
 class Code:
@@ -82,6 +33,11 @@ class Code:
         name = self.fresh()
         self.lines.append(f"{name} = {text}")
         return name
+
+    def assign_many(self, text: str, count: int) -> list[str]:
+        names = [self.fresh() for _ in range(count)]
+        self.lines.append(f"{', '.join(names)} = {text}" if names else text)
+        return names
 
     def value(self, text: str, element: Element, lanes: int | None = None) -> Scalar:
         if element == F64 and F64 in self.lacks:
@@ -144,9 +100,8 @@ class Code:
         return self._results(text, results)[0]
 
     def _results(self, text: str, like: Sequence[Scalar]) -> list[Scalar]:
-        results = [self.argument(value.element, value.lanes) for value in like]
-        self.lines.append(f"{', '.join(result.name for result in results)} = {text}" if results else text)
-        return results
+        names = self.assign_many(text, len(like))
+        return [replace(value, name=name) for value, name in zip(like, names, strict=True)]
 
 
 def _without_results(body: Callable[[], object]) -> list[Scalar]:
@@ -163,7 +118,7 @@ def _arithmetic(for_floats: str, signed: str, unsigned: str = "") -> Callable[[S
 
 def _comparison(for_floats: str, signed: str, unsigned: str) -> Callable[[Scalar, Like], Scalar]:
     def compare(this: Scalar, other: Like) -> Scalar:
-        left, right = alike(this, other)
+        left, right = _alike(this, other)
         operation = this.choose(f"cmpf {for_floats}", f"cmpi {signed}", f"cmpi {unsigned}")
         return this.code.value(f"arith.{operation}, {left.name}, {right.name} : {left.type}", I1, left.lanes)
 
@@ -189,11 +144,16 @@ class Scalar:
     def choose(self, for_floats: str, signed: str, unsigned: str) -> str:
         if self.element.is_code:
             raise Refusal("it would compute in a type of 8 bits or fewer; cast its inputs to a wider one")
-        return for_floats if self.element.is_float else signed if self.element.is_signed else unsigned
+        if self.element.is_float:
+            return for_floats
+        return signed if self.element.is_signed else unsigned
+
+    def is_nan(self) -> Scalar:
+        return self.differs(self)
 
     def apply(self, operation: str, *others: Like) -> Scalar:
         """An operation whose operands and result all have one type."""
-        operands = alike(self, *others)
+        operands = _alike(self, *others)
         text = f"{operation} {', '.join(operand.name for operand in operands)} : {operands[0].type}"
         return self.code.value(text, self.element, operands[0].lanes)
 
@@ -237,7 +197,7 @@ class Scalar:
         return self.code.value(text, target, self.lanes)
 
     def select(self, if_true: Like, if_false: Like) -> Scalar:
-        first, second = alike(if_true, if_false, lanes=self.lanes)
+        first, second = _alike(if_true, if_false, lanes=self.lanes)
         condition = self.spread(first.lanes)
         spelled = first.type if first.lanes is None else f"{condition.type}, {first.type}"
         text = f"arith.select {condition.name}, {first.name}, {second.name} : {spelled}"
@@ -247,6 +207,14 @@ class Scalar:
         """Integers trap when divided by 0, and the most negative one by -1. This gives some number instead."""
         negates = divisor.equals(-1) & divisor.element.is_signed
         return negates.select(-self, self / (negates | divisor.equals(0)).select(1, divisor))
+
+    def unraveled(self, sizes: Sequence[Like]) -> list[Scalar]:
+        """The coordinates of this position in a row-major block. The first size is not needed, and may be exceeded."""
+        rest, coordinates = self, []
+        for size in reversed(sizes[1:]):
+            coordinates.append(rest % size)
+            rest = rest / size
+        return [rest, *reversed(coordinates)][: len(sizes)]
 
     def __neg__(self) -> Scalar:
         return self.apply("arith.negf") if self.element.is_float else self.like(0) - self
@@ -279,7 +247,7 @@ class Scalar:
     equals, differs = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
 
 
-def alike(*values: Like, lanes: int | None = None) -> list[Scalar]:
+def _alike(*values: Like, lanes: int | None = None) -> list[Scalar]:
     scalars = [value for value in values if isinstance(value, Scalar)]
     lanes = next((scalar.lanes for scalar in scalars if scalar.lanes), lanes)
     code, element = scalars[0].code, scalars[0].element

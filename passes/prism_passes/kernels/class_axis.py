@@ -11,8 +11,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from prism_passes.codegen.scalars import I32, INDEX, Code, Like, Scalar
-from prism_passes.kernels.executable import Buffer, Workgroup, first_lanes
+from prism_passes.codegen.elements import I32, INDEX
+from prism_passes.codegen.scalars import Code, Like, Scalar
+from prism_passes.kernels.buffer import Buffer, first_lanes
+from prism_passes.kernels.executable import Workgroup
 
 Terms: TypeAlias = Callable[[Scalar], Sequence[Scalar]]
 Transform: TypeAlias = Callable[[Scalar, Scalar], Scalar]
@@ -21,6 +23,7 @@ Transform: TypeAlias = Callable[[Scalar, Scalar], Scalar]
 _STEPS_PER_PARTIAL_SUM = 128
 """Sums have two levels, so that their rounding error hardly grows with the class count."""
 _VECTORS_IN_FLIGHT = 4
+_VECTORS_IN_A_LONG_ROW = 128
 _PAGE_BITS = 4096 * 8
 _MOST_CLASSES_SCANNED = 64
 """Up to here, comparing the labels with every class is faster than the processor's gather."""
@@ -36,7 +39,9 @@ class ClassAxis:
 
     @property
     def lanes(self) -> int:
-        is_short_row = self.is_last and self.classes is not None and self.classes < 128 * self.register_lanes
+        is_short_row = (
+            self.is_last and self.classes is not None and self.classes < _VECTORS_IN_A_LONG_ROW * self.register_lanes
+        )
         return self.register_lanes * (1 if is_short_row else _VECTORS_IN_FLIGHT)
 
     @property
@@ -53,8 +58,7 @@ class ClassAxis:
         def run_task(number: Scalar, *state: Scalar) -> Sequence[Scalar]:
             return run(Row(*common, number) if self.is_last else Columns(*common, inner, number), *state)
 
-        first = workgroup.number * tasks_per_group
-        return code.loop((first, (first + tasks_per_group).minimum(tasks), 1), initial, run_task)
+        return code.loop(workgroup.share_of(tasks, tasks_per_group), initial, run_task)
 
 
 class Task(ABC):

@@ -5,11 +5,13 @@ The loss is log1p of the other classes' share, not the log of a sum that include
 
 from dataclasses import dataclass
 
-from prism_passes.codegen.scalars import F64, I64, INDEX, Scalar
+from prism_passes.codegen.elements import F64, I1, I64, INDEX
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
+from prism_passes.kernels.buffer import Buffer
 from prism_passes.kernels.class_axis import ClassAxis, Task
-from prism_passes.kernels.executable import Buffer, Workgroup
+from prism_passes.kernels.executable import Workgroup
 from prism_passes.kernels.softmax import log_sum_exp
 from prism_passes.kernels.vector_math import exp, log1p
 
@@ -47,7 +49,7 @@ class LossKernel:
         def run_task(task: Task, *so_far: Scalar) -> list[Scalar]:
             label = task.load_own(labels).to(I64)
             in_range = (label >= 0) & (label < task.classes.to(I64))
-            kept = task.only_own(label.equals(label) if self.ignore_index is None else label.differs(self.ignore_index))
+            kept = task.only_own(self._is_kept(label))
             counted, index = kept & in_range, label.to(INDEX)
 
             weight = counted.to(scores.element) if weights is None else weights.gather(index, counted)
@@ -60,6 +62,11 @@ class LossKernel:
         zeros = [workgroup.code.constant(0, F64)] * len(TOTALS)
         for slot, total in enumerate(self.axis.run_tasks(workgroup, scores, run_task, zeros)):
             totals.store(total, workgroup.number * len(TOTALS) + slot)
+
+    def _is_kept(self, label: Scalar) -> Scalar:
+        return (
+            label.code.constant(1, I1, label.lanes) if self.ignore_index is None else label.differs(self.ignore_index)
+        )
 
     def _unweighted_loss(self, task: Task, label: Scalar, counted: Scalar, log_prob: Buffer | None) -> Scalar:
         """Meaningless where the position is not counted."""

@@ -1,15 +1,13 @@
-"""A kernel as an IREE executable that bypasses IREE's own tiling, and the flat buffers it works on."""
+"""A kernel as an IREE executable that bypasses IREE's own tiling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from prism_passes.codegen.scalars import I1, I32, INDEX, Code, Element, Scalar, spell
+from prism_passes.codegen.elements import I32, INDEX, Element
+from prism_passes.codegen.scalars import Code, Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-
-_CACHE_LINE_BITS = 512
-_BITS16 = Element("i16", 16, is_signed=False)
+from prism_passes.kernels.buffer import BITS16, Buffer
 
 
 class Kernel(Protocol):
@@ -34,8 +32,8 @@ class Workgroup:
         self._layout = layout
         self._bound = 0
 
-    def next_buffer(self, dtype: DType) -> "Buffer":
-        stored = _BITS16 if dtype == types.BFLOAT16 else Element.of(dtype)
+    def next_buffer(self, dtype: DType) -> Buffer:
+        stored = BITS16 if dtype == types.BFLOAT16 else Element.of(dtype)
         # Nothing reads the length of the memref, and nothing may assume that it is aligned.
         zero, unbounded = self.code.constant(0), self.code.constant(2**48)
         name = self.code.assign(
@@ -45,7 +43,12 @@ class Workgroup:
         self._bound += 1
         return Buffer(self.code, name, stored, Element.of(types.widened(dtype)))
 
-    def stack_buffer(self, dtype: DType, length: int) -> "Buffer":
+    def share_of(self, tasks: Scalar, tasks_per_group: Scalar) -> tuple[Scalar, Scalar, int]:
+        """The bounds of a loop over this workgroup's tasks."""
+        first = self.number * tasks_per_group
+        return first, (first + tasks_per_group).minimum(tasks), 1
+
+    def stack_buffer(self, dtype: DType, length: int) -> Buffer:
         element = Element.of(dtype)
         spelled = f"memref<{length}x{element.spelling}>"
         fixed = self.code.assign(f"memref.alloca() alignment = 64 : {spelled}")
@@ -74,88 +77,3 @@ def executable(symbol: str, kernel: Kernel, size_count: int, input_count: int, o
     }}
   }}
 }}"""
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """Elements are read and written in the type that they are computed in. A masked lane touches no memory."""
-
-    code: Code
-    name: str
-    stored: Element
-    element: Element
-
-    @property
-    def _type(self) -> str:
-        return f"memref<?x{self.stored.spelling}>"
-
-    def load(self, at: Scalar, lanes: int | None = None) -> Scalar:
-        if lanes is None:
-            text = f"memref.load {self.name}[{at.name}] : {self._type}"
-        else:
-            text = f"vector.load {self.name}[{at.name}] : {self._type}, {spell(self.stored, lanes)}"
-        return self._widened(self.code.value(text, self.stored, lanes))
-
-    def load_masked(self, at: Scalar, mask: Scalar, otherwise: float) -> Scalar:
-        zeros = self.code.constant(0, self.stored, mask.lanes)
-        operands = f"{self.name}[{at.name}], {mask.name}, {zeros.name}"
-        text = f"vector.maskedload {operands} : {self._type}, {mask.type}, {zeros.type} into {zeros.type}"
-        return mask.select(self._widened(self.code.value(text, self.stored, mask.lanes)), otherwise)
-
-    def load_first(self, at: Scalar, count: Scalar, lanes: int, otherwise: float = 0) -> Scalar:
-        """A vector of which only `count` lanes may be read. Masks are slow on processors without AVX-512."""
-        return self.code.branch(
-            count >= lanes,
-            lambda: self.load(at, lanes),
-            lambda: self.load_masked(at, first_lanes(self.code, count, lanes), otherwise),
-        )
-
-    def gather(self, at: Scalar, mask: Scalar) -> Scalar:
-        """The element at each lane's own position, and 0 where the mask is off."""
-        if at.lanes is None:
-            return self.code.branch(mask, lambda: self.load(at), lambda: self.code.constant(0, self.element))
-        zeros = self.code.constant(0, self.stored, at.lanes)
-        operands = f"{self.name}[{self.code.constant(0).name}] [{at.name}], {mask.name}, {zeros.name}"
-        text = f"vector.gather {operands} : {self._type}, {at.type}, {mask.type}, {zeros.type} into {zeros.type}"
-        return self._widened(self.code.value(text, self.stored, at.lanes))
-
-    def prefetch(self, at: Scalar, lanes: int, *, level: int = 1) -> None:
-        """A hint to fetch into the cache of this level. It may point anywhere."""
-        for offset in range(0, lanes, _CACHE_LINE_BITS // self.stored.bits):
-            place = f"{self.name}[{(at + offset).name}]"
-            self.code.lines.append(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {self._type}")
-
-    def store(self, value: Scalar, at: Scalar, mask: Scalar | None = None) -> None:
-        value, place = self._narrowed(value), f"{self.name}[{at.name}]"
-        if mask is not None:
-            text = f"vector.maskedstore {place}, {mask.name}, {value.name} : {self._type}, {mask.type}, {value.type}"
-        elif value.lanes is not None:
-            text = f"vector.store {value.name}, {place} : {self._type}, {value.type}"
-        else:
-            text = f"memref.store {value.name}, {place} : {self._type}"
-        self.code.lines.append(text)
-
-    def store_first(self, value: Scalar, at: Scalar, count: Scalar) -> None:
-        lanes = value.lanes or 1
-        self.code.when(
-            count >= lanes,
-            lambda: self.store(value, at),
-            lambda: self.store(value, at, first_lanes(self.code, count, lanes)),
-        )
-
-    # bfloat16 is the upper half of a float32. Doing that by hand needs no support from the processor or from libraries.
-
-    def _widened(self, value: Scalar) -> Scalar:
-        return (value.to(I32) << 16).reinterpreted(self.element) if self.stored == _BITS16 else value.to(self.element)
-
-    def _narrowed(self, value: Scalar) -> Scalar:
-        if self.stored != _BITS16:
-            return value.to(self.stored)
-        bits = value.reinterpreted(I32)
-        to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return value.differs(value).select(0x7FC0, to_nearest_even).to(_BITS16)
-
-
-def first_lanes(code: Code, count: Scalar, lanes: int) -> Scalar:
-    """The mask with its first `count` lanes on."""
-    return code.value(f"vector.create_mask {count.name} : {spell(I1, lanes)}", I1, lanes)

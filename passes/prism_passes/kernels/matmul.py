@@ -9,10 +9,12 @@ slab stays in the first-level cache whatever N is, and runs over the rows with a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prism_passes.codegen.scalars import Scalar, spell
+from prism_passes.codegen.elements import spell
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-from prism_passes.kernels.executable import Workgroup, first_lanes
+from prism_passes.kernels.buffer import first_lanes
+from prism_passes.kernels.executable import Workgroup
 from prism_passes.kernels.processor import Processor
 
 TILE_ROWS = 6

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect.types import DType
+from prism_passes.kernels.buffer import Buffer
 from prism_passes.kernels.class_axis import ClassAxis, Row
-from prism_passes.kernels.executable import Buffer, Workgroup
+from prism_passes.kernels.executable import Workgroup
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, Scalar
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.kernels.class_axis import ClassAxis, Row, Task
@@ -76,11 +76,8 @@ class SoftmaxErrorKernel:
         scores, labels, scales, flags, result = map(workgroup.next_buffer, dtypes)
 
         def run_task(task: Task) -> list[Scalar]:
-            label, scale, is_ignored = (
-                task.load_own(labels).to(I32),
-                task.load_own(scales),
-                task.load_own(flags).differs(0),
-            )
+            label, scale = task.load_own(labels), task.load_own(scales)
+            is_ignored = task.load_own(flags).differs(0)
 
             def store() -> None:
                 maximum, share = _maximum_and_share(task)

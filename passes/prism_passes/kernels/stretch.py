@@ -1,5 +1,6 @@
 """A copy that broadcasts along axes which only the run shows. IREE would gather it element by element."""
 
+import operator
 from dataclasses import dataclass
 
 from prism_passes.codegen.scalars import Scalar
@@ -22,9 +23,7 @@ class StretchKernel:
         source, result = workgroup.next_buffer(self.dtype), workgroup.next_buffer(self.dtype)
 
         def copy_row(row: Scalar) -> None:
-            start, outer = code.constant(0), row
-            for size, stride in zip(shape[::-1], strides[::-1], strict=True):
-                start, outer = start + outer % size * stride, outer / size
+            start = sum(map(operator.mul, row.unraveled(shape), strides), code.constant(0))
 
             def copy_vector(at: Scalar) -> None:
                 values = code.branch(
@@ -36,5 +35,4 @@ class StretchKernel:
 
             code.each((0, length, self.lanes), copy_vector)
 
-        first = workgroup.number * rows_per_group
-        code.each((first, (first + rows_per_group).minimum(rows), 1), copy_row)
+        code.each(workgroup.share_of(rows, rows_per_group), copy_row)

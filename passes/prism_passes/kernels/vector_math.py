@@ -5,41 +5,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from prism_passes.codegen.scalars import F32, I32, I64, Element, Scalar
+from prism_passes.codegen.elements import F32, FLOAT_LAYOUTS, I32, Element
+from prism_passes.codegen.functions import polynomial
+from prism_passes.codegen.scalars import Scalar
 
 # ln 2 in two parts, the first short enough for its product with any exponent to be exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
-
-
-def _format(x: Scalar) -> tuple[Element, int, int]:
-    """The integer type of the same width, the bits of the mantissa, and the exponent's bias."""
-    return (I32, 23, 127) if x.element == F32 else (I64, 52, 1023)
 
 
 def _fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
     return a.apply("math.fma", b, c)
 
 
-def _polynomial(x: Scalar, coefficients: Sequence[float]) -> Scalar:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = _fma(result, x, coefficient)
-    return result
-
-
 def exp(x: Scalar) -> Scalar:
     """2^n * exp(r). Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf."""
-    integer, mantissa_bits, bias = _format(x)
+    integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
     low, high = -bias * math.log(2), (bias + 1) * math.log(2)
     x = (x < low).select(low, x)  # unlike a maximum, this keeps NaN and is one instruction
     x = (x > high).select(high, x)
     # Adding this rounds to a whole number, and leaves n + bias in the low bits.
-    rounder = 1.5 * 2**mantissa_bits + bias
+    rounder = 1.5 * 2**fraction_bits + bias
     rounded = _fma(x, 1 / math.log(2), rounder)
     n = rounded - rounder
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    two_to_the_n = (rounded.reinterpreted(integer) << mantissa_bits).reinterpreted(x.element)
-    return _polynomial(r, _exp_coefficients(x.element)) * two_to_the_n
+    two_to_the_n = (rounded.reinterpreted(integer) << fraction_bits).reinterpreted(x.element)
+    return polynomial(r, _exp_coefficients(x.element), fused=True) * two_to_the_n
 
 
 def _exp_coefficients(element: Element) -> Sequence[float]:
@@ -52,11 +42,11 @@ def _exp_coefficients(element: Element) -> Sequence[float]:
 
 def log1p(x: Scalar) -> Scalar:
     """For x that is NaN, or finite and not negative: k ln 2 + 2 atanh(f / (2 + f)), where 1 + x = 2^k (1 + f)."""
-    integer, mantissa_bits, bias = _format(x)
-    k = (((x + 1) * math.sqrt(2)).reinterpreted(integer) >> mantissa_bits) - bias
-    scaled = (x + 1) * ((bias - k) << mantissa_bits).reinterpreted(x.element)
+    integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
+    k = (((x + 1) * math.sqrt(2)).reinterpreted(integer) >> fraction_bits) - bias
+    scaled = (x + 1) * ((bias - k) << fraction_bits).reinterpreted(x.element)
     f = k.equals(0).select(x, scaled - 1)  # x itself has digits that 1 + x lost
     z = f / (f + 2)
     terms = 5 if x.element == F32 else 11
-    atanh = z * _polynomial(z * z, [1 / (2 * power + 1) for power in range(terms)])
+    atanh = z * polynomial(z * z, [1 / (2 * power + 1) for power in range(terms)], fused=True)
     return _fma(k.to(I32).to(x.element), math.log(2), atanh + atanh)

@@ -12,14 +12,14 @@ from prism_passes.lowering.tensor import Tensor, checked_axes
 def axes_in(f: Function, given: Tensor, rank: int) -> list[Dim]:
     """Counted from the front, and checked."""
     listed = f.integers(given, "its axes")
-    if all(map(dims.is_static, listed)):
+    if dims.are_static(listed):
         return checked_axes(listed, rank)
     f.host.require(int(len(listed) <= rank), f"it has {len(listed)} axes for a tensor of rank {rank}")
     for axis in listed:
-        f.host.require(dims.at_most(-rank, axis) * dims.less(axis, rank), f"an axis is outside a tensor of rank {rank}")
-    listed = [dims.select(dims.less(axis, 0), axis + rank, axis) for axis in listed]
+        f.host.require(dims.is_index(axis, rank), f"an axis is outside a tensor of rank {rank}")
+    listed = [dims.from_the_front(axis, rank) for axis in listed]
     for a, b in itertools.combinations(listed, 2):
-        f.host.require(1 - dims.equal(a, b), "its axes repeat")
+        f.host.require(dims.differs(a, b), "its axes repeat")
     return listed
 
 

@@ -7,7 +7,7 @@ integer too, 0 or 1. The functions here are opaque to sympy, whose own Min and P
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import sympy
@@ -36,6 +36,10 @@ def is_static(dim: Dim) -> bool:
     return isinstance(plain(dim), int)
 
 
+def are_static(dims: Iterable[Dim]) -> bool:
+    return all(map(is_static, dims))
+
+
 def symbols_in(dim: Dim) -> set[Dim]:
     return set() if is_static(dim) else set(dim.free_symbols)
 
@@ -47,6 +51,10 @@ def product(dims: Iterable[Dim]) -> Dim:
 def same(a: Dim, b: Dim) -> bool:
     """Whether the two are provably equal."""
     return bool(a == b or (not is_static(a) and not is_static(b) and sympy.expand(a - b) == 0))
+
+
+def same_shape(a: Sequence[Dim], b: Sequence[Dim]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
 
 
 def is_nonnegative(dim: Dim) -> bool:
@@ -77,11 +85,30 @@ def less(a: Dim, b: Dim) -> Dim:
 def equal(a: Dim, b: Dim) -> Dim:
     if same(a, b):
         return 1
-    return 0 if 1 in (less(a, b), less(b, a)) else _opaque("equal", True)(*sympy.ordered(map(sympy.sympify, (a, b))))
+    if less(a, b) == 1 or less(b, a) == 1:
+        return 0
+    return _opaque("equal", True)(*sympy.ordered(map(sympy.sympify, (a, b))))
 
 
 def at_most(a: Dim, b: Dim) -> Dim:
     return 1 - less(b, a)
+
+
+def differs(a: Dim, b: Dim) -> Dim:
+    return 1 - equal(a, b)
+
+
+def is_index(index: Dim, size: Dim) -> Dim:
+    """Whether it lies on an axis of this size, counted from either end."""
+    return at_most(-size, index) * less(index, size)
+
+
+def from_the_front(index: Dim, size: Dim) -> Dim:
+    return select(less(index, 0), index + size, index)
+
+
+def fits_int32(number: Dim) -> Dim:
+    return is_index(number, 2**31)
 
 
 def either(a: Dim, b: Dim) -> Dim:
@@ -94,15 +121,22 @@ def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
     return _opaque("select", is_nonnegative(if_true) and is_nonnegative(if_false))(condition, if_true, if_false)
 
 
+def _in_order(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
+    """The smaller and the larger, if that is provable."""
+    if at_most(a, b) == 1:
+        return plain(a), plain(b)
+    return (plain(b), plain(a)) if at_most(b, a) == 1 else None
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
-    if at_most(a, b) == 1 or at_most(b, a) == 1:
-        return plain(a if at_most(a, b) == 1 else b)
+    if in_order := _in_order(a, b):
+        return in_order[0]
     return _opaque("minimum", is_nonnegative(a) and is_nonnegative(b))(a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    if at_most(a, b) == 1 or at_most(b, a) == 1:
-        return plain(b if at_most(a, b) == 1 else a)
+    if in_order := _in_order(a, b):
+        return in_order[1]
     return _opaque("maximum", is_nonnegative(a) or is_nonnegative(b))(a, b)
 
 
@@ -112,7 +146,8 @@ def quotient(a: Dim, b: Dim) -> Dim:
         return 0
     if is_static(a) and is_static(b):
         return abs(int(a)) // abs(int(b)) * (1 if (a < 0) == (b < 0) else -1)
-    for exact in (simplify(sympy.sympify(a) / b) for simplify in (sympy.sympify, sympy.cancel)):
+    for simplify in sympy.sympify, sympy.cancel:  # the second is slow
+        exact = simplify(sympy.sympify(a) / b)
         if exact.as_numer_denom()[1] == 1:
             return plain(exact)
     return _opaque("quotient", is_nonnegative(a) and is_nonnegative(b))(a, b)

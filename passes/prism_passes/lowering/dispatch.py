@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from prism_passes.codegen.scalars import I32
+from prism_passes.codegen.elements import I32
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels.class_axis import ClassAxis
@@ -53,13 +53,17 @@ def dispatch(
         f.host.require(dims.less(size, 2**31), "a size is beyond the kernel's limit of 2^31")
     scalars = [f.host.scalar(size).to(I32) for size in sizes]
     # IREE cannot bind a tensor that is known to be empty. The kernel will not touch its stand-in.
-    inputs = [x.unreshaped or x if x.count != 0 else f.full(x.dtype, [1], 0) for x in inputs]
-    outputs = [Tensor(dtype, [1] if 0 in shape else shape, f.code.fresh()) for dtype, shape in results]
+    inputs = [f.full(x.dtype, [1], 0) if x.count == 0 else (x.unreshaped or x) for x in inputs]
+    outputs = [(dtype, [1] if 0 in shape else shape) for dtype, shape in results]
     operands = ", ".join([*(scalar.name for scalar in scalars), *(x.name for x in inputs)])
-    operand_types = ", ".join([*(scalar.type for scalar in scalars), *map(f.shaped_type, inputs)])
-    symbol, result_types = f.kernels[kernel], ", ".join(map(f.shaped_type, outputs))
-    f.code.lines.append(
-        f"{', '.join(output.name for output in outputs)} = flow.dispatch @{symbol}::@{symbol}"
-        f"[{f.host.scalar(workgroups).name}]({operands}) : ({operand_types}) -> ({result_types})"
+    operand_types = [*(scalar.type for scalar in scalars), *(f.shaped_type(x.dtype, x.shape) for x in inputs)]
+    result_types = [f.shaped_type(dtype, shape) for dtype, shape in outputs]
+    symbol = f.kernels[kernel]
+    text = (
+        f"flow.dispatch @{symbol}::@{symbol}[{f.host.scalar(workgroups).name}]({operands}) "
+        f": ({', '.join(operand_types)}) -> ({', '.join(result_types)})"
     )
-    return [f.empty(dtype, shape) if 0 in shape else x for x, (dtype, shape) in zip(outputs, results, strict=True)]
+    return [
+        f.empty(dtype, shape) if 0 in shape else Tensor(dtype, shape, name)
+        for (dtype, shape), name in zip(results, f.code.assign_many(text, len(results)), strict=True)
+    ]

@@ -1,13 +1,13 @@
 """The function being written, and the few forms of linalg that every lowering is made of."""
 
 import itertools
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I32, INDEX, Element, Scalar, beyond_32_bits
+from prism_passes.codegen.elements import I32, INDEX, Element, beyond_32_bits
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.codegen.text import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
@@ -28,8 +28,6 @@ Read: TypeAlias = tuple[Tensor, Sequence[int | Strided]]
 
 
 BUFFER_VIEW = "!hal.buffer_view"
-GPU_BLOCK = 2048
-"""A GPU folds in blocks of this length: one thread would be slow, and its float32 sum would lose digits."""
 
 
 def size_of_view(view: str, axis: int) -> str:
@@ -44,6 +42,7 @@ class Function:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.processor = device.processor
+        """None on a GPU."""
         self.host = Host()
         self.code = self.host.code
         self.code.lacks = frozenset(Element.of(dtype) for dtype in device.lacks & {types.INT64, types.FLOAT64})
@@ -57,7 +56,7 @@ class Function:
     def known(self, array: Array, dtype: DType | None = None) -> Tensor:
         """A tensor of numbers, or (with its `dtype`) of host expressions."""
         dtype = array.dtype if dtype is None else dtype
-        if array.dtype == object and all(map(dims.is_static, array.flat)):
+        if array.dtype == object and dims.are_static(array.flat):
             wrapped = [int(Element.of(dtype).literal(int(number))) for number in array.flat]
             array = np.array(wrapped, np.int64).astype(dtype).reshape(array.shape)
         if array.size > LARGEST_INLINE_CONSTANT and array.dtype != object:
@@ -101,8 +100,7 @@ class Function:
         """That numbers or host expressions fit int32."""
         suspects = integers if integers.dtype == object else integers[integers.astype(types.INT32) != integers]
         for number in map(dims.plain, suspects.flat):
-            fits = dims.less(number, 2**31) * dims.at_most(-(2**31), number)
-            self.host.require(fits, beyond_32_bits(number if dims.is_static(number) else "a size"))
+            self.host.require(dims.fits_int32(number), beyond_32_bits(number if dims.is_static(number) else "a size"))
 
     def _on_first_use(self, emit: Callable[[], str]) -> Callable[[], str]:
         """The value is defined in the present scope, whichever region is being written when it is first needed."""
@@ -133,7 +131,7 @@ class Function:
 
     def empty(self, dtype: DType, shape: Sequence[Dim]) -> Tensor:
         spelled = spell_tensor(Element.of(dtype), shape)
-        return Tensor(dtype, shape, self.code.assign(f"tensor.empty({self.dynamic_sizes(shape)}) : {spelled}"))
+        return Tensor(dtype, shape, self.code.assign(f"tensor.empty({self._dynamic_sizes(shape)}) : {spelled}"))
 
     def full(self, dtype: DType, shape: Sequence[Dim], value: float) -> Tensor:
         empty, scalar = self.empty(dtype, shape), self.code.constant(value, Element.of(dtype))
@@ -144,64 +142,27 @@ class Function:
         self, dtype: DType, shape: Sequence[Dim], body: Callable[..., Scalar], reads: Sequence[Read] = ()
     ) -> Tensor:
         """The tensor whose elements are `body(*elements read)`. The body may call `position` and `extract`."""
-        return self._generic(self.empty(dtype, shape), reads, lambda _, *elements: body(*elements))
+        return self.accumulate(self.empty(dtype, shape), lambda _, *elements: body(*elements), reads)
 
     def accumulate(self, initial: Tensor, body: Callable[..., Scalar], reads: Sequence[Read]) -> Tensor:
         """Fold `body(accumulator, *elements read)` over the loops that come after those of `initial`'s axes."""
-        return self._generic(initial, reads, body)
-
-    def fold(
-        self,
-        x: Tensor,
-        kept: Sequence[int],
-        dtype: DType,
-        identity: float,
-        combine: Callable[[Scalar, Scalar], Scalar],
-        term: Callable[[Scalar], Scalar] = lambda value: value,
-    ) -> Tensor:
-        """Combine the `term` of each element, in `dtype`, along all but the kept axes."""
-        shape, others = [x.shape[axis] for axis in kept], [axis for axis in range(x.rank) if axis not in kept]
-        length, order, element = dims.product(x.shape[axis] for axis in others), [*kept, *others], Element.of(dtype)
-        initial = self.full(dtype, shape, identity)
-        if self.processor is not None or x.count == 0 or dims.at_most(length, GPU_BLOCK) == 1:
-            read = x, [order.index(axis) for axis in range(x.rank)]
-            return self.accumulate(initial, lambda so_far, value: combine(so_far, term(value).to(element)), [read])
-        blocks = dims.steps_within(length, GPU_BLOCK)
-
-        def within_a_block(so_far: Scalar, _: Scalar) -> Scalar:
-            at = self.position(len(kept) + 1) * self.host.scalar(blocks) + self.position(len(kept))
-            exists, indices = at < self.host.scalar(length), {axis: self.position(n) for n, axis in enumerate(kept)}
-            at = exists.select(at, 0)
-            for axis in reversed(others[1:]):
-                size = self.host.scalar(dims.maximum(x.shape[axis], 1))
-                at, indices[axis] = at / size, at % size
-            value = self.extract(x, [indices.get(axis, at) for axis in range(x.rank)])
-            return exists.select(combine(so_far, term(value).to(element)), so_far)
-
-        steps = self.empty(types.INT32, [dims.minimum(length, GPU_BLOCK)])  # only there to give the loop its length
-        parts = self.accumulate(
-            self.full(dtype, [*shape, blocks], identity), within_a_block, [(steps, [len(kept) + 1])]
-        )
-        return self.accumulate(initial, combine, [(parts, range(parts.rank))])
-
-    def _generic(self, output: Tensor, reads: Sequence[Read], body: Callable[..., Scalar]) -> Tensor:
-        if any(tensor.count == 0 for tensor in (output, *(tensor for tensor, _ in reads))):
-            return output
-        loop_count = max([output.rank, *(loop + 1 for _, loops in reads for loop in loops if isinstance(loop, int))])
+        if any(tensor.count == 0 for tensor in (initial, *(tensor for tensor, _ in reads))):
+            return initial
+        loop_count = max([initial.rank, *(loop + 1 for _, loops in reads for loop in loops if isinstance(loop, int))])
         variables = ", ".join(f"d{loop}" for loop in range(loop_count))
         maps = [
             f"affine_map<({variables}) -> ({', '.join(map(_spell_position, loops))})>"
-            for _, loops in (*reads, (output, range(output.rank)))
+            for _, loops in (*reads, (initial, range(initial.rank)))
         ]
-        kinds = ['"parallel"' if loop < output.rank else '"reduction"' for loop in range(loop_count)]
+        kinds = ['"parallel"' if loop < initial.rank else '"reduction"' for loop in range(loop_count)]
         operands = [tensor for tensor, _ in reads]
         ins = f"ins({', '.join(t.name for t in operands)} : {', '.join(t.type for t in operands)})" if reads else ""
-        block = self.block([*operands, output], lambda *xs: body(xs[-1], *xs[:-1]).to(output.element), "linalg")
+        block = self.block([*operands, initial], lambda *xs: body(xs[-1], *xs[:-1]).to(initial.element), "linalg")
         name = self.code.assign(
             f"linalg.generic {{indexing_maps = [{', '.join(maps)}], iterator_types = [{', '.join(kinds)}]}} "
-            f"{ins} outs({output.name} : {output.type}) {block} -> {output.type}"
+            f"{ins} outs({initial.name} : {initial.type}) {block} -> {initial.type}"
         )
-        return Tensor(output.dtype, output.shape, name)
+        return Tensor(initial.dtype, initial.shape, name)
 
     def block(self, operands: Sequence[Tensor], body: Callable[..., Scalar], dialect: str) -> str:
         """The region of an operation that applies `body` to an element of each operand."""
@@ -226,34 +187,26 @@ class Function:
     def cast(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype == dtype else self.compute(dtype, x.shape, lambda value: value, [(x, range(x.rank))])
 
-    def forbid(self, x: Tensor, is_bad: Callable[[Scalar], Scalar], message: str) -> None:
-        """Fail the call if any element is bad. The work goes on meanwhile, so it must be safe on bad elements too."""
-        if x.count != 0:
-            flag = self.fold(x, [], types.INT32, 0, operator.or_, lambda value: is_bad(value).to(I32))
-            self.host.require_clear(flag.name, message)
-
     # Operands of other operations.
 
     def imported(self, view: str, label: str, dtype: DType, shape: Sequence[Dim]) -> Tensor:
         if self._narrows(dtype):
             return self.cast(self.imported(view, label, types.INT32, shape), dtype)
-        spelled = self.shaped_type(Tensor(dtype, shape, ""))
-        return Tensor(
-            dtype, shape, self.code.assign(f"hal.tensor.import {view} {quoted(label)} : {BUFFER_VIEW} -> {spelled}")
-        )
+        text = f"hal.tensor.import {view} {quoted(label)} : {BUFFER_VIEW} -> {self.shaped_type(dtype, shape)}"
+        return Tensor(dtype, shape, self.code.assign(text))
 
     def exportable(self, x: Tensor) -> Tensor:
         """In the type that it has in a buffer view."""
         return self.cast(x, types.INT32) if self._narrows(x.dtype) else x
 
-    def dynamic_sizes(self, shape: Sequence[Dim]) -> str:
+    def _dynamic_sizes(self, shape: Sequence[Dim]) -> str:
         return ", ".join(self.host.scalar(size).name for size in shape if not dims.is_static(size))
 
     def mixed(self, integers: Sequence[Dim]) -> str:
         """MLIR's list of static and dynamic integers."""
         return "[" + ", ".join(str(n) if dims.is_static(n) else self.host.scalar(n).name for n in integers) + "]"
 
-    def shaped_type(self, tensor: Tensor) -> str:
+    def shaped_type(self, dtype: DType, shape: Sequence[Dim]) -> str:
         """The type with its dynamic sizes, as IREE's flow dialect writes it."""
-        sizes = self.dynamic_sizes(tensor.shape)
-        return f"{tensor.type}{{{sizes}}}" if sizes else tensor.type
+        spelled, sizes = spell_tensor(Element.of(dtype), shape), self._dynamic_sizes(shape)
+        return f"{spelled}{{{sizes}}}" if sizes else spelled

@@ -1,10 +1,11 @@
 """The host's part of a compiled function: integers, and the checks that turn bad inputs into errors."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from prism_passes.codegen.scalars import I32, INDEX, Code, Scalar
+from prism_passes.codegen.elements import I32, INDEX
+from prism_passes.codegen.scalars import Code, Scalar
 from prism_passes.codegen.text import quoted
 from prism_passes.errors import Misfit, printable
 from prism_passes.lowering import dims
@@ -96,6 +97,11 @@ class Host:
         """Returns the better known of the two."""
         self.require(dims.equal(a, b), message)
         return b if dims.is_static(b) else a
+
+    def require_shape(self, shape: Sequence[Dim], expected: Sequence[Dim], message: str) -> None:
+        self.require(int(len(shape) == len(expected)), message)
+        for size, other in zip(shape, expected, strict=True):
+            self.require_equal(size, other, message)
 
     def as_size(self, dim: Dim, message: str = "a size is negative") -> Dim:
         self.require(dims.at_most(0, dim), message)

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from prism_passes.codegen.scalars import beyond_32_bits
+from prism_passes.codegen.elements import beyond_32_bits
 from prism_passes.dialect.types import FLOAT32, INT64, DType
 from prism_passes.errors import Misfit
 from prism_passes.lowering import dims
+from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
-from prism_passes.lowering.tensor import Tensor
+from prism_passes.lowering.tensor import Tensor, require_machine_type
 from prism_passes.rewrite.call import Call
 from prism_passes.toolchain.devices import Device
 
@@ -23,6 +24,7 @@ _LARGEST = 2**31 - 2**12
 
 
 def require_type(device: Device, dtype: DType) -> None:
+    require_machine_type(dtype)
     if dtype in device.lacks and dtype != INT64:
         raise Misfit(f"{device} has no {dtype}; convert the model, or compile for another --device or --arch")
 
@@ -46,7 +48,7 @@ def forbid_overflow(
     else:
         _check_operands(f, kind, given, result)
         return
-    f.forbid(estimate, lambda value: ~(abs(value) < _LARGEST), beyond_32_bits("a result"))
+    forbid(f, estimate, lambda value: ~(abs(value) < _LARGEST), beyond_32_bits("a result"))
 
 
 def _check_operands(f: Function, kind: str, operands: Sequence[Tensor], result: Tensor) -> None:
@@ -55,6 +57,7 @@ def _check_operands(f: Function, kind: str, operands: Sequence[Tensor], result: 
     if kind in ("ReduceMax", "ReduceMin"):
         has_values = dims.either(dims.less(0, operands[0].count), dims.equal(result.count, 0))
         f.host.require(has_values, beyond_32_bits("the extreme of no values"))
-    for bound in operands if kind == "Range" else ():
-        if bound.known is not None:
-            f.require_narrow(bound.known)
+    if kind == "Range":
+        for bound in operands:
+            if bound.known is not None:
+                f.require_narrow(bound.known)

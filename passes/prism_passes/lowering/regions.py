@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from prism_passes.codegen.scalars import INDEX, Scalar
+from prism_passes.codegen.elements import INDEX
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
@@ -16,6 +17,7 @@ from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
 from prism_passes.lowering.host import Scope
 from prism_passes.lowering.tensor import Tensor
+from prism_passes.lowering.updates import inserted, joined, own_copy
 
 Turn: TypeAlias = Callable[[Dim, Sequence[Tensor]], tuple[Dim, Sequence[Tensor], Sequence[Tensor]]]
 """From the index of a turn and the state, to whether to go on, the next state, and what the turn yields."""
@@ -48,7 +50,10 @@ class _Slot:
 
 
 def _send(f: Function, *tensors: Tensor) -> list[_Typed]:
-    exports = [f"hal.tensor.export {x.name} : {f.shaped_type(x)} -> {BUFFER_VIEW}" for x in map(f.exportable, tensors)]
+    exports = [
+        f"hal.tensor.export {x.name} : {f.shaped_type(x.dtype, x.shape)} -> {BUFFER_VIEW}"
+        for x in map(f.exportable, tensors)
+    ]
     return [(f.code.assign(text), BUFFER_VIEW) for text in exports]
 
 
@@ -77,12 +82,6 @@ def _closed(scope: Scope, results: Sequence[_Typed]) -> str:
     return "\n".join([*scope.body, *scope.epilogue, f"scf.yield {names} : {types}"])
 
 
-def _results(f: Function, operation: str, count: int) -> Iterator[str]:
-    names = [f.code.fresh() for _ in range(count)]
-    f.code.lines.append(f"{', '.join(names)} = {operation}")
-    return iter(names)
-
-
 def branch(f: Function, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
     """The results of the first side if the condition is not 0, and else of the second."""
     if dims.is_static(condition):
@@ -97,7 +96,7 @@ def branch(f: Function, condition: Dim, *sides: Callable[[], Sequence[Tensor]]) 
             sent = _send(f, *tensors)
         texts.append(_closed(scope, sent))
     header = f"scf.if {f.host.scalar(condition).differs(0).name} -> ({', '.join(spelled for _, spelled in sent)})"
-    names = _results(f, f"{header} {{\n{texts[0]}\n}} else {{\n{texts[1]}\n}}", len(sent))
+    names = iter(f.code.assign_many(f"{header} {{\n{texts[0]}\n}} else {{\n{texts[1]}\n}}", len(sent)))
     return [slot.receive(f, names) for slot in slots]
 
 
@@ -112,7 +111,7 @@ class _Stack:
 
     def start(self, f: Function) -> list[_Typed]:
         empty = f.full(self._row.dtype, [0 if self._length == _VARIES else self._length], 1)
-        return [*[_send_integer(f, 0)] * self._is_fixed.count(False), *_send(f, views.own_copy(f, empty))]
+        return [*[_send_integer(f, 0)] * self._is_fixed.count(False), *_send(f, own_copy(f, empty))]
 
     def push(self, f: Function, index: Dim, names: Iterator[str]) -> list[_Typed]:
         sizes = [size for size, is_fixed in zip(self._row.shape, self._is_fixed, strict=True) if not is_fixed]
@@ -121,9 +120,9 @@ class _Stack:
             f.host.require(is_kept, "the shape of a scan output changes between iterations")
         stack, row = self._slot.receive(f, names), views.reshape(f, self._row, [self._row.count])
         if self._length == _VARIES:
-            stack = views.joined(f, [stack, row], 0, [stack.count + row.count])
+            stack = joined(f, [stack, row], 0, [stack.count + row.count])
         else:
-            stack = views.inserted(f, stack, [index * row.count], row)
+            stack = inserted(f, stack, [index * row.count], row)
         return [*(_send_integer(f, size) for size in sizes), *_send(f, stack)]
 
     def finish(self, f: Function, turns: Dim, names: Iterator[str]) -> Tensor:
@@ -158,7 +157,7 @@ def repeat(
         following = counters(index + 1, goes_on) + _send(f, *after)
         following += [value for stack in stacks for value in stack.push(f, index, names)]
     first = counters(0, starts) + _send(f, *state) + [value for stack in stacks for value in stack.start(f)]
-    names = _results(f, _while(f, first, arguments, _closed(scope, following)), len(first))
+    names = iter(f.code.assign_many(_while(f, first, arguments, _closed(scope, following)), len(first)))
     turns, _ = _receive_size(f, names), next(names)
     last = [slot.receive(f, names) for slot in slots]
     return last, [stack.finish(f, turns if count is None else count, names) for stack in stacks]

@@ -6,10 +6,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from prism_passes.codegen.scalars import F32, F64, I32, I64, INDEX, Element, Scalar
+from prism_passes.codegen.elements import F32, F64, FLOAT_LAYOUTS, I32, INDEX, Element
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Misfit
-from prism_passes.lowering import views
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.tensor import Tensor
 
@@ -33,7 +34,7 @@ def decoded(f: Function, x: Tensor, dtype: DType) -> Tensor:
     codes = (np.arange(256) % 2 ** bits_of(x.dtype)).astype(np.uint8).view(x.dtype)
     with np.errstate(all="ignore"):
         table = f.known(codes.astype(np.int8 if _is_integer(x.dtype) else np.float32).astype(dtype))
-    return views.elementwise(f, dtype, lambda code: f.extract(table, [code.to(_BYTE).to(INDEX)]), x)
+    return elementwise(f, dtype, lambda code: f.extract(table, [code.to(_BYTE).to(INDEX)]), x)
 
 
 def encoded(f: Function, x: Tensor, dtype: DType, saturate: int, round_mode: str) -> Tensor:
@@ -48,12 +49,7 @@ def encoded(f: Function, x: Tensor, dtype: DType, saturate: int, round_mode: str
             return _power_of_two(value, saturate, round_mode)
         return _nearest_float(value, dtype, saturate)
 
-    return views.elementwise(f, dtype, lambda value: code(value).to(_BYTE), x)
-
-
-def _layout(x: Scalar) -> tuple[Element, int, int]:
-    """The integer of the same width, the bits of the fraction, and the bias of the exponent."""
-    return (I64, 52, 1023) if x.element == F64 else (I32, 23, 127)
+    return elementwise(f, dtype, lambda value: code(value).to(_BYTE), x)
 
 
 def _nearest_float(x: Scalar, dtype: DType, saturate: int) -> Scalar:
@@ -61,7 +57,7 @@ def _nearest_float(x: Scalar, dtype: DType, saturate: int) -> Scalar:
         with np.errstate(all="ignore"):
             return int(np.array(number, np.float32).astype(dtype).view(np.uint8))
 
-    info, (integer, fraction_bits, bias) = _info(dtype), _layout(x)
+    info, (integer, fraction_bits, bias) = _info(dtype), FLOAT_LAYOUTS[x.element]
     size, largest = abs(x).minimum(2 * float(info.max)), code_of(float(info.max))
     exponent = ((size.reinterpreted(integer) >> fraction_bits) - bias).maximum(info.minexp)
     scale = ((info.nmant + bias - exponent) << fraction_bits).reinterpreted(x.element)
@@ -71,15 +67,15 @@ def _nearest_float(x: Scalar, dtype: DType, saturate: int) -> Scalar:
     has_sign = x.reinterpreted(integer) < 0
     if code_of(-0.0) == 0:
         has_sign = has_sign & code.differs(0)
-    return x.differs(x).select(code_of(math.nan), has_sign.select(code | 2 ** (info.bits - 1), code))
+    return x.is_nan().select(code_of(math.nan), has_sign.select(code | 2 ** (info.bits - 1), code))
 
 
 def _power_of_two(x: Scalar, saturate: int, round_mode: str) -> Scalar:
-    integer, fraction_bits, bias = _layout(x)
+    integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
     carries = {"down": 0, "nearest": 2 ** (fraction_bits - 1), "up": 2**fraction_bits - 1}
     if round_mode not in carries:
         raise Misfit(f"round_mode is '{round_mode}', but must be 'up', 'down' or 'nearest'")
     code: Scalar = ((abs(x).reinterpreted(integer) + carries[round_mode]) >> fraction_bits) + (127 - bias)
     if saturate:
-        return x.differs(x).select(255, code.maximum(0).minimum(254))
-    return (x.differs(x) | x.equals(0) | (code < 0)).select(255, code.minimum(255))
+        return x.is_nan().select(255, code.maximum(0).minimum(254))
+    return (x.is_nan() | x.equals(0) | (code < 0)).select(255, code.minimum(255))

@@ -3,9 +3,10 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
-from prism_passes.codegen.scalars import Element
+from prism_passes.codegen.elements import Element, is_small
+from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType, TensorType
-from prism_passes.errors import Misfit
+from prism_passes.errors import Misfit, Refusal
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
 
@@ -60,6 +61,11 @@ class Tensor:
     @property
     def constant(self) -> Array | None:
         return None if self.known is None or self.known.dtype == object else self.known
+
+
+def require_machine_type(dtype: DType) -> None:
+    if dtype not in types.FLOATS and dtype.kind not in "biu" and not is_small(dtype):
+        raise Refusal(f"tensors of {types.spell_element(types.code_of(dtype))} are not compiled")
 
 
 def checked_axis(axis: int, rank: int) -> int:

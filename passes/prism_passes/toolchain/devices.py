@@ -3,6 +3,7 @@
 import functools
 import re
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,9 +90,10 @@ def _gpu(name: str, arch: str) -> Device:
     found = re.search(r"compute = +([\w|]+), storage = +([\w|]+)", _description(*flags))
     if found is None or (gpu.option is None and arch != gpu.default):
         raise UsageError(f"IREE knows no {name} architecture '{arch}'; try the default, {gpu.default}, or {gpu.others}")
-    if "b8" not in found[2].split("|"):
+    computes, stores = (group.split("|") for group in found.groups())
+    if "b8" not in stores:
         raise UsageError(f"{arch} cannot store single bytes, and IREE then loses bools; try the default, {gpu.default}")
-    missing = _TYPES_BY_CAPABILITY.keys() - set(found[1].split("|"))
+    missing = _TYPES_BY_CAPABILITY.keys() - set(computes)
     if name == "vulkan":  # even where it has the type, it has no exp or log for it
         missing.add("fp64")
     lacks = {np.dtype(code) for capability in missing for code in _TYPES_BY_CAPABILITY[capability]}
@@ -103,7 +105,8 @@ def _gpu(name: str, arch: str) -> Device:
 @functools.cache
 def _cpu(arch: str) -> Device:
     known: list[str] = []
-    for triple in {"host": [""], "aarch64": [_TRIPLES["aarch64"]]}.get(arch, [*_TRIPLES.values()]):
+    triples = {"host": [""], "aarch64": [_TRIPLES["aarch64"]]}.get(arch, [*_TRIPLES.values()])
+    for triple in triples:
         flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={'generic' if arch == 'aarch64' else arch}"]
         flags += [f"--iree-llvmcpu-target-triple={triple}"] if triple else []
         description = _description(*flags)
@@ -123,8 +126,15 @@ def _cpu_with(arch: str, flags: list[str], machine: str, features: str) -> Devic
         if arch == "host" and (named := re.search(r'cpu = "(.+?)"', _description(*flags))):
             flags = [*_CPU_FLAGS, f"--iree-llvmcpu-target-cpu={named[1]}"]
         flags = [*flags, f"--iree-llvmcpu-target-cpu-features={','.join([*(f'+{n}' for n in needed), *unused])}"]
-    processor = NEON if machine == "aarch64" else AVX512 if "avx512f" in needed else AVX2 if "avx" in needed else SSE
-    return Device("cpu", arch, tuple(flags), processor, machine, needed)
+    return Device("cpu", arch, tuple(flags), _processor(machine, needed), machine, needed)
+
+
+def _processor(machine: str, extensions: Collection[str]) -> Processor:
+    if machine == "aarch64":
+        return NEON
+    if "avx512f" in extensions:
+        return AVX512
+    return AVX2 if "avx" in extensions else SSE
 
 
 @functools.cache

@@ -2,20 +2,17 @@
 
 import numpy as np
 
-from prism_passes.codegen.scalars import Element, Scalar, is_small
+from prism_passes.codegen.elements import Element, is_small
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
-from prism_passes.dialect.types import BOOL, DType
-from prism_passes.errors import Misfit, Refusal
-from prism_passes.lowering import dims, small_types, views
+from prism_passes.dialect.types import BOOL
+from prism_passes.errors import Misfit
+from prism_passes.lowering import dims, small_types
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.operators.elementwise import apply
 from prism_passes.lowering.registry import lowers
-from prism_passes.lowering.tensor import Tensor
-
-
-def require_machine_type(dtype: DType) -> None:
-    if dtype not in types.FLOATS and dtype.kind not in "biu" and not is_small(dtype):
-        raise Refusal(f"tensors of {types.spell_element(types.code_of(dtype))} are not compiled")
+from prism_passes.lowering.tensor import Tensor, require_machine_type
 
 
 @lowers("Cast")
@@ -31,7 +28,7 @@ def cast(f: Function, x: Tensor, *, to: int, saturate: int, round_mode: str) -> 
     if x.constant is not None:
         with np.errstate(all="ignore"):
             return f.known(x.constant.astype(dtype))
-    return apply(f, dtype, lambda value: value, lambda a: 1 - dims.equal(a, 0) if dtype == BOOL else a, x)
+    return apply(f, dtype, lambda value: value, lambda a: dims.differs(a, 0) if dtype == BOOL else a, x)
 
 
 @lowers("BitCast")
@@ -46,4 +43,4 @@ def bit_cast(f: Function, x: Tensor, *, to: int) -> Tensor:
             return value.to(Element.of(np.dtype(np.uint8)))
         return value.reinterpreted(Element.of(dtype))
 
-    return views.elementwise(f, dtype, body, x)
+    return elementwise(f, dtype, body, x)

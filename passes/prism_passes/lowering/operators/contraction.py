@@ -11,6 +11,7 @@ from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP, TILE_ROWS, MatMulKernel, widest_panel
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.broadcasting import broadcast_read, broadcast_shape, broadcast_to
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import dispatch
 from prism_passes.lowering.function import Function, Read
@@ -33,16 +34,16 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     inner = b.shape[-2:][0]
     f.host.require_equal(a.shape[-1], inner, "the inner sizes of its inputs differ")
-    batch = views.broadcast_shape(f, a.shape[:-2], b.shape[:-2])
+    batch = broadcast_shape(f, a.shape[:-2], b.shape[:-2])
     m, n = dims.product(rows), dims.product(columns)
     if b.rank <= 2:  # one matrix on the right, so all rows on the left make one product
         left, right = _stacked(f, a, [], [dims.product(batch) * m, a.shape[-1]]), _stacked(f, b, [], [inner, n])
     else:
         left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
-    return views.reshape(f, f.cast(batch_product(f, left, right), a.dtype), [*batch, *rows, *columns])
+    return views.reshape(f, f.cast(_batch_product(f, left, right), a.dtype), [*batch, *rows, *columns])
 
 
-def batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
+def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
     """Of [batch, M, K] and [batch, K, N]. Half precision gives float32."""
     (batch, m, k), n = a.shape, b.shape[2]
     if a.dtype not in types.FLOATS or f.processor is None:
@@ -61,10 +62,10 @@ def batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
 
 def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:
     """With one batch axis. A transposed operand stays one, for the kernel to read as it is stored."""
-    if x.untransposed and all(map(dims.same, x.shape[-2:], matrix)):
+    if x.untransposed and dims.same_shape(x.shape[-2:], matrix):
         return views.transpose(f, _stacked(f, x.untransposed, batch, matrix[::-1]), [0, 2, 1])
-    if batch and (x.rank - 2 != len(batch) or not all(map(dims.same, x.shape, batch))):
-        x = views.elementwise(f, x.dtype, lambda value: value, x, shape=[*batch, *matrix])
+    if batch and not dims.same_shape(x.shape[:-2], batch):
+        x = broadcast_to(f, x, [*batch, *matrix])
     return views.reshape(f, x, [dims.product(batch), *matrix])
 
 
@@ -74,10 +75,10 @@ def einsum(f: Function, *operands: Tensor, equation: str) -> Tensor:
     sizes: dict[str, Dim] = {}
     for x, letters in zip(operands, inputs, strict=True):
         for letter, size in zip(letters, x.shape, strict=True):
-            (sizes[letter],) = views.broadcast_shape(f, [sizes.get(letter, 1)], [size])
+            (sizes[letter],) = broadcast_shape(f, [sizes.get(letter, 1)], [size])
     loops = [*output, *(letter for letter in sizes if letter not in output)]
     reads = [
-        views.broadcast_read(f, x, [sizes[letter] for letter in letters], [loops.index(letter) for letter in letters])
+        broadcast_read(f, x, [sizes[letter] for letter in letters], [loops.index(letter) for letter in letters])
         for x, letters in zip(operands, inputs, strict=True)
     ]
     return _contract(f, [sizes[letter] for letter in output], reads)
@@ -97,7 +98,7 @@ def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], l
     implicit = ["...", *sorted(letter for letter, count in counts.items() if count == 1)]
     output = spelled_out(re.findall(r"\.\.\.|.", right) if arrow else implicit, max(widths))
     names = {name for letters in inputs for name in letters}
-    fits = len(terms) == len(ranks) and [*map(len, inputs)] == [*ranks] and "".join(counts or "a").isalpha()
+    fits = len(terms) == len(ranks) and [*map(len, inputs)] == [*ranks] and all(map(str.isalpha, counts))
     if not fits or not names.issuperset(output) or len(set(output)) != len(output):
         raise Refusal(f"the equation '{equation}' does not fit its inputs")
     return inputs, output

@@ -4,14 +4,17 @@ import math
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I64, INDEX, Scalar, is_small
+from prism_passes.codegen.elements import I64, INDEX, is_small
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import INT64, Array
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
+from prism_passes.lowering.indices import from_the_front
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axis
 
@@ -57,7 +60,7 @@ def constant_of_shape(f: Function, shape: Tensor, *, value: Array | None) -> Ten
     if fill.size != 1:
         raise Refusal("its value must have one element")
     sizes = [f.host.as_size(size) for size in f.integers(shape, "the shape")]
-    if all(map(dims.is_static, sizes)) and dims.product(sizes) <= LARGEST_INLINE_CONSTANT:
+    if dims.are_static(sizes) and dims.product(sizes) <= LARGEST_INLINE_CONSTANT:
         return f.known(np.full(sizes, fill.reshape(()), fill.dtype))
     return f.full(fill.dtype, sizes, (fill.view(np.uint8) if is_small(fill.dtype) else fill).item())
 
@@ -73,7 +76,7 @@ def range_(f: Function, start: Tensor, limit: Tensor, delta: Tensor, *, stash_ty
         length = _length_of_float_range(f, start, limit, delta)
         return f.compute(start.dtype, [length], lambda first, step: first + f.position(0).to(step.element) * step, wide)
     (first,), (last,), (step,) = (f.integers(bound, "its inputs") for bound in (start, limit, delta))
-    f.host.require(1 - dims.equal(step, 0), "delta is 0")
+    f.host.require(dims.differs(step, 0), "delta is 0")
     length = dims.steps_within(last - first, step)
     if dims.is_static(length) and length <= LARGEST_INLINE_CONSTANT:
         return f.known(np.array([first + step * index for index in range(length)], object), start.dtype)
@@ -84,7 +87,8 @@ def _length_of_float_range(f: Function, *bounds: Tensor) -> Dim:
     no_end = "delta is 0, or a bound is not finite"
     numbers = [float(bound.constant) for bound in bounds if bound.constant is not None]
     if len(numbers) == len(bounds):
-        steps = (numbers[1] - numbers[0]) / numbers[2] if numbers[2] else math.nan
+        first, last, step = numbers
+        steps = (last - first) / step if step else math.nan
         f.host.require(int(math.isfinite(steps)), no_end)
         return max(math.ceil(steps), 0)
 
@@ -93,7 +97,7 @@ def _length_of_float_range(f: Function, *bounds: Tensor) -> Dim:
         steps = ((limit.to(wide) - start.to(wide)) / delta.to(wide)).apply("math.ceil")
         return (abs(steps) < most).select(steps.maximum(0), -1).to(I64)
 
-    (length,) = f.integers(views.elementwise(f, INT64, count, *bounds), "its inputs")
+    (length,) = f.integers(elementwise(f, INT64, count, *bounds), "its inputs")
     return f.host.as_size(length, no_end)
 
 
@@ -106,8 +110,7 @@ def one_hot(f: Function, indices: Tensor, depth: Tensor, values: Tensor, *, axis
     axis = checked_axis(axis, indices.rank + 1)
 
     def body(index: Scalar) -> Scalar:
-        index = index.to(INDEX)
-        is_hot = (index < 0).select(index + f.host.scalar(classes), index).equals(f.position(axis))
+        is_hot = from_the_front(index.to(INDEX), f.host.scalar(classes)).equals(f.position(axis))
         return is_hot.select(f.extract(pair, [f.host.scalar(1)]), f.extract(pair, [f.host.scalar(0)]))
 
     loops = [loop for loop in range(indices.rank + 1) if loop != axis]

@@ -1,20 +1,24 @@
 """Elementwise operators. Those that shape arithmetic uses are done on the host when it knows their operands."""
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from prism_passes.codegen import functions
-from prism_passes.codegen.scalars import F32, Scalar, is_small
+from prism_passes.codegen.elements import F32, is_small
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.broadcasting import broadcast_shape, elementwise
 from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.small_types import decoded
@@ -27,24 +31,26 @@ _LARGEST_UNROLLED_EXPONENT = 64
 
 
 def apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *operands: Tensor) -> Tensor:
-    known = [x.known for x in operands if x.known is not None and x.dtype in _HOST_TYPES]
-    if on_host and dtype in _HOST_TYPES and len(known) == len(operands):
-        shape = views.broadcast_shape(f, *(x.shape for x in operands))
+    if on_host and dtype in _HOST_TYPES and all(x.known is not None and x.dtype in _HOST_TYPES for x in operands):
+        shape = broadcast_shape(f, *(x.shape for x in operands))
         if dims.product(shape) <= LARGEST_INLINE_CONSTANT:
-            compute = np.frompyfunc(lambda *numbers: on_host(*map(dims.plain, numbers)), len(known), 1)
-            results = np.asarray(compute(*known), object)
-            for number in results.flat if dtype == INT32 else ():
-                if not dims.is_static(number):  # an expression cannot wrap around as the type would
-                    f.host.require(dims.less(number, 2**31) * dims.at_most(-(2**31), number), "a size overflows int32")
-            return f.known(results, dtype)
-
+            return _apply_on_host(f, dtype, on_host, operands)
     if not is_small(dtype):
         operands = tuple(decoded(f, x, types.FLOAT32) if is_small(x.dtype) else x for x in operands)
 
     def in_full_precision(*values: Scalar) -> Scalar:
         return body(*(x.to(F32) if x.element.is_float and x.element.bits < 32 else x for x in values))
 
-    return views.elementwise(f, dtype, in_full_precision, *operands)
+    return elementwise(f, dtype, in_full_precision, *operands)
+
+
+def _apply_on_host(f: Function, dtype: DType, body: _OnHost, operands: Sequence[Tensor]) -> Tensor:
+    compute = np.frompyfunc(lambda *numbers: body(*map(dims.plain, numbers)), len(operands), 1)
+    results = np.asarray(compute(*(x.known for x in operands)), object)
+    if dtype == INT32:  # an expression cannot wrap around as the type would
+        for expression in itertools.filterfalse(dims.is_static, results.flat):
+            f.host.require(dims.fits_int32(expression), "a size overflows int32")
+    return f.known(results, dtype)
 
 
 def _math(name: str) -> _Body:
@@ -88,13 +94,13 @@ _SAME_TYPE: dict[str, tuple[_Body, _OnHost | None]] = {
     "Sqrt": (_math("sqrt"), None),
     "Sub": (operator.sub, operator.sub),
     "Tanh": (functions.tanh, None),
-    "Xor": (operator.xor, lambda a, b: 1 - dims.equal(a, b)),
+    "Xor": (operator.xor, dims.differs),
 }
 _PREDICATES: dict[str, tuple[_Body, _OnHost | None]] = {
     "Equal": (Scalar.equals, dims.equal),
     "Greater": (operator.gt, lambda a, b: dims.less(b, a)),
     "GreaterOrEqual": (operator.ge, lambda a, b: dims.at_most(b, a)),
-    "IsNaN": (lambda x: x.differs(x), None),
+    "IsNaN": (Scalar.is_nan, None),
     "Less": (operator.lt, dims.less),
     "LessOrEqual": (operator.le, dims.at_most),
 }
@@ -120,7 +126,7 @@ def _periodic(f: Function, x: Tensor, body: _Body) -> Tensor:
         return (abs(angle) > functions.LARGEST_FLOAT64_ANGLE) & (abs(angle) < math.inf)
 
     if x.dtype == types.FLOAT64:
-        f.forbid(x, is_too_large, "a float64 angle is beyond 2^64")
+        forbid(f, x, is_too_large, "a float64 angle is beyond 2^64")
     return apply(f, x.dtype, body, None, x)
 
 
@@ -154,10 +160,10 @@ def clip(f: Function, x: Tensor, low: Tensor | None, high: Tensor | None) -> Ten
 def _integer_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _OnHost) -> Tensor:
     message = "integer division by zero"
     if b.known is None:
-        f.forbid(b, lambda divisor: divisor.equals(0), message)
+        forbid(f, b, lambda divisor: divisor.equals(0), message)
     else:
         for divisor in b.known.flat:
-            f.host.require(1 - dims.equal(dims.plain(divisor), 0), message)
+            f.host.require(dims.differs(dims.plain(divisor), 0), message)
     return apply(f, a.dtype, body, on_host, a, b)
 
 

@@ -9,10 +9,12 @@ from prism_passes.dialect.types import BOOL
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.axes import axes_in, size_at, with_ones, without
+from prism_passes.lowering.broadcasting import broadcast_shape, broadcast_to
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
+from prism_passes.lowering.updates import joined
 
 
 @lowers("Identity")
@@ -68,7 +70,7 @@ def squeeze(f: Function, x: Tensor, axes: Tensor | None) -> Tensor:
         dropped = [axis for axis, size in enumerate(x.shape) if size == 1]
         for size in x.shape:
             if not dims.is_static(size):
-                f.host.require(1 - dims.equal(size, 1), "a dynamic size of 1 would change the rank; give it axes")
+                f.host.require(dims.differs(size, 1), "a dynamic size of 1 would change the rank; give it axes")
     else:
         dropped = axes_in(f, axes, x.rank)
     for axis in dropped:
@@ -93,10 +95,10 @@ def transpose(f: Function, x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
 
 @lowers("Expand")
 def expand(f: Function, x: Tensor, shape: Tensor) -> Tensor:
-    full = views.broadcast_shape(f, x.shape, [f.host.as_size(size) for size in f.integers(shape, "the shape")])
-    if x.known is not None and all(map(dims.is_static, full)) and dims.product(full) <= LARGEST_INLINE_CONSTANT:
+    full = broadcast_shape(f, x.shape, [f.host.as_size(size) for size in f.integers(shape, "the shape")])
+    if x.known is not None and dims.are_static(full) and dims.product(full) <= LARGEST_INLINE_CONSTANT:
         return f.known(np.broadcast_to(x.known, full), x.dtype)
-    expanded = views.elementwise(f, x.dtype, lambda value: value, x, shape=full)
+    expanded = broadcast_to(f, x, full)
     expanded.unexpanded = x.unexpanded or x
     return expanded
 
@@ -123,4 +125,4 @@ def concat(f: Function, *parts: Tensor, axis: int) -> Tensor:
     known = [part.known for part in parts if part.known is not None]
     if len(known) == len(parts):
         return f.known(np.concatenate(known, axis), dtype)
-    return views.joined(f, parts, axis, shape)
+    return joined(f, parts, axis, shape)

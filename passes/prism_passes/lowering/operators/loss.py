@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from prism_passes.codegen.scalars import I32, I64, Scalar
+from prism_passes.codegen.elements import I32, I64
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
 from prism_passes.kernels import cross_entropy
 from prism_passes.kernels.cross_entropy import LossKernel
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import along_axis, dispatch
+from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
@@ -49,7 +52,7 @@ def _loss(
     log_prob: bool,
 ) -> list[Tensor]:
     _check_shapes(f, scores, labels, weights)
-    classes, (axis, groups, sizes) = scores.shape[1], along_axis(f, scores, 1)
+    axis, groups, sizes = along_axis(f, scores, 1)
     kernel = LossKernel(
         dtype=scores.dtype,
         label_dtype=labels.dtype,
@@ -61,17 +64,20 @@ def _loss(
         stores_log_prob=log_prob,
     )
     results: list[tuple[DType, tuple[Dim, ...]]] = [(types.FLOAT64, (groups, len(cross_entropy.TOTALS)))]
-    results += [(scores.dtype, labels.shape)] * kernel.stores_losses + [(scores.dtype, scores.shape)] * log_prob
+    if kernel.stores_losses:
+        results.append((scores.dtype, labels.shape))
+    if log_prob:
+        results.append((scores.dtype, scores.shape))
     inputs = [scores, labels] if weights is None else [scores, labels, weights]
     partials, *stored = dispatch(f, kernel, groups, sizes, inputs, results)
 
     totals = f.accumulate(f.full(types.FLOAT64, partials.shape[1:], 0), lambda a, b: a + b, [(partials, [1, 0])])
-    loss, weight, strays = (views.reshape(f, views.window(f, totals, [n], [1]), []) for n in range(totals.shape[0]))
-    flag = views.elementwise(f, types.INT32, lambda count: (count > 0).to(I32), strays)
-    f.host.require_clear(flag.name, _stray_label(classes, ignore_index))
+    loss, weight, strays = (views.entry(f, totals, 0, n) for n in range(totals.shape[0]))
+    flag = elementwise(f, types.INT32, lambda count: (count > 0).to(I32), strays)
+    f.host.require_clear(flag.name, _stray_label(scores.shape[1], ignore_index))
     if reduction == "none":
         return stored
-    reduced = views.elementwise(f, scores.dtype, lambda a, b: a / b if reduction == "mean" else a, loss, weight)
+    reduced = elementwise(f, scores.dtype, lambda a, b: a / b if reduction == "mean" else a, loss, weight)
     return [reduced, *stored]
 
 
@@ -86,7 +92,7 @@ def check_labels(
         is_outside = (label < 0) | (label >= f.host.scalar(scores.shape[1]).to(I64))
         return is_outside if ignore_index is None else is_outside & label.differs(ignore_index)
 
-    f.forbid(labels, is_stray, _stray_label(scores.shape[1], ignore_index))
+    forbid(f, labels, is_stray, _stray_label(scores.shape[1], ignore_index))
 
 
 def _stray_label(classes: Dim, ignore_index: int | None) -> str:
@@ -98,7 +104,7 @@ def _stray_label(classes: Dim, ignore_index: int | None) -> str:
 def _check_shapes(f: Function, scores: Tensor, labels: Tensor, weights: Tensor | None) -> None:
     if scores.rank < 2 or labels.rank != scores.rank - 1 or (weights is not None and weights.rank != 1):
         raise Refusal("it needs scores [N, C, ...], labels [N, ...] and weights [C]")
-    for size, expected in zip(labels.shape, scores.shape[:1] + scores.shape[2:], strict=True):
-        f.host.require_equal(size, expected, "the labels must have the shape of the scores, less the class axis")
+    positions = scores.shape[:1] + scores.shape[2:]
+    f.host.require_shape(labels.shape, positions, "the labels must have the shape of the scores, less the class axis")
     if weights is not None:
         f.host.require_equal(weights.shape[0], scores.shape[1], "there must be one weight per class")

@@ -39,9 +39,9 @@ def _normalized(
 ) -> Tensor:
     axis = checked_axis(axis, x.rank)
     row = x.shape[axis:]
-    if not all(each.dtype == x.dtype and each.shape == row and all(map(dims.is_static, row)) for each in weights):
+    if not dims.are_static(row) or any((each.dtype, each.shape) != (x.dtype, row) for each in weights):
         raise Refusal("its kernel needs a scale and a bias of the rows' static shape and type")
-    if x.count == 0 or (types.dtype_of(stash_type) == types.FLOAT64 != x.dtype):
+    if x.count == 0 or (types.dtype_of(stash_type) == types.FLOAT64 and x.dtype != types.FLOAT64):
         raise Refusal("its kernel takes no empty tensor, and no statistics in a wider type")
     rows = views.reshape(f, x, [dims.product(x.shape[:axis]), dims.product(row)])
     layout, groups, sizes = along_axis(f, rows, 1)

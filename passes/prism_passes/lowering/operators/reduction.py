@@ -1,45 +1,34 @@
 """Reductions and scans. Half precision accumulates in float32."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I64, Scalar
+from prism_passes.codegen.elements import I64
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
-from prism_passes.dialect.types import BOOL, INT64, DType
+from prism_passes.dialect.types import INT64, DType
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.axes import around, axes_in, placed, size_at, without
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.function import GPU_BLOCK, Function, Read
+from prism_passes.lowering.folds import Combine, fold, limits, read_along, takes_blocks
+from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axis
 
-_Combine = Callable[[Scalar, Scalar], Scalar]
 _LONGEST_FLOAT32_SUM = 4096
 """Beyond this a running float32 sum loses digits that other runtimes keep by adding pairwise."""
 
 
-def limits(dtype: DType) -> tuple[float, float]:
-    if dtype in types.FLOATS:
-        return -math.inf, math.inf
-    return (0, 1) if dtype == BOOL else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-_REDUCTIONS: dict[str, tuple[_Combine, Callable[[DType], float]]] = {
+_REDUCTIONS: dict[str, tuple[Combine, Callable[[DType], float]]] = {
     "ReduceSum": (operator.add, lambda _: 0),
     "ReduceMean": (operator.add, lambda _: 0),
     "ReduceProd": (operator.mul, lambda _: 1),
     "ReduceMax": (Scalar.maximum, lambda dtype: limits(dtype)[0]),
     "ReduceMin": (Scalar.minimum, lambda dtype: limits(dtype)[1]),
 }
-
-
-def _kept_then_reduced(x: Tensor, axes: Sequence[int]) -> tuple[list[int], Read]:
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-    order = [*kept, *sorted(axes)]
-    return kept, (x, [order.index(axis) for axis in range(x.rank)])
 
 
 def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
@@ -50,15 +39,14 @@ def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
         wide = types.FLOAT64
 
     def folded(terms: Tensor, fixed_axes: Sequence[int]) -> Tensor:
-        kept = [axis for axis in range(terms.rank) if axis not in fixed_axes]
-        total = f.fold(terms, kept, wide, identity(x.dtype), combine)
-        if f.processor is not None or total.count == 0 or dims.at_most(count, GPU_BLOCK) == 1:
+        total = fold(f, terms, fixed_axes, wide, identity(x.dtype), combine)
+        if total.count == 0 or not takes_blocks(f, count):
             return total
         # Fused with what reads it, the reduction would leave a whole row to one thread.
         apart = views.opaque_reshape(f, views.reshape(f, total, [total.count]), [total.count, 1])
         return views.reshape(f, apart, total.shape)
 
-    if all(map(dims.is_static, axes)):
+    if dims.are_static(axes):
         total = folded(x, axes)
     else:
         total, shape = x, list(x.shape)
@@ -68,7 +56,7 @@ def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
     if kind != "ReduceMean":
         return f.cast(total, x.dtype)
     divisor = count if x.dtype in types.FLOATS else dims.maximum(count, 1)
-    return views.elementwise(f, x.dtype, lambda value: value / f.host.scalar(divisor).to(value.element), total)
+    return elementwise(f, x.dtype, lambda value: value / f.host.scalar(divisor).to(value.element), total)
 
 
 def _with_axes_kept(f: Function, reduced: Tensor, x: Tensor, axes: Sequence[Dim]) -> Tensor:
@@ -82,7 +70,7 @@ def _register(kind: str) -> None:
         if not listed and noop_with_empty_axes:
             return x
         listed = listed or list(range(x.rank))
-        if kind == "ReduceProd" and x.known is not None and x.dtype == INT64 and all(map(dims.is_static, listed)):
+        if kind == "ReduceProd" and x.known is not None and x.dtype == INT64 and dims.are_static(listed):
             # The element count of a shape stays on the host.
             reduced = f.known(np.asarray(np.prod(x.known.astype(object), tuple(listed)), object), INT64)
         else:
@@ -95,14 +83,15 @@ def _register_search(kind: str, reduction: str) -> None:
     def lower(f: Function, x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
         axis = checked_axis(axis, x.rank)
         f.host.require(dims.less(0, x.shape[axis]), "the axis it searches is empty")
-        extreme, (kept, read) = _reduce(f, reduction, x, [axis]), _kept_then_reduced(x, [axis])
+        extreme = _reduce(f, reduction, x, [axis])
         prefer, nowhere = (Scalar.maximum, -1) if select_last_index else (Scalar.minimum, limits(INT64)[1])
 
         def body(best: Scalar, value: Scalar, sought: Scalar) -> Scalar:
-            is_hit = value.equals(sought) | value.differs(value)  # NaN wins, as in NumPy
-            return prefer(best, is_hit.select(f.position(len(kept)).to(I64), nowhere))
+            is_hit = value.equals(sought) | value.is_nan()  # NaN wins, as in NumPy
+            return prefer(best, is_hit.select(f.position(extreme.rank).to(I64), nowhere))
 
-        found = f.accumulate(f.full(INT64, extreme.shape, nowhere), body, [read, (extreme, range(len(kept)))])
+        reads = [read_along(x, [axis]), (extreme, range(extreme.rank))]
+        found = f.accumulate(f.full(INT64, extreme.shape, nowhere), body, reads)
         return _with_axes_kept(f, found, x, [axis]) if keepdims else found
 
 
@@ -126,10 +115,10 @@ def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reve
     terms = f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype))
     sums, carry = f.empty(terms.dtype, shape), f.full(terms.dtype, shape[::2], 0)
     block = f.block([terms, terms], operator.add, "iree_linalg_ext")
-    name = f.code.fresh()
-    f.code.lines.append(
-        f"{name}, {f.code.fresh()} = iree_linalg_ext.scan dimension(1) inclusive({str(not exclusive).lower()}) "
+    text = (
+        f"iree_linalg_ext.scan dimension(1) inclusive({str(not exclusive).lower()}) "
         f"ins({terms.name} : {terms.type}) outs({sums.name}, {carry.name} : {sums.type}, {carry.type}) "
         f"{block} -> {sums.type}, {carry.type}"
     )
+    name, _ = f.code.assign_many(text, 2)
     return views.reshape(f, in_order(f.cast(Tensor(terms.dtype, shape, name), x.dtype)), x.shape)

@@ -5,16 +5,19 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from prism_passes.codegen.scalars import INDEX, Scalar
+from prism_passes.codegen.elements import INDEX
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import BOOL, INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
+from prism_passes.lowering.broadcasting import broadcast_read
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
-from prism_passes.lowering.operators.gather import check_indices, clamped, require_within
+from prism_passes.lowering.indices import check_indices, clamped, require_within
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axis
+from prism_passes.lowering.updates import own_copy
 
 _COMBINE: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "none": lambda new, _: new,
@@ -38,7 +41,7 @@ def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, width
         """What IREE fuses into a scatter goes on the stack, however large."""
         return views.opaque_reshape(f, views.reshape(f, f.cast(x, dtype), [x.count]), shape)
 
-    old = matrix(views.own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
+    old = matrix(own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
     new, at = matrix(rows, wide, [places.count, width]), matrix(places, INT64, [places.count, 1])
     name = f.code.assign(
         f"iree_linalg_ext.scatter dimension_map = [0] unique_indices(false) "
@@ -58,18 +61,18 @@ def scatter_elements(
         raise Refusal(f"the reduction '{reduction}' has no lowering")
     axis = checked_axis(axis, data.rank)
     require_within(f, indices, data, axis)
-    f.host.require(int(indices.rank == updates.rank), "its indices and updates differ in rank")
-    for size, other in zip(indices.shape, updates.shape, strict=True):
-        f.host.require_equal(size, other, "its indices and updates differ in shape")
+    f.host.require_shape(indices.shape, updates.shape, "its indices and updates differ in shape")
     if 0 in (indices.count, updates.count):
         return data
 
     source = indices.unexpanded or indices
     source = views.reshape(f, source, [*[1] * (data.rank - source.rank), *source.shape])
-    inner = [a for a in range(data.rank) if a != axis and source.shape[a] == 1]
-    inner = [
-        a for a in inner if dims.same(data.shape[a], indices.shape[a]) or dims.same(data.shape[a], updates.shape[a])
-    ]
+
+    def moves_whole(other: int) -> bool:
+        is_covered = any(dims.same(data.shape[other], x.shape[other]) for x in (indices, updates))
+        return other != axis and source.shape[other] == 1 and is_covered
+
+    inner = [*filter(moves_whole, range(data.rank))]
     outer = [a for a in range(data.rank) if a not in inner]
     order, sizes = [*outer, *inner], [indices.shape[a] for a in outer]
     check_indices(f, source, data.shape[axis])
@@ -82,7 +85,7 @@ def scatter_elements(
         return linear
 
     source = views.reshape(f, source, [source.shape[a] for a in outer])
-    places = f.compute(INT64, sizes, place, [views.broadcast_read(f, source, sizes, range(len(outer)))])
+    places = f.compute(INT64, sizes, place, [broadcast_read(f, source, sizes, range(len(outer)))])
     table, rows = views.transpose(f, data, order), views.transpose(f, updates, order)
     moved = scatter_rows(f, table, places, rows, dims.product(data.shape[a] for a in inner), reduction)
     return views.transpose(f, moved, [order.index(a) for a in range(data.rank)])

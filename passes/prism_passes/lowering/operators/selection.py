@@ -4,9 +4,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from prism_passes.codegen.scalars import F32, I32, I64, INDEX, Scalar
+from prism_passes.codegen.elements import F32, I32, I64, INDEX
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect.types import BOOL, INT32, INT64
 from prism_passes.lowering import dims, regions, views
+from prism_passes.lowering.broadcasting import elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.operators.gather import gather_elements
@@ -29,7 +31,7 @@ def top_k(f: Function, x: Tensor, k: Tensor, *, axis: int, largest: int, sorted:
     moved = views.transpose(f, x, [*others, axis])
     rows = views.reshape(f, moved, [dims.product(moved.shape[:-1]), length])
     key_type = INT64 if x.dtype.itemsize == 8 else INT32
-    keys = views.elementwise(f, key_type, lambda value: _key(value) if largest else ~_key(value), rows)
+    keys = elementwise(f, key_type, lambda value: _key(value) if largest else ~_key(value), rows)
     if 0 in (rows.count, count):
         order = f.empty(INT32, [rows.shape[0], count])
     elif dims.at_most(count, _MOST_INSERTED) == 1:
@@ -48,21 +50,20 @@ def _key(x: Scalar) -> Scalar:
         return x.to(key) if x.element.is_signed else x.to(key) ^ -(2 ** (key.bits - 1))
     wide = x if key == I64 else x.to(F32)
     magnitude = abs(wide).reinterpreted(key)
-    return wide.differs(wide).select(
-        2 ** (key.bits - 1) - 1, (wide.reinterpreted(key) < 0).select(-magnitude, magnitude)
-    )
+    signed = (wide.reinterpreted(key) < 0).select(-magnitude, magnitude)
+    return wide.is_nan().select(2 ** (key.bits - 1) - 1, signed)
 
 
 def _by_insertion(f: Function, keys: Tensor, count: Dim) -> Tensor:
     flat = views.reshape(f, keys, [keys.count])
     keys, shape = views.opaque_reshape(f, flat, keys.shape), [keys.shape[0], count]
     best, places = f.full(keys.dtype, shape, np.iinfo(keys.dtype).min), f.full(INT32, shape, 2**31 - 1)
-    name = f.code.fresh()
-    f.code.lines.append(
-        f"{f.code.fresh()}, {name} = iree_linalg_ext.topk dimension(1) ins({keys.name} : {keys.type}) "
+    text = (
+        f"iree_linalg_ext.topk dimension(1) ins({keys.name} : {keys.type}) "
         f"outs({best.name}, {places.name} : {best.type}, {places.type}) "
         f"{f.block([keys, keys], Scalar.__gt__, 'iree_linalg_ext')} -> {best.type}, {places.type}"
     )
+    _, name = f.code.assign_many(text, 2)
     return views.opaque_reshape(f, Tensor(INT32, shape, name), [dims.product(shape)])
 
 
@@ -82,7 +83,8 @@ def _by_network(f: Function, keys: Tensor) -> Tensor:
         return f.compute(INT32, keys.shape, body, [(order, [0, 1])])
 
     def repeated(count: Dim, first: Tensor, change: Callable[[Dim, Tensor], Tensor]) -> Tensor:
-        return regions.repeat(f, count, 1, [first], lambda index, state: (1, [change(index, *state)], []))[0][0]
+        (last,), _ = regions.repeat(f, count, 1, [first], lambda index, state: (1, [change(index, *state)], []))
+        return last
 
     def merged(stage: Dim, order: Tensor) -> Tensor:
         return repeated(stage + 1, order, lambda step, before: exchanged(before, stage, step))
@@ -102,15 +104,14 @@ def non_zero(f: Function, x: Tensor) -> Tensor:
     count = dims.maximum(f.integer(total, "the count"), 0)
     # Counted from 1, which leaves place 0 for all the zeros.
     numbers = cumulative_sum(f, ones, f.known(np.array(0)), exclusive=0, reverse=0)
-    places = views.elementwise(f, INT64, lambda flag, number: flag.select(number, 0), is_set, numbers)
+    places = elementwise(f, INT64, lambda flag, number: flag.select(number, 0), is_set, numbers)
     positions = f.compute(INT64, [x.count], lambda: f.position(0))
     found = views.window(f, scatter_rows(f, f.full(INT64, [count + 1], 0), places, positions, 1, "none"), [1], [count])
 
     def coordinate(position: Scalar) -> Scalar:
-        rest, result = position.to(INDEX), f.host.scalar(0)
-        for axis in reversed(range(x.rank)):
-            size = f.host.scalar(dims.maximum(x.shape[axis], 1))
-            rest, result = rest / size, f.position(0).equals(axis).select(rest % size, result)
+        result, sizes = f.host.scalar(0), [f.host.scalar(dims.maximum(size, 1)) for size in x.shape]
+        for axis, place in enumerate(position.to(INDEX).unraveled(sizes)):
+            result = f.position(0).equals(axis).select(place, result)
         return result
 
     return f.compute(INT64, [x.rank, count], coordinate, [(found, [1])])

@@ -13,6 +13,7 @@ from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor, checked_axes, checked_axis
+from prism_passes.lowering.updates import inserted, own_copy
 
 
 @lowers("Slice")
@@ -23,13 +24,13 @@ def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | 
     if not len(firsts) == len(lasts) == len(sliced) == len(strides):
         raise Refusal("its starts, ends, axes and steps differ in length")
     for step in strides:
-        f.host.require(1 - dims.equal(step, 0), "a step is 0")
+        f.host.require(dims.differs(step, 0), "a step is 0")
     ranges = list(map(_clamped_range, [size_at(x.shape, axis) for axis in sliced], firsts, lasts, strides))
     offsets = placed([first for first, _ in ranges], sliced, [0] * x.rank)
     shape, gaps = placed([length for _, length in ranges], sliced, x.shape), placed(strides, sliced, [1] * x.rank)
     if all(gap == 1 for gap in gaps):
         return views.window(f, x, offsets, shape)
-    if x.known is not None and all(map(dims.is_static, (*offsets, *shape, *gaps))):
+    if x.known is not None and dims.are_static((*offsets, *shape, *gaps)):
         picks = [[a + gap * n for n in range(size)] for a, gap, size in zip(offsets, gaps, shape, strict=True)]
         return f.known(x.known[np.ix_(*(np.array(pick, int) for pick in picks))], x.dtype)
     return f.remap(x, shape, lambda axis, position: position * f.host.scalar(gaps[axis]) + f.host.scalar(offsets[axis]))
@@ -37,7 +38,7 @@ def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | 
 
 def _clamped_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
     """The first position and the length of a slice, clamped as the standard says."""
-    start, end = (dims.select(dims.less(bound, 0), bound + size, bound) for bound in (start, end))
+    start, end = dims.from_the_front(start, size), dims.from_the_front(end, size)
     backwards = dims.less(step, 0)
     start = dims.maximum(start, 0)
     first = dims.minimum(start, size - backwards)
@@ -55,9 +56,11 @@ def split(
     total = x.shape[axis]
     if sizes is not None:
         lengths = f.integers(sizes, "the split")
+    elif num_outputs:  # the last part may be shorter
+        each = dims.quotient(total + count - 1, count)
+        lengths = [*[each] * (count - 1), total - each * (count - 1)]
     else:
-        each = dims.quotient(total + count - 1 if num_outputs else total, count)
-        lengths = [*[each] * (count - 1), total - each * (count - 1) if num_outputs else each]
+        lengths = [dims.quotient(total, count)] * count
     if len(lengths) != len(wanted):
         raise Refusal(f"it makes {len(lengths)} parts for {len(wanted)} outputs")
     lengths = [f.host.as_size(length) for length in lengths]
@@ -101,7 +104,7 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
 def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
     f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
     filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
-    return views.inserted(f, views.own_copy(f, filled), before, x)
+    return inserted(f, own_copy(f, filled), before, x)
 
 
 def _inside(position: Scalar, size: Scalar, mode: str) -> Scalar:

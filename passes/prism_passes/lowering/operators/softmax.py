@@ -2,12 +2,16 @@
 
 import numpy as np
 
-from prism_passes.codegen.scalars import I64, Scalar
+from prism_passes.codegen.elements import INDEX
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.kernels.softmax import SoftmaxErrorKernel, SoftmaxKernel
 from prism_passes.lowering import views
+from prism_passes.lowering.broadcasting import broadcast_to, elementwise
 from prism_passes.lowering.dispatch import along_axis, dispatch
+from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
+from prism_passes.lowering.indices import from_the_front, is_outside
 from prism_passes.lowering.registry import lowers, lowers_fused
 from prism_passes.lowering.tensor import Tensor, checked_axis
 
@@ -46,27 +50,22 @@ def softmax_error(
         return f.empty(dtype, scores.shape)
     classes = f.host.scalar(scores.shape[1])
 
-    def is_outside(label: Scalar) -> Scalar:
-        return (label.to(I64) < -classes.to(I64)) | (label.to(I64) >= classes.to(I64))
-
-    def from_the_front(label: Scalar) -> Scalar:
-        wide = label.to(I64)
-        return is_outside(label).select(-1, (wide < 0).select(wide + classes.to(I64), wide))
+    def class_of(label: Scalar) -> Scalar:
+        label = label.to(INDEX)
+        return is_outside(label, classes).select(-1, from_the_front(label, classes))
 
     if is_one_hot:
         index = views.reshape(f, index, [*index.shape[:1], 1, *index.shape[1:]])
     else:
-        f.forbid(index, is_outside, "an index is outside its axis")
+        forbid(f, index, lambda label: is_outside(label.to(INDEX), classes), "an index is outside its axis")
     per_position = [
-        views.elementwise(f, types.INT32, from_the_front, index, shape=positions),
-        views.elementwise(f, types.widened(scores.dtype), lambda x: x, scale, shape=positions),
-        views.elementwise(f, np.dtype(np.int8), lambda x: x, ignored or f.known(np.array(False)), shape=positions),
+        elementwise(f, types.INT32, class_of, index, shape=positions),
+        broadcast_to(f, scale, positions, types.widened(scores.dtype)),
+        broadcast_to(f, ignored or f.known(np.array(False)), positions, np.dtype(np.int8)),
     ]
+    mismatch = "the gradient of a loss needs one label and one scale for each position"
     for x in index, *per_position:
-        for size, expected in zip(x.shape, positions, strict=True):
-            f.host.require_equal(
-                size, expected, "the gradient of a loss needs one label and one scale for each position"
-            )
+        f.host.require_shape(x.shape, positions, mismatch)
     layout, groups, sizes = along_axis(f, scores, 1)
     kernel = SoftmaxErrorKernel(scores.dtype, dtype, layout)
     return dispatch(f, kernel, groups, sizes, [scores, *per_position], [(dtype, scores.shape)])[0]

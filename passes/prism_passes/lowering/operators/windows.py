@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from prism_passes.codegen.scalars import I64, Scalar
+from prism_passes.codegen.elements import I64
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Misfit, Refusal
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.folds import limits
 from prism_passes.lowering.function import Function, Read, Strided
 from prism_passes.lowering.operators.contraction import matmul
-from prism_passes.lowering.operators.reduction import limits
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
+from prism_passes.lowering.updates import inserted, own_copy
 from prism_passes.rules.spatial.windows import Window, windows_of
 
 
@@ -111,8 +113,8 @@ def _count(f: Function, window: Window) -> Dim:
 
 def _padded(f: Function, x: Tensor, windows: Sequence[Window], value: float = 0) -> Tensor:
     if any(window.is_padded for window in windows):
-        frame = views.own_copy(f, f.full(x.dtype, [*x.shape[:2], *(each.padded_size for each in windows)], value))
-        x = views.inserted(f, frame, [0, 0, *(window.before for window in windows)], x)
+        frame = own_copy(f, f.full(x.dtype, [*x.shape[:2], *(each.padded_size for each in windows)], value))
+        x = inserted(f, frame, [0, 0, *(window.before for window in windows)], x)
     # IREE drops a loop of one turn, and then expects the axis to be as long as the window.
     sizes = [window.extent if _count(f, window) == 1 else window.padded_size for window in windows]
     return views.window(f, x, [0] * x.rank, [*x.shape[:2], *sizes])
