@@ -5,20 +5,16 @@ import sys
 from collections import Counter
 
 from support import compiled_coverage, core_coverage
+from support.node_tests import maths_cases
 
-
-def verdicts(route):
-    cases = core_coverage.maths_cases().values()
-    if route == "compiled":
-        return compiled_coverage.verdicts(cases)
-    return ((case.name, *core_coverage.verdict(case)) for case in cases)
+ROUTES = {"core": core_coverage.verdicts, "compiled": compiled_coverage.verdicts}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("route", choices=["core", "compiled"])
-    counts = Counter()
-    for name, outcome, reason in verdicts(parser.parse_args().route):
+    parser.add_argument("route", choices=ROUTES)
+    verdicts, counts = ROUTES[parser.parse_args().route], Counter()
+    for name, outcome, reason in verdicts(maths_cases().values()):
         counts[outcome] += 1
         if outcome != "right":
             print(f"{name}: {outcome}: {' '.join(reason.split())}", flush=True)

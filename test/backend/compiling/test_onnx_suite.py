@@ -6,7 +6,7 @@ import pytest
 
 from support import onnx_cases, operators_in
 from support.compiled_coverage import verdicts
-from support.core_coverage import maths_cases
+from support.node_tests import maths_cases
 
 SAMPLED = 20
 ALWAYS = [

@@ -12,7 +12,7 @@ from onnx import ModelProto, compose
 import onnx_prism
 from onnx_prism import backend
 from support import assert_same_outputs, data_of, lowered_text
-from support.core_coverage import expected_of
+from support.node_tests import expected_of
 
 TESTS_IN_A_MODEL = 32
 

@@ -4,21 +4,10 @@ import random
 
 import pytest
 
-from support import operators_in
-from support.core_coverage import CORE, maths_cases, verdict
+from support.core_coverage import CORE, verdicts
+from support.node_tests import assert_nearly_all_right, maths_cases
 
 SAMPLED = 80
-
-
-def assert_coverage(names):
-    reached = 0
-    for name in names:
-        case = maths_cases()[name]
-        outcome, reason = verdict(case)
-        assert outcome != "wrong", f"{name}: {reason}"
-        assert outcome == "right" or any(kind in reason for kind in operators_in(case.model)), f"{name}: {reason}"
-        reached += outcome == "right"
-    assert reached >= 0.9 * len(names)
 
 
 def test_the_core_is_small():
@@ -27,10 +16,11 @@ def test_the_core_is_small():
 
 
 def test_a_sample():
-    assert_coverage(random.Random(0).sample(sorted(maths_cases()), SAMPLED))
+    names = random.Random(0).sample(sorted(maths_cases()), SAMPLED)
+    assert_nearly_all_right(verdicts(maths_cases()[name] for name in names))
 
 
 @pytest.mark.slow
 def test_all():
     assert len(maths_cases()) > 1400
-    assert_coverage(maths_cases())
+    assert_nearly_all_right(verdicts(maths_cases().values()))
