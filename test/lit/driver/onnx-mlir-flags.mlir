@@ -1,9 +1,10 @@
 // RUN: onnx-prism-opt --decompose-onnx=target=stablehlo --decompose-op-in-onnx HardSwish --verify-each \
 // RUN:   --allow-unregistered-dialect --simplify-shape-related-ops-onnx --canonicalize="test-convergence=true" \
-// RUN:   --set-onnx-node-name --standard-func-return %s | FileCheck %s
+// RUN:   --set-onnx-node-name --standard-func-return %s > %t
+// RUN: FileCheck %s < %t
+// RUN: not grep -E '"onnx.(HardSwish|Softmax|Dim|Shape)"' %t
 
 // CHECK: func.func @flags
-// CHECK-NOT: "onnx.{{HardSwish|Softmax|Dim|Shape}}"
 // CHECK: "onnx.Exp"({{.*}}) {onnx_node_name = "onnx.Exp_{{[0-9]+}}"}
 // CHECK: onnx.Constant dense<6> : tensor<1xi64>
 // CHECK-NEXT: {{^ *}}return
