@@ -20,13 +20,6 @@ from matplotlib.figure import Figure
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-def decompose(rounds: int) -> Iterator[Comparison]:
-    seconds = rewriting.measure()
-    ours = seconds[rewriting.OURS]
-    yield Comparison("peers", "`decompose`, 20,000 nodes", ours, "onnxscript's rewriter", seconds[rewriting.PEER], "s")
-    yield Comparison("growth", "`decompose`, 200,000 nodes", seconds[rewriting.OURS_ON_MANY], "20,000 nodes", ours, "s")
-
-
 PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
     part.__name__: part
     for part in (
@@ -34,7 +27,7 @@ PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
         kernels.gradient,
         kernels.softmaxes,
         language_model.distilgpt2,
-        decompose,
+        rewriting.decompose,
         memory.logits,
     )
 }

@@ -37,6 +37,8 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
     "models": ("torch", [["python", "tools/models.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),
+    "onnxruntime-target": (None, [["python", "tools/onnxruntime_target.py"]]),
+    "onnx-mlir-tests": (None, [["python", "tools/onnx_mlir_tests.py"]]),
     "benchmark": ("torch,benchmark", [["python", "tools/benchmark.py"]]),
 }
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from hub.catalog import MODELS
-from hub.steps import STEPS, Failure, fetch
+from hub.steps import NOT_TAKEN, STEPS, Failure, fetch
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs" / "models.md"
@@ -29,9 +29,8 @@ def take_steps(name: str, steps: list[str], folder: Path) -> dict[str, str]:
         except Failure as failure:
             print(failure, file=sys.stderr)
             cell = FAILED
-        cells[step] = (
-            cell if cell in (FAILED, "-") or step == "run" else f"{cell} ({processor_seconds() - start:.0f} s)"
-        )
+        shows_its_time = cell not in (FAILED, NOT_TAKEN) and step != "run"  # the cell of `run` is a time itself
+        cells[step] = f"{cell} ({processor_seconds() - start:.0f} s)" if shows_its_time else cell
         print(f"{name}, {step}: {cells[step]}", flush=True)
         update_page(name, cells)
     return cells

@@ -1,7 +1,4 @@
-"""How much of onnx-mlir's own tests `onnx-prism-opt` reads, and whether onnx-mlir-opt reads what it prints.
-
-usage: python tools/onnx_mlir_tests.py CHECKOUT [--verbose]
-"""
+"""How much of onnx-mlir's own tests `onnx-prism-opt` reads, and whether onnx-mlir-opt reads what it prints."""
 
 import argparse
 import contextlib
@@ -17,11 +14,11 @@ FAMILIES = ("decompose", "recompose", "canonicalization", "shape_inference")
 PASSES = ("", "--shape-inference", "--canonicalize", "--decompose-onnx", "--recompose-onnx", "--constprop-onnx")
 
 
-def function_count(text):
+def function_count(text: str) -> int:
     return len(re.findall(r"^\s*func\.func ", text, re.MULTILINE))
 
 
-def printed(path, flags, verbose):
+def printed(path: Path, flags: str, verbose: bool) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.redirect_stderr(io.StringIO()) as errors:
         opt.main(["--split-input-file", *flags.split(), str(path)])
     if verbose:
@@ -29,7 +26,7 @@ def printed(path, flags, verbose):
     return output.getvalue()
 
 
-def read_back(text, verbose):
+def read_back(text: str, verbose: bool) -> int:
     """How many of the text's functions onnx-mlir-opt reads."""
     done = subprocess.run(["onnx-mlir-opt", "--split-input-file"], input=text, capture_output=True, text=True)
     if verbose:
@@ -37,8 +34,8 @@ def read_back(text, verbose):
     return function_count(done.stdout)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path, help="a checkout of onnx/onnx-mlir")
     parser.add_argument("--verbose", action="store_true", help="show each diagnostic")
     options = parser.parse_args()

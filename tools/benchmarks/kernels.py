@@ -13,7 +13,8 @@ from onnx import TensorProto, helper
 import onnx_prism
 
 IGNORE_INDEX = -100
-LARGEST, *_ = SHAPES = (2048, 50257), (16384, 1000), (8, 21, 512, 512)
+LARGEST = 2048, 50257
+SHAPES = LARGEST, (16384, 1000), (8, 21, 512, 512)
 ELEMENTS = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16, torch.bfloat16: TensorProto.BFLOAT16}
 READ, COMPILED_PEER = "one read", "torch.compile"
 
@@ -38,8 +39,10 @@ class Batch:
         self.scores, self.labels = torch.randn(*shape).to(dtype), torch.randint(shape[1], (shape[0], *shape[2:]))
         for tensor in self.scores, self.labels:
             torch._dynamo.mark_dynamic(tensor, 0)
-        is_brain = dtype == torch.bfloat16
-        array = self.scores.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_brain else self.scores.numpy()
+        if dtype == torch.bfloat16:  # PyTorch gives NumPy only the types that NumPy has itself
+            array = self.scores.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        else:
+            array = self.scores.numpy()
         self.feeds = {"scores": array, "labels": self.labels.numpy()}
         self.loss = one_node("SoftmaxCrossEntropyLoss", shape, ELEMENTS[dtype])
         self.name = f"{' x '.join(map(str, shape))}, {str(dtype).removeprefix('torch.')}"
@@ -48,12 +51,10 @@ class Batch:
 
 
 def losses(rounds: int) -> Iterator[Comparison]:
-    for shape, dtype in (
-        *((shape, torch.float32) for shape in SHAPES),
-        (LARGEST, torch.float16),
-        (LARGEST, torch.bfloat16),
-    ):
-        yield from _loss(Batch(shape, dtype), rounds, from_numpy=(shape, dtype) == (LARGEST, torch.float32))
+    for shape in SHAPES:
+        yield from _loss(Batch(shape), rounds, from_numpy=shape == LARGEST)
+    for dtype in torch.float16, torch.bfloat16:
+        yield from _loss(Batch(LARGEST, dtype), rounds, from_numpy=False)
 
 
 def _loss(batch: Batch, rounds: int, *, from_numpy: bool) -> Iterator[Comparison]:

@@ -22,17 +22,20 @@ def distilgpt2(rounds: int) -> Iterator[Comparison]:
     torch.manual_seed(0)
     module, ids = WithLoss().eval(), torch.randint(50257, (4, 128))
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.clone()}
-    feeds = {name: tensor.numpy() for name, tensor in batch.items()}
     with tempfile.TemporaryDirectory() as folder:
         export(module, batch, Path(folder, "model.onnx"))
         model = onnx.load(Path(folder, "model.onnx"))
-    yield _forward(model, feeds, rounds)
+    yield _forward(model, batch, rounds)
     yield _backward(model, module, batch, rounds)
     yield _with_update(model, module, batch, rounds)
 
 
-def _forward(model: onnx.ModelProto, feeds: dict[str, np.ndarray], rounds: int) -> Comparison:
-    compiled, session = onnx_prism.compile(model), session_of(model)
+def _feeds(batch: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
+    return {name: tensor.numpy() for name, tensor in batch.items()}
+
+
+def _forward(model: onnx.ModelProto, batch: dict[str, torch.Tensor], rounds: int) -> Comparison:
+    compiled, session, feeds = onnx_prism.compile(model), session_of(model), _feeds(batch)
     runs = {"ours": lambda: compiled.run(feeds), "onnxruntime": lambda: session.run(None, feeds)}
     np.testing.assert_allclose(*(run() for run in runs.values()), rtol=1e-5)
     times = milliseconds(runs, rounds)
@@ -42,29 +45,24 @@ def _forward(model: onnx.ModelProto, feeds: dict[str, np.ndarray], rounds: int) 
 
 
 def _backward(model: onnx.ModelProto, module: WithLoss, batch: dict[str, torch.Tensor], rounds: int) -> Comparison:
-    compiled, feeds = onnx_prism.compile(onnx_prism.grad(model)), {name: x.numpy() for name, x in batch.items()}
+    compiled, feeds = onnx_prism.compile(onnx_prism.grad(model)), _feeds(batch)
 
     def eager() -> None:
         module.zero_grad()
         module(**batch).backward()
 
     eager()
-    ours, expected = (
-        dict(zip(compiled.output_names, compiled.run(feeds), strict=True)),
-        module.model.lm_head.weight.grad,
-    )
-    np.testing.assert_allclose(ours.pop("model.lm_head.weight_grad"), expected, atol=1e-4 * expected.abs().max().item())
-    del ours
+    ours = compiled.run(feeds)[compiled.output_names.index("model.lm_head.weight_grad")]
+    expected = module.model.lm_head.weight.grad
+    np.testing.assert_allclose(ours, expected, atol=1e-4 * expected.abs().max().item())
+    del ours  # its memory is free again for the timed runs
     times = milliseconds({"ours": lambda: compiled.run(feeds), EAGER: eager}, rounds)
     return Comparison("peers", "the same with all gradients", times["ours"], EAGER, times[EAGER])
 
 
 def _with_update(model: onnx.ModelProto, module: WithLoss, batch: dict[str, torch.Tensor], rounds: int) -> Comparison:
     step = onnx_prism.compile(onnx_prism.grad(model, optimizer="adamw"))
-    trainer, feeds = (
-        onnx_prism.Trainer(model, step, learning_rate=LEARNING_RATE),
-        {n: x.numpy() for n, x in batch.items()},
-    )
+    trainer, feeds = onnx_prism.Trainer(model, step, learning_rate=LEARNING_RATE), _feeds(batch)
     optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
 
     def eager() -> float:

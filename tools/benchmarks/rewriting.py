@@ -3,25 +3,25 @@
 import gc
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import onnx_ir
+from benchmarks.timing import Comparison
 from onnx import ModelProto, TensorProto, helper
 from onnxscript.rewriter import pattern, rewrite
 
 import onnx_prism
 
 NODES, MANY_NODES = 20_000, 200_000
-OURS, OURS_ON_MANY = "onnx-prism", "onnx-prism, 200,000 nodes"
-PEER, PEER_WITHOUT_CLEAN_UP = "onnxscript", "onnxscript, without its clean-up passes"
-_ROUNDS = 3
+_MOST_ROUNDS = 3
 
 
 def chain(node_count: int) -> ModelProto:
     """Residual blocks of five nodes, of which one is a HardSwish."""
     nodes = []
     for block in range(node_count // 5):
-        x, a, b, c, d, y = f"x{block}", *(f"{letter}{block}" for letter in "abcd"), f"x{block + 1}"
+        x, y = f"x{block}", f"x{block + 1}"
+        a, b, c, d = (f"{letter}{block}" for letter in "abcd")
         steps = ("Mul", [x, "w"], a), ("Relu", [a], b), ("HardSwish", [b], c), ("Tanh", [c], d), ("Add", [d, x], y)
         nodes += [helper.make_node(kind, inputs, [output], f"{kind}{block}") for kind, inputs, output in steps]
     x, w, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", 64]) for name in ("x0", "w", y))
@@ -60,16 +60,13 @@ def _timed(contender: Callable[[ModelProto], ModelProto], model: ModelProto) -> 
     return seconds
 
 
-def measure() -> dict[str, float]:
-    """Seconds of CPU time by contender: the best of some interleaved rounds."""
-    contenders = {OURS: with_prism, PEER: with_onnxscript, PEER_WITHOUT_CLEAN_UP: with_onnxscripts_rule_alone}
+def decompose(rounds: int) -> Iterator[Comparison]:
+    """In processor time: the best of some interleaved rounds."""
     model = chain(NODES)
-    runs = {name: (contender, model) for name, contender in contenders.items()}
-    runs[OURS_ON_MANY] = with_prism, chain(MANY_NODES)
-    rounds = [{name: _timed(*run) for name, run in runs.items()} for _ in range(_ROUNDS)]
-    return {name: min(seconds[name] for seconds in rounds) for name in runs}
-
-
-if __name__ == "__main__":
-    for contender, seconds in measure().items():
-        print(f"{contender}: {seconds:.2f} s")
+    runs = [(with_prism, model), (with_onnxscript, model), (with_onnxscripts_rule_alone, model)]
+    runs.append((with_prism, chain(MANY_NODES)))
+    seconds = [[_timed(*run) for run in runs] for _ in range(min(rounds, _MOST_ROUNDS))]
+    ours, rewriter, rule_alone, ours_on_many = map(min, zip(*seconds, strict=True))
+    yield Comparison("peers", f"`decompose`, {NODES:,} nodes", ours, "onnxscript's rewriter", rewriter, "s")
+    yield Comparison("peers", "the same, peer without its clean-up", ours, "onnxscript's rule alone", rule_alone, "s")
+    yield Comparison("growth", f"`decompose`, {MANY_NODES:,} nodes", ours_on_many, f"{NODES:,} nodes", ours, "s")

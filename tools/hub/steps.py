@@ -22,6 +22,7 @@ import onnx_prism
 
 GRADIENT_TOLERANCE = 1e-3
 ROUNDS = 3
+NOT_TAKEN = "-"
 
 
 class Failure(Exception):
@@ -94,7 +95,7 @@ def _milliseconds(model: Callable[[dict[str, np.ndarray]], object], feeds: dict[
 
 def grad(model: Entry, folder: Path) -> str:
     if isinstance(model, Published):
-        return "-"
+        return NOT_TAKEN
     from hub import checkpoints
 
     names = prism(folder, "grad", "model.onnx", "-o", "step.onnx", "--loss", "cross-entropy").splitlines()
