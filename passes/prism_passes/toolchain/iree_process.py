@@ -1,6 +1,6 @@
 """`iree-compile`, with our edits before and between its stages. Arguments: a JSON file with the job, and its flags.
 
-It runs in a process of its own, so that a crash is an error that we can report. The stages cannot be two runs of
+It runs in a process of its own, so that a crash is an error that we can report. The stages cannot be separate runs of
 `iree-compile` itself, because the bytecode between them loses the weights.
 """
 
@@ -20,13 +20,17 @@ from prism_passes.toolchain.allocation import use_the_allocator
 
 _Spans = Mapping[str, Sequence[int]]
 _SECONDS_BETWEEN_RELEASES = 0.02
+_REGIONS_TO_BLOCKS = "util.func(convert-scf-to-cf)"
+"""IREE's scheduler does not wait for a tensor that only a nested region reads, and then drops the work on it."""
 
 
-def _invocation(session: api.Session, end: str, phase: bytes) -> api.Invocation:
+def _stages(session: api.Session, **phases: str) -> api.Invocation:
+    """The part of the pipeline `From` the end of one phase `To` the end of another."""
     invocation = session.invocation()
     invocation.enable_console_diagnostics()
-    setter = getattr(api._dylib, f"ireeCompilerInvocationSetCompile{end}Phase")
-    setter(ctypes.c_void_p(invocation._inv_p), phase)
+    for end, phase in phases.items():
+        setter = getattr(api._dylib, f"ireeCompilerInvocationSetCompile{end}Phase")
+        setter(ctypes.c_void_p(invocation._inv_p), phase.encode())
     return invocation
 
 
@@ -84,21 +88,25 @@ def main(
     api._initializeGlobalCL("iree-compile", *flags)
     session = api.Session()
     session.context  # noqa: B018  (the bindings must own the context before they are handed a module of it)
-    first, second = _invocation(session, "To", b"stream"), _invocation(session, "From", b"stream")
-    if not first.parse_source(api.Source.open_file(session, source)):
+    to_flow = _stages(session, To="flow")
+    to_stream = _stages(session, From="flow", To="stream")
+    to_the_end = _stages(session, From="stream")
+    if not to_flow.parse_source(api.Source.open_file(session, source)):
         return False
-    module = first.export_module()
+    module = to_flow.export_module()
+    to_stream.import_module(module)
+    to_the_end.import_module(module)
+
     _embed(module, archive, embedded)
-    if not first.execute():
+    if not (to_flow.execute() and to_stream.execute_text_pass_pipeline(_REGIONS_TO_BLOCKS) and to_stream.execute()):
         return False
     if is_cpu:
         _add_guard(module, guard)
         use_the_allocator(module)
-    second.import_module(module)
-    if not second.execute():
+    if not to_the_end.execute():
         return False
     with api.Output.open_file(output) as file:
-        second.output_vm_bytecode(file)
+        to_the_end.output_vm_bytecode(file)
         file.keep()
     return True
 

@@ -56,3 +56,17 @@ def test_branches_of_different_ranks_need_a_known_condition():
     assert compiled(parse(text.format(1))).run({"x": np.ones((1, 2), "f4")})[0].tolist() == [1, 1]
     with pytest.raises(onnx_prism.Error, match=r"'n'.*rank"):
         onnx_prism.compile(parse(text.format("N")))
+
+
+def test_what_only_a_loop_reads_is_computed():
+    """The second product stands between two loops, where nothing else waits for it."""
+    loop = """{0}_terms = MatMul(x, {0}_weights)
+        {0}_last, {0} = Loop(turns, yes, start) <body = b (int64 i, bool go, float[?,2] v) => (bool on, w, r) {{
+            on = Identity(go)  row = Gather({0}_terms, i)  u = MatMul(v, {0}_weights)  w = Add(u, row)
+            r = Identity(w) }}>"""
+    model = parse(f"""g (float[S,N,2] x, int64 turns) => (a, b)
+        <bool yes = {{1}}, float[2,2] a_weights = {{1, 2, 3, 4}}, float[2,2] b_weights = {{5, 6, 7, 8}}> {{
+        sizes = Shape<start=1>(x)  start = ConstantOfShape(sizes)  {loop.format("a")}  {loop.format("b")}
+    }}""")
+    feeds = {"x": np.random.default_rng(0).random((3, 4, 2), "f4"), "turns": np.array(3)}
+    assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5)
