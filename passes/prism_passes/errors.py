@@ -14,6 +14,9 @@ class Error(Exception):
 class UsageError(Error):
     """An option or argument is wrong, whatever the model."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class Refusal(Exception):
     """A rule or lowering declines an operator. The caller adds the node's name to this reason."""
@@ -32,6 +35,10 @@ class Place:
     file: str
     line: int | None = None
     column: int | None = None
+
+    @classmethod
+    def in_text(cls, file: str, text: str, offset: int) -> "Place":
+        return cls(file, text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset))
 
     def __str__(self) -> str:
         return self.file if self.line is None else f"{self.file}:{self.line}:{self.column}"
@@ -56,7 +63,11 @@ class ModelError(Error):
 
     @classmethod
     def about(cls, file: object, message: str) -> "ModelError":
-        return cls(Diagnostic(Place(str(file)), message))
+        return cls.at(Place(str(file)), message)
+
+    @classmethod
+    def at(cls, place: Place, message: str) -> "ModelError":
+        return cls(Diagnostic(place, message))
 
     def __str__(self) -> str:
         lines = [str(diagnostic) for diagnostic in self.diagnostics[:_MOST_DIAGNOSTICS_SHOWN]]
@@ -74,6 +85,10 @@ def first_line(error: object, limit: int = 300) -> str:
     """The gist of a library's error, which often runs to pages."""
     line = next(iter(str(error).strip().splitlines()), type(error).__name__)
     return line if len(line) <= limit else line[:limit] + "..."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import TypeAlias
 
-from prism_passes.errors import ModelError, UsageError, printable
+from prism_passes.errors import ModelError, UsageError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ def read_bytes(path: PathLike) -> bytes:
     try:
         data = Path(path).read_bytes()
     except OSError as error:
-        raise UsageError(printable(f"cannot read {path}: {error.strerror}")) from None
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
     if problem := impostor(data):
         raise ModelError.about(path, problem)
     return data

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from onnx import ModelProto
 
-from onnx_prism import report, saving
-from onnx_prism.files import PathLike
-from onnx_prism.model import Model
+from onnx_prism import saving
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.program import Program
+from prism_passes.errors import Diagnostic
+from prism_passes.reading import PathLike
 from prism_passes.training.blocked_loss import block_logits_on_request
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.outcome import Outcome
@@ -48,15 +48,14 @@ def decompose(
         source = Source.open(model)
         program = source.program()
         outcome = decompose_program(program, request, block_logits)
-        return finished(source, program, report.notes(outcome))
+        return finished(source, program, outcome.notes())
 
 
 def decompose_program(program: Program, request: Request, block_logits: int | None) -> Outcome:
     if block_logits is not None:
         block_logits_on_request(program, block_logits)
-        request = replace(
-            request, loss_form=request.loss_form or "gather"
-        )  # a one-hot tensor is as large as the logits
+        # A one-hot tensor is as large as the logits.
+        request = replace(request, loss_form=request.loss_form or "gather")
     return decomposition.decompose(program, request)
 
 
@@ -72,32 +71,33 @@ def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> Mod
 
 def save(model: ModelLike, path: PathLike) -> None:
     """Write the model as the commands do: atomically, in the extension's format, with a data file if need be."""
-    source = Source.open(model).model()
-    copy = Model(ModelProto(), source.file, source.folder)
-    copy.proto.CopyFrom(source.proto)
-    for warning in saving.save(copy, path):
+    for warning in saving.save(Source.open(model).model().copy(), path):
         warnings.warn(str(warning), stacklevel=2)
 
 
-def compile(model: ModelLike, *, device: str = "cpu", arch: str | None = None, block_logits: bool = True) -> Compiled:
-    """Compile the model for "cpu", "cuda", "rocm", "vulkan" or "metal". Dynamic sizes stay dynamic.
+def compile(
+    model: ModelLike,
+    *,
+    device: str = "cpu",
+    arch: str | None = None,
+    block_logits: bool = True,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Compiled:
+    """Compile the model for "cpu", "cuda", "rocm", "vulkan" or "metal". Sizes stay dynamic, but for `input_shapes`.
 
     Without `arch`, that is this machine's processor, or the device's usual architecture. With `block_logits`, a
     language model's logits exist only a block of rows at a time.
     """
-    return compile_source(Source.open(model), device, arch, block_logits)
+    source = Source.open(model).with_input_shapes(input_shapes or {})
+    lowered, remarks = lower_source(source, device, arch, block_logits)
+    for remark in remarks:
+        warnings.warn(str(remark), stacklevel=2)
+    return compile_lowered(lowered)
 
 
-def compile_source(source: Source, device: str, arch: str | None, block_logits: bool) -> Compiled:
-    from prism_passes.toolchain.iree_compiler import compile_module
-
-    lowered = lower_source(source, device, arch, block_logits)
-    with progress(f"compiling {source.file} for {lowered.device}"):
-        module = compile_module(lowered)
-    return Compiled(module, source.file)
-
-
-def lower_source(source: Source, device: str, arch: str | None, block_logits: bool) -> "Lowered":
+def lower_source(
+    source: Source, device: str, arch: str | None, block_logits: bool
+) -> "tuple[Lowered, list[Diagnostic]]":
     # Decomposing needs none of the lowering, which is slow to import.
     from prism_passes.lowering.driver import lower
     from prism_passes.toolchain.devices import device_named
@@ -105,7 +105,12 @@ def lower_source(source: Source, device: str, arch: str | None, block_logits: bo
     with progress(f"lowering {source.file}"):
         target = device_named(device, arch)
         program = source.program(freeze_defaults=True)
-        lowered = lower(program, target, blocks_logits=block_logits)
-    for warning in program.warnings:
-        warnings.warn(str(warning), stacklevel=4)
-    return lowered
+        return lower(program, target, blocks_logits=block_logits), program.warnings
+
+
+def compile_lowered(lowered: "Lowered") -> Compiled:
+    from prism_passes.toolchain.iree_compiler import compile_module
+
+    with progress(f"compiling {lowered.file} for {lowered.device}"):
+        module = compile_module(lowered)
+    return Compiled(module, lowered.file)

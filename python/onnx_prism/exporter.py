@@ -78,9 +78,8 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
     declared = {info.name: types.spell(info.type) for info in graph.input}
     # While such a pool remains, a runtime's own inference insists on the wrong sizes.
     corrects = program.has_corrected_sizes and not any(ceil_mode.is_miscounted(x.operator) for x in program.walk())
-    if corrects or any(
-        declared.get(name, spelling) != spelling for name, x in arguments.items() for spelling in [program.spelling(x)]
-    ):
+    is_fixed = any(name in declared and declared[name] != program.spelling(x) for name, x in arguments.items())
+    if corrects or is_fixed:
         values = {name: value for value, name in program.names.items()} | arguments
         values |= zip(main.result_names, main.body.results, strict=True)
         for info in (*graph.input, *graph.output, *graph.value_info):
@@ -177,11 +176,11 @@ class _Writer(protos.ProtoWriter):
             return
         model_operator = self.program.operator(node.operator.kind, node.operator.domain)
         if model_operator.schema is not node.operator.schema:
-            problem = (
-                f"is of opset {node.operator.opset}, but other operators need {model_operator.opset}; use one opset"
-            )
-            raise ModelError(node.diagnostic(problem))
+            problem = f"is of opset {node.operator.opset}, but other operators need {model_operator.opset}"
+            raise ModelError(node.diagnostic(f"{problem}; use one opset"))
         proto = self.add_node(node, owner)
+        if node.doc_string:
+            proto.doc_string = node.doc_string
         if node.origin is not None and node.origin.metadata_props:
             proto.metadata_props.extend(node.origin.metadata_props)
 

@@ -10,10 +10,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from prism_passes.errors import UsageError, printable
-from prism_passes.reading import PathLike, decode, read_bytes
-
-__all__ = ["Drafts", "PathLike", "decode", "drafts", "is_stream", "read_bytes", "replacing", "write_bytes"]
+from prism_passes.errors import UsageError
+from prism_passes.reading import PathLike
 
 _STREAM_FOLDERS = Path("/dev"), Path("/dev/fd"), Path("/proc/self/fd")
 
@@ -61,7 +59,7 @@ def _explaining_failure(path: PathLike) -> Iterator[None]:
     except BrokenPipeError:
         raise
     except OSError as error:
-        raise UsageError(printable(f"cannot write {path}: {error.strerror}")) from None
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
 @contextmanager

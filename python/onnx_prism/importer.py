@@ -90,14 +90,10 @@ class _Importer:
             raise self._error("it has no graph or no opset, so it is not a whole ONNX model; get the file again")
         if not all(isinstance(domain, str) for domain in program.opsets):
             raise UnicodeError
-        if (opset := program.opsets.get("", 1)) > operators.NEWEST_OPSET:
-            raise self._error(
-                f"opset {opset} is newer than {operators.NEWEST_OPSET}, the newest known; upgrade onnx-prism"
-            )
+        operators.check_is_known(program.opsets.get("", 1), program.file)
         graph = proto.graph
-        defaults = (
-            {tensor.name for tensor in graph.initializer} if self._freeze_defaults or proto.ir_version < 4 else ()
-        )
+        freezes = self._freeze_defaults or proto.ir_version < 4
+        defaults = {tensor.name for tensor in graph.initializer if freezes}
         inputs = [info for info in graph.input if info.name not in defaults]
         program.frozen_inputs = [info.name for info in graph.input if info.name in defaults]
         main = program.add_function("main_graph", [types.spell(info.type) for info in inputs])
@@ -133,10 +129,8 @@ class _Importer:
             domain = operators.canonical_domain(node.domain)
             in_function = operators.operator(node.op_type, domain, own.get(domain, self._program.opsets.get(domain, 1)))
             if in_function.schema is not self._program.operator(node.op_type, domain).schema:
-                problem = (
-                    f"imports opset {in_function.opset}, where {node.op_type} is not what it is in the model's opset"
-                )
-                raise self._error(f"function '{function.name}' {problem}; give both the same opset")
+                problem = f"{node.op_type} is not what it is in the model's opset; give both the same opset"
+                raise self._error(f"function '{function.name}' imports opset {in_function.opset}, where {problem}")
 
     def _graph(
         self, proto: GraphProto, graph: Graph, inputs: Sequence[ValueInfoProto], outer: _Scope | None, terminator: str

@@ -73,6 +73,15 @@ class Model:
     """Where its external data is, if it came from a file."""
     _data_files: dict[str, tuple[Path, int]] = field(default_factory=dict, init=False, repr=False, compare=False)
 
+    def copy(self) -> "Model":
+        proto = ModelProto()
+        proto.CopyFrom(self.proto)
+        return Model(proto, self.file, self.folder)
+
+    def input_types(self) -> dict[str, types.TensorType]:
+        """Of those that are tensors."""
+        return {info.name: tensor for info in self.proto.graph.input if (tensor := types.tensor_type_of(info.type))}
+
     def tensors(self) -> list[TensorProto]:
         graphs = list(graphs_in(self.proto))
         attributes = [each for node in nodes_in(self.proto) for each in node.attribute]
@@ -108,9 +117,8 @@ class Model:
             dtype = types.dtype_of(tensor.data_type)
             if dtype.isbuiltin == 1 or dtype == types.BFLOAT16:
                 return raw.view(dtype).reshape(tensor.dims)
-            return numpy_helper.to_array(
-                TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
-            )
+            packed = TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=raw.tobytes())
+            return numpy_helper.to_array(packed)
         except (KeyError, TypeError, ValueError) as error:
             problem = f"the data of tensor '{tensor.name}' does not fit its type and shape: {first_line(error)}"
             raise ModelError.about(self.file, problem) from None

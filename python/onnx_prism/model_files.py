@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -10,17 +11,18 @@ import onnx
 from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, serialization
 
-from onnx_prism import files
 from onnx_prism.exporter import export_program
 from onnx_prism.importer import import_model
 from onnx_prism.model import Model
 from prism_passes.dialect import text
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, first_line
+from prism_passes.errors import ModelError, Place, UsageError, first_line
+from prism_passes.reading import PathLike, decode, read_bytes
+from prism_passes.transforms import input_shapes
 from prism_passes.transforms.standardize import standardize
 
-ModelLike: TypeAlias = ModelProto | files.PathLike
+ModelLike: TypeAlias = ModelProto | PathLike
 
 MLIR, BINARY, ONNX_TEXT = "mlir", "protobuf", "onnxtxt"
 _PICKLES = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
@@ -29,7 +31,7 @@ _STRING_COMMENT_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|((?:\w|[^\s\x00-\x7
 _PARSE_ERRORS = (message.DecodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
 
 
-def format_of(path: files.PathLike) -> str:
+def format_of(path: PathLike) -> str:
     suffix = Path(path).suffix.lower()
     return MLIR if suffix == ".mlir" else serialization.registry.get_format_from_file_extension(suffix) or BINARY
 
@@ -47,12 +49,12 @@ class Source:
             return cls("model", Model(model, "model"))
         if not isinstance(model, str | os.PathLike):
             raise UsageError(f"a model is an onnx.ModelProto or a path, not {type(model).__name__}")
-        return cls.of_bytes(files.read_bytes(model), str(model), format_of(model))
+        return cls.of_bytes(read_bytes(model), str(model), format_of(model))
 
     @classmethod
     def of_bytes(cls, data: bytes, file: str, file_format: str) -> "Source":
         if file_format == MLIR:
-            return cls(file, files.decode(data, file))
+            return cls(file, decode(data, file))
         return cls(file, Model(_parse(data, file, file_format), file, Path(file).parent))
 
     def program(self, *, freeze_defaults: bool = False) -> Program:
@@ -72,6 +74,13 @@ class Source:
             return Model(export_program(program, None), self.file)
         return Model(export_program(program, self.contents.proto), self.file, self.contents.folder)
 
+    def with_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> "Source":
+        if not shapes:
+            return self
+        program = self.program()
+        input_shapes.fix(program, shapes)
+        return Source(self.file, self.export(program))
+
     def model(self) -> Model:
         return self.export(self.program()) if isinstance(self.contents, str) else self.contents
 
@@ -83,8 +92,8 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
         raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
     try:
         if file_format == ONNX_TEXT:  # its serializer warns, and silencing that is not safe among threads
-            return onnx.parser.parse_model(_with_quoted_names(files.decode(data, file)))
-        contents = data if file_format == BINARY else files.decode(data, file)
+            return onnx.parser.parse_model(_with_quoted_names(decode(data, file)))
+        contents = data if file_format == BINARY else decode(data, file)
         return serialization.registry.get(file_format).deserialize_proto(contents, ModelProto())
     except _PARSE_ERRORS as error:
         if file_format == BINARY:
@@ -92,7 +101,7 @@ def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
         reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         position = re.search(r"line:? (\d+) column:? (\d+)|^(\d+):(\d+)", reason)
         place = Place(file, *(int(number) for number in position.groups() if number)) if position else Place(file)
-        raise ModelError(Diagnostic(place, first_line(reason.strip().splitlines()[-1]))) from None
+        raise ModelError.at(place, first_line(reason.strip().splitlines()[-1])) from None
 
 
 def _with_quoted_names(text: str) -> str:

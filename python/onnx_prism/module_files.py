@@ -19,6 +19,7 @@ from prism_passes import reading
 from prism_passes.dialect.types import Array
 from prism_passes.errors import ModelError, UsageError, printable
 from prism_passes.module_format import FORMAT_VERSION, Module, Origin, read_aligned
+from prism_passes.reading import PathLike
 
 RECOMPILE = "compile the model again with `onnx-prism compile`"
 _END = struct.Struct("<I8sI")
@@ -26,11 +27,11 @@ _MARK = b"prismcrc"
 _CHUNK_BYTES = 2**24
 
 
-def archive_of(path: files.PathLike) -> Path:
+def archive_of(path: PathLike) -> Path:
     return Path(f"{path}.irpa")
 
 
-def write(module: Module, path: files.PathLike) -> None:
+def write(module: Module, path: PathLike) -> None:
     """Neither file is replaced until both are whole. Should only one be, the archive's checksum tells."""
     if module.archive is None:
         with files.replacing(path) as file:
@@ -45,13 +46,13 @@ def write(module: Module, path: files.PathLike) -> None:
             _write_code(file, module, path, checksum)
 
 
-def _write_code(file: BinaryIO, module: Module, path: files.PathLike, archive_checksum: int | None) -> None:
+def _write_code(file: BinaryIO, module: Module, path: PathLike, archive_checksum: int | None) -> None:
     record = json.dumps({"format": FORMAT_VERSION, "archive": archive_checksum, **asdict(module.origin)}).encode()
     checksum = zlib.crc32(record, _checksum(module.code, f"writing {Path(path).name}", file))
     file.write(record + _END.pack(len(record), _MARK, checksum))
 
 
-def read(path: files.PathLike) -> Module:
+def read(path: PathLike) -> Module:
     code, record = _unsealed(path)
     if (version := record.pop("format")) > FORMAT_VERSION:
         problem = f"a newer onnx-prism wrote this module, in format {version}, and this one reads {FORMAT_VERSION}"
@@ -60,7 +61,7 @@ def read(path: files.PathLike) -> Module:
     return Module(Origin(**record), code, None if checksum is None else _archive(path, checksum))
 
 
-def _unsealed(path: files.PathLike) -> tuple[Array, dict[str, Any]]:
+def _unsealed(path: PathLike) -> tuple[Array, dict[str, Any]]:
     try:
         contents = read_aligned(Path(path))
     except OSError as error:
@@ -73,7 +74,7 @@ def _unsealed(path: files.PathLike) -> tuple[Array, dict[str, Any]]:
     return sealed[:-length], json.loads(sealed[-length:].tobytes())
 
 
-def _archive(module_path: files.PathLike, checksum: int) -> Array:
+def _archive(module_path: PathLike, checksum: int) -> Array:
     path = archive_of(module_path)
     try:
         contents = np.memmap(path, np.uint8, "r") if path.stat().st_size else np.empty(0, np.uint8)

@@ -10,10 +10,11 @@ import numpy as np
 from onnx_prism import files
 from prism_passes.dialect.types import BFLOAT16, Array
 from prism_passes.errors import ModelError, first_line
+from prism_passes.reading import PathLike, read_bytes
 
 
-def read(path: files.PathLike) -> dict[str, Array]:
-    data = files.read_bytes(path)
+def read(path: PathLike) -> dict[str, Array]:
+    data = read_bytes(path)
     if not zipfile.is_zipfile(io.BytesIO(data)):
         raise ModelError.about(path, "this is not an .npz file; write it with numpy.savez(path, NAME=array, ...)")
     try:
@@ -30,7 +31,7 @@ def _native(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def write(path: files.PathLike, arrays: Mapping[str, Array]) -> None:
+def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
     """numpy.savez takes names as keywords, so it cannot store an output named `file`."""
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():

@@ -9,20 +9,21 @@ import iree.runtime as iree
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
-from onnx_prism import files, module_files
+from onnx_prism import module_files
 from onnx_prism.feeds import check_feed, check_names
 from onnx_prism.hardware import IREE_ERRORS, hardware_for, reason_of
 from onnx_prism.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
-from prism_passes.dialect.types import INT32, INT64, Array
+from prism_passes.dialect.types import INT32, INT64, Array, TensorType
 from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.module_format import Module, Port, Signature
+from prism_passes.reading import PathLike
 
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
 
 
-def load(path: files.PathLike) -> "Compiled":
+def load(path: PathLike) -> "Compiled":
     """Open a module that `Compiled.save` or `onnx-prism compile` wrote. It is native code: load only what you trust."""
     compiled = Compiled(module_files.read(path), str(path))
     compiled._start()
@@ -93,7 +94,7 @@ class Compiled:
     def output_names(self) -> list[str]:
         return [port.name for port in self._signature.outputs]
 
-    def save(self, path: files.PathLike) -> None:
+    def save(self, path: PathLike) -> None:
         """Weights of over 2 GB go into a second file, which has ".irpa" added to the name."""
         module_files.write(self._module, path)
 
@@ -122,6 +123,14 @@ class Compiled:
         except IREE_ERRORS as error:
             raise ModelError.about(self._file, _why_it_failed(error)) from None
         return outputs
+
+    def _input_types(self) -> dict[str, TensorType]:
+        return {
+            port.name: TensorType(
+                types.dtype_of(port.element_type), tuple(size if isinstance(size, int) else None for size in port.shape)
+            )
+            for port in self._signature.inputs
+        }
 
     def _feeds_among(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
         """Without the arrays that are not meant as inputs, such as recorded results."""

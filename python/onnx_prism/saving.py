@@ -13,18 +13,20 @@ from onnx_prism.model import Model, graphs_in, nodes_in
 from onnx_prism.model_files import MLIR, ONNX_TEXT, Source, format_of
 from prism_passes.dialect import text
 from prism_passes.dialect.annotations import PREFIX
+from prism_passes.dialect.provenance import Provenance
 from prism_passes.errors import Diagnostic, Error, ModelError, Place, UsageError, printable
+from prism_passes.reading import PathLike
 from prism_passes.transforms.standardize import prepare_for_text
 
 
-def save(model: Model, path: files.PathLike) -> list[Diagnostic]:
+def save(model: Model, path: PathLike) -> list[Diagnostic]:
     """Write the model in the format of the path's extension, and its external data beside it.
 
     This edits the model. Returns warnings about what the format cannot hold.
     """
     output, data = Path(path), DataFile(model)
     if not output.is_symlink() and output.resolve() in data.source_files():
-        raise UsageError(printable(f"cannot write {path}: it holds the weights of {model.file}; choose another name"))
+        raise UsageError(f"cannot write {path}: it holds the weights of {model.file}; choose another name")
     losses = _lost_in_onnx_text(model) if format_of(path) == ONNX_TEXT else []
     if format_of(path) == MLIR:
         program = import_model(model, freeze_defaults=True)
@@ -46,7 +48,7 @@ def _lost_in_onnx_text(model: Model) -> list[str]:
     has_sparse_attribute = any(each.HasField("sparse_tensor") for node in nodes for each in node.attribute)
     if has_sparse_attribute or any(graph.sparse_initializer for graph in graphs_in(model.proto)):
         raise ModelError.about(model.file, "it has a sparse tensor, which ONNX's text syntax lacks; write .onnx")
-    if any(node.doc_string or node.metadata_props for node in nodes):
+    if any(node.metadata_props or (node.doc_string and not Provenance.read(node.doc_string)) for node in nodes):
         return ["ONNX's text syntax has no doc strings or metadata on nodes; write .onnx to keep them"]
     return []
 
@@ -62,9 +64,9 @@ def _save_with_data(model: Model, data: DataFile, output: Path) -> None:
     """Two files cannot be replaced at once. So an earlier output first gives way to one with an interim data file."""
     final, interim = Path(f"{output}.data"), Path(f"{output}.data.interim")
     if files.is_stream(output):
-        raise UsageError(printable(f"cannot write {output}: the model needs a data file beside it; name a plain file"))
+        raise UsageError(f"cannot write {output}: the model needs a data file beside it; name a plain file")
     if printable(final.name) != final.name:
-        raise UsageError(printable(f"cannot write {output}: a model cannot refer to such a name; choose another"))
+        raise UsageError(f"cannot write {output}: a model cannot refer to such a name; choose another")
     with files.drafts(output) as drafts:
         in_place = data.is_all_in(final)
         is_written = in_place or data.equals(final)
@@ -88,7 +90,7 @@ def _spare_the_input(model: Model, data: DataFile, output: Path, data_path: Path
         return
     source = model.folder / Path(model.file).name
     if data_path.resolve() in (*data.source_files(), source.resolve()) and source.resolve() != output.resolve():
-        raise UsageError(printable(f"cannot write {data_path}: it belongs to {model.file}; choose another name"))
+        raise UsageError(f"cannot write {data_path}: it belongs to {model.file}; choose another name")
 
 
 def _depends_on(output: Path, data_path: Path) -> bool:

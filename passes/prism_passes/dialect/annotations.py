@@ -13,6 +13,8 @@ STOP_GRADIENT = f"{PREFIX}stop_gradient"
 """On an Identity: "1" if no gradient passes."""
 FROZEN = f"{PREFIX}frozen"
 """On the model: a JSON list of the initializers that are not trained."""
+UPDATED = ".updated"
+"""Not metadata, but the end of an output's name: it is the next value of the input or initializer so named."""
 
 
 def annotation(node: Node, key: str) -> str | None:

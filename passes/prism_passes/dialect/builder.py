@@ -11,6 +11,7 @@ from prism_passes.dialect.graph import Graph
 from prism_passes.dialect.node import NO_VALUE, REGIONS, WEIGHT, Node, Weight
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Program
+from prism_passes.dialect.types import Array, TensorType
 
 
 class Builder:
@@ -62,6 +63,10 @@ class Builder:
                 Graph.fill(self.program, region, regions[region_name])
         return node
 
+    def constant(self, array: Array) -> Node:
+        value = attributes.from_python("value", array, AttributeProto.TENSOR)
+        return self.add(self.program.operator("Constant"), [], [str(TensorType.of_array(array))], [value])
+
     def weight(self, weight: Weight) -> Node:
         index = ir.IntegerAttr.get(ir.IntegerType.get_signless(64, self._context), len(self.program.weights))
         self.program.weights.append(weight)
@@ -85,6 +90,7 @@ class Builder:
         copy = self._create(node.dialect_name, operands, spellings, named, len(node.regions), node.name)
         copy.operation.location = node.operation.location
         copy.source, copy.origin, copy.is_initializer = node.source, node.origin, node.is_initializer
+        copy.doc_string = node.doc_string
         for graph, region in zip(node.regions.values(), copy.operation.regions, strict=True):
             Graph.fill(program, region, [program.spelling(argument) for argument in graph.arguments])
         for graph, graph_copy in zip(node.regions.values(), copy.regions.values(), strict=True):
@@ -110,10 +116,8 @@ class Builder:
         region_count: int = 0,
         name: str = "",
     ) -> Node:
-        attribute_key, results = (
-            tuple(sorted(named.items())) if named else (),
-            list(map(self.program.mlir_type, result_types)),
-        )
+        attribute_key = tuple(sorted(named.items())) if named else ()
+        results = list(map(self.program.mlir_type, result_types))
         operation = ir.Operation.create(
             dialect_name, results, operands, named, None, region_count, self._location, self._point
         )
@@ -125,10 +129,7 @@ class Builder:
 def with_outputs(node: Node, result_types: Sequence[str]) -> Node:
     """Put in the node's place one that has further optional outputs."""
     whole = Builder(node).add(node.operator, node.inputs, result_types, node.attributes.values(), name=node.name)
-    for old, new in zip(node.outputs, whole.results, strict=False):
-        if old is not None:
-            node.program.replace(old, new)
-    node.erase()
+    node.replace_with(whole.results)
     return whole
 
 

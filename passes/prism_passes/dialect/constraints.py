@@ -89,8 +89,7 @@ _Shape = tuple[int | None, ...] | None
 
 
 def _shape(node: Node, index: int) -> _Shape:
-    tensor = node.program.tensor_type(node.operands[index]) if index < len(node.operands) else None
-    return tensor.shape if tensor else None
+    return node.program.shape(node.operands[index]) if index < len(node.operands) else None
 
 
 def _may_equal(first: _Shape, second: _Shape) -> bool:

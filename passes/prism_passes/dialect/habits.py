@@ -2,15 +2,14 @@
 
 import numpy as np
 from iree.compiler import ir
-from onnx import AttributeProto, helper
+from onnx import helper
 
 from prism_passes import limits
 from prism_passes.dialect import attributes, operators, types
-from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import NO_VALUE, Node
 from prism_passes.dialect.program import Program
-from prism_passes.dialect.types import Array, TensorType
+from prism_passes.dialect.types import TensorType
 from prism_passes.dialect.verifier import type_problems
 from prism_passes.errors import ModelError, Refusal
 
@@ -106,24 +105,17 @@ def respell(program: Program) -> None:
             raise ModelError(node.diagnostic(refusal)) from None
 
 
-def _constant(before: Node, array: Array) -> Value:
-    value = attributes.from_python("value", array, AttributeProto.TENSOR)
-    operator = before.program.operator("Constant")
-    return Builder(before).add(operator, [], [str(TensorType.of_array(array))], [value]).results[0]
-
-
 def _splat_as_operator(node: Node) -> None:
     program, splat = node.program, node.mlir_attributes.get("value")
     if not node.is_a("Constant") or not isinstance(splat, ir.DenseElementsAttr) or len(node.results) != 1:
         raise Refusal(f"splats pass the limit of {limits.MOST_SPLAT_BYTES:,} bytes; build this with Expand")
-    shape = _constant(node, np.array(splat.type.shape, np.int64))
+    shape = Builder(node).constant(np.array(splat.type.shape, np.int64)).results[0]
     filled = Builder(node).add(program.operator("ConstantOfShape"), [shape], [str(splat.type)], name=node.name)
     with node.operation.location:
         one = ir.RankedTensorType.get([1], splat.type.element_type)
     filled.operation.attributes["value"] = ir.DenseElementsAttr.get_splat(one, splat.get_splat_value())
     filled.changed("attribute_key")
-    program.replace(node.results[0], filled.results[0])
-    node.erase()
+    node.replace_with(filled.results)
 
 
 def _without_retired_attributes(node: Node) -> None:
@@ -151,7 +143,7 @@ def _align_at_axis(node: Node) -> None:
     if axes := list(range(len(b.shape), a.rank - axis)):
         operator, result = program.operator("Unsqueeze"), str(TensorType(b.dtype, b.shape + (1,) * len(axes)))
         protos = [helper.make_attribute("axes", axes)] if "axes" in operator.attribute_schemas else []
-        inputs = [node.operands[1], *([] if protos else [_constant(node, np.array(axes, np.int64))])]
+        inputs = [node.operands[1], *([] if protos else [Builder(node).constant(np.array(axes, np.int64)).results[0]])]
         node.set_operand(1, Builder(node).add(operator, inputs, [result], protos).results[0])
 
 
@@ -160,15 +152,12 @@ def _without_later_operands(node: Node) -> None:
     if node.operator.opset >= since or len(node.operands) != 1 + len(names):
         return
     program, later = node.program, node.operands[1:]
-    if any(
-        program.spelling(x) != types.NONE and name not in node.attributes for x, name in zip(later, names, strict=True)
-    ):
+    given = [name for x, name in zip(later, names, strict=True) if program.spelling(x) != types.NONE]
+    if not node.attributes.keys() >= set(given):
         return
     spellings = list(map(program.spelling, node.results))
     new = Builder(node).add(node.operator, node.operands[:1], spellings, node.attributes.values(), name=node.name)
-    for old, result in zip(node.results, new.results, strict=False):
-        program.replace(old, result)
-    node.erase()
+    node.replace_with(new.results)
     for producer in dict.fromkeys(map(program.producer, later)):
         if producer and producer.dialect_name in (NO_VALUE, "onnx.Constant") and not producer.is_used:
             producer.erase()
@@ -187,9 +176,8 @@ def add_later_operands(operation: ir.Operation, opset: int) -> None:
                 value = ir.DenseElementsAttr.get(np.array(numbers, np.int64))
                 operands.append(ir.Operation.create("onnx.Constant", [value.type], [], {"value": value}).result)
             else:
-                operands.append(
-                    ir.Operation.create(NO_VALUE, [ir.NoneType.get()], [], {"value": ir.UnitAttr.get()}).result
-                )
+                absent = ir.Operation.create(NO_VALUE, [ir.NoneType.get()], [], {"value": ir.UnitAttr.get()})
+                operands.append(absent.result)
         new = ir.Operation.create(operation.name, [result.type for result in operation.results], operands, named)
     for old, result in zip(operation.results, new.results, strict=True):
         old.replace_all_uses_with(result)
@@ -201,7 +189,7 @@ def _with_true_scalars(node: Node) -> None:
     for index in _SCALAR_OPERANDS.get(str(node.operator), ()):
         producer = node.program.producer(node.operands[index]) if index < len(node.operands) else None
         if producer and producer.constant is not None and producer.constant.shape == (1,):
-            node.set_operand(index, _constant(node, producer.constant.reshape(())))
+            node.set_operand(index, Builder(node).constant(producer.constant.reshape(())).results[0])
             if not producer.is_used:
                 producer.erase()
 

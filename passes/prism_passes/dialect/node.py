@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,8 @@ class Node:
         self.origin: NodeProto | None = None
         """The node that was read and has become this one, or several."""
         self.is_initializer = False
+        self.doc_string = ""
+        """Of a new node."""
         if not self.region_count:
             self.regions = _NO_REGIONS
 
@@ -184,6 +186,13 @@ class Node:
     @property
     def is_used(self) -> bool:
         return any(map(self.program.is_used, self.results))
+
+    def values_read(self) -> Iterator[Value]:
+        """Its operands, and those of the nodes in its subgraphs."""
+        yield from self.operands
+        for region in self.regions.values():
+            for inner in region.walk(structural=True):
+                yield from inner.operands
 
     def precedes(self, other: Node) -> bool:
         """Whether this node's results are in scope at `other`."""

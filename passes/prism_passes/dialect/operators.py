@@ -8,11 +8,21 @@ from typing import TypeVar
 from onnx import AttributeProto, defs
 from onnx.defs import OpSchema
 
+from prism_passes.errors import ModelError
+
 T = TypeVar("T")
 
 NEWEST_OPSET = 29
 """The newest opset that the rules were checked against, whatever the installed onnx knows."""
+ROOMY_OPSET = 18
+"""It has what most routes need, and most runtimes take it."""
 CUSTOM = "onnx.Custom"
+RANDOM = (
+    *("Bernoulli", "Dropout", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+)
+RENAMED_ATTRIBUTES = {"Pad": ("value", "constant_value"), "TopK": ("k", "K")}
+"""The old and the new name of an attribute that changed it when it became an input."""
 
 _AXES_AS_ATTRIBUTE = ("L1", "L2", "LogSum", "LogSumExp", "Mean", "Prod", "SumSquare")
 # For each operator: the suffix of each versioned name, and the last opset that goes by that name.
@@ -61,6 +71,12 @@ def history(kind: str, domain: str = "") -> Sequence[OpSchema]:
 def standard_domains() -> Mapping[str, str]:
     """The domain of each standard operator."""
     return {kind: domain for domain, kind in sorted(_histories(), reverse=True)}
+
+
+def check_is_known(opset: int, file: str) -> None:
+    if opset > NEWEST_OPSET:
+        problem = f"opset {opset} is newer than {NEWEST_OPSET}, the newest known"
+        raise ModelError.about(file, f"{problem}; upgrade onnx-prism")
 
 
 def canonical_domain(domain: str) -> str:
@@ -151,7 +167,8 @@ class Operator:
             if name == CUSTOM or schema is None:
                 return name, 0, 0
             has_all_results = not is_variadic(schema.outputs) and name == self.dialect_name(0)
-            return name, 0 if is_variadic(schema.inputs) else schema.max_input, schema.max_output * has_all_results
+            operand_count = 0 if is_variadic(schema.inputs) else schema.max_input
+            return name, operand_count, schema.max_output if has_all_results else 0
 
         return layout
 

@@ -4,7 +4,7 @@ import re
 from bisect import bisect_left
 
 from prism_passes import limits
-from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.errors import ModelError, Place
 
 STRING = r'"(?:[^"\\\n]++|\\.)*+"'
 SKIPPED = rf"{STRING}|//[^\n]*+|->"
@@ -15,11 +15,6 @@ _TOKEN = re.compile(
     r"|(?P<affine>affine_(?:map|set))|(?P<item>\bfunc\.func\b|\bmodule\b)"
 )
 _OPENING = dict(zip(")]}>", "([{<", strict=True))
-
-
-def error_at(text: str, file: str, position: int, message: str) -> ModelError:
-    line_start = text.rfind("\n", 0, position) + 1
-    return ModelError(Diagnostic(Place(file, text.count("\n", 0, position) + 1, position - line_start + 1), message))
 
 
 def bracket_groups(text: str, file: str) -> dict[int, int]:
@@ -54,13 +49,13 @@ def bracket_groups(text: str, file: str) -> dict[int, int]:
             problem = "an operator's name cannot hold an escape"
         else:
             continue
-        raise error_at(text, file, match.start(), problem)
+        raise ModelError.at(Place.in_text(file, text, match.start()), problem)
     starts = sorted([*ends, *opened]) if affine_maps else []
     for position in affine_maps:
         index = bisect_left(starts, position)
         if index < len(starts) and ends.get(starts[index], len(text)) - position > limits.LONGEST_AFFINE_MAP:
             problem = f"this affine map is longer than the limit of {limits.LONGEST_AFFINE_MAP} characters"
-            raise error_at(text, file, position, problem)
+            raise ModelError.at(Place.in_text(file, text, position), problem)
     return ends
 
 

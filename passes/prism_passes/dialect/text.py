@@ -45,9 +45,8 @@ def _syntax_error(generic: syntax.Generic, place: Place, message: str) -> Diagno
         name = unknown[1]
         is_near = name.lower() in map(str.lower, syntax.CUSTOM_SYNTAX)
         generic_form = f'; write an operator as "{name}"(%operand) : (type) -> type'
-        message = (
-            f"'{name}' has no syntax of its own{suggestion(name, syntax.CUSTOM_SYNTAX) if is_near else generic_form}"
-        )
+        remedy = suggestion(name, syntax.CUSTOM_SYNTAX) if is_near else generic_form
+        message = f"'{name}' has no syntax of its own{remedy}"
     elif place.line and "dense<__elided__>" in generic.text.split("\n", place.line)[place.line - 1]:
         message = "the data of this constant is elided; print the model with it inline"
     return Diagnostic(generic.original_place(place), first_line(message))
@@ -65,7 +64,7 @@ def _read_module(program: Program) -> None:
             entry_points.append(operation.attributes.get("func"))
         else:
             place = place_of(operation.location, program.file)
-            raise ModelError(Diagnostic(place, "expected a func.func with one block"))
+            raise ModelError.at(place, "expected a func.func with one block")
     if len(entry_points) == 1:
         program.entry_point = entry_points[0].value
     program.opsets = habits.implied_opsets(program)
@@ -73,16 +72,14 @@ def _read_module(program: Program) -> None:
         program.opsets[operators.canonical_domain(entry.name)] = int(entry.attr.value)
     if not all(0 <= opset < 2**31 for opset in program.opsets.values()):
         raise ValueError(f"{_OPSETS} holds a number that is no opset")
-    if (opset := program.opsets[""]) > operators.NEWEST_OPSET:
-        problem = f"opset {opset} is newer than {operators.NEWEST_OPSET}, the newest known; upgrade onnx-prism"
-        raise ModelError.about(program.file, problem)
+    operators.check_is_known(program.opsets[""], program.file)
     habits.respell(program)
 
 
 def _read_function(program: Program, operation: ir.Operation) -> Function:
     function = Function(program, operation)
     if function.body.terminator is None:
-        raise ModelError(Diagnostic(place_of(operation.location, program.file), "must end in onnx.Return or return"))
+        raise ModelError.at(place_of(operation.location, program.file), "must end in onnx.Return or return")
     if _DEFINES in operation.attributes:
         function.defines = FunctionProto.FromString(operation.attributes[_DEFINES].value_bytes)
 
@@ -111,13 +108,13 @@ def _read_function(program: Program, operation: ir.Operation) -> Function:
 def _check_signature(function: Function) -> None:
     """onnx.Return may know a shape better than the signature does, but must not contradict the rest."""
     terminator = function.body.terminator
-    assert terminator is not None and function.symbol is not None
+    assert terminator is not None
     declared = list(map(str, function.operation.attributes["function_type"].value.results))
     returned = list(map(function.program.spelling, terminator.operands))
     names = [(types.schema_name(a), types.schema_name(b)) for a, b in zip(declared, returned, strict=False)]
     if len(declared) != len(returned) or any(a and b and a != b for a, b in names):
         problem = f"returns ({', '.join(returned)}), but the function declares ({', '.join(declared)})"
-        raise ModelError(Diagnostic(terminator.place, first_line(problem)))
+        raise ModelError.at(terminator.place, first_line(problem))
 
 
 def _check_names(function: Function) -> None:
@@ -126,9 +123,7 @@ def _check_names(function: Function) -> None:
     for name, value in (*inputs, *zip(function.result_names, body.results, strict=True)):
         if not name or values.setdefault(name, value) != value:
             place = place_of(function.operation.location, function.program.file)
-            raise ModelError(
-                Diagnostic(place, f"{_NAME} '{name}' is empty or taken; give each value a name of its own")
-            )
+            raise ModelError.at(place, f"{_NAME} '{name}' is empty or taken; give each value a name of its own")
 
 
 @dataclass(frozen=True)

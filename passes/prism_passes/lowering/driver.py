@@ -6,7 +6,6 @@ from prism_passes.codegen.text import quoted
 from prism_passes.dialect import types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
-from prism_passes.dialect.operators import NEWEST_OPSET
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import ModelError, Refusal
@@ -18,8 +17,7 @@ from prism_passes.lowering.graph import GraphLowering
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
-from prism_passes.rewrite.planner import Planner, can_decompose
-from prism_passes.rewrite.target import EVERYTHING
+from prism_passes.rewrite.planner import can_decompose
 from prism_passes.rules.loss import LOSSES
 from prism_passes.toolchain.devices import Device
 from prism_passes.toolchain.iree_compiler import Lowered
@@ -27,15 +25,14 @@ from prism_passes.transforms.canonicalize import canonicalize, remove_dead_code
 from prism_passes.transforms.flex_attention import open_flex_attention
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.recompose import recompose
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.transforms.sequences import resolve_sequences
 
 
 def lower(program: Program, device: Device, *, blocks_logits: bool = True) -> Lowered:
     inline_functions(program)
     verify(program)
-    if any(node.operator.kind == "FlexAttention" for node in program.walk()):
-        infer_shapes(program)
-        open_flex_attention(program, Lowerable(), Planner(EVERYTHING, program.opsets.get("", NEWEST_OPSET)))
+    open_flex_attention(program, Lowerable())
+    resolve_sequences(program, lambda _: False)
     recompose(program, kinds=LOSSES)
     remove_dead_code(program)
     canonicalize(program)

@@ -10,8 +10,8 @@ from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP
 from prism_passes.lowering.registry import FUSED_DOMAIN
 from prism_passes.rules.loss import LOSSES
 from prism_passes.training.blocked_loss import block_logits
+from prism_passes.training.softmax_error import softmax_errors
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.softmax_error import softmax_errors
 
 _FEWEST_CLASSES_WORTH_BLOCKS = 8192
 

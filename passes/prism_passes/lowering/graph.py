@@ -16,7 +16,8 @@ from prism_passes.lowering.operators.loss import check_labels
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.planner import Plan, PlannedLoop, Planner
+from prism_passes.rewrite.plan import Plan, PlannedLoop
+from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.trace import Step
 from prism_passes.rules.loss import LIKELIHOOD, LOSSES
 

@@ -64,8 +64,7 @@ class Reader:
         return tensor.dtype if tensor and tensor.dtype in types.FLOATS else None
 
     def shape(self, value: Value) -> tuple[int | None, ...] | None:
-        tensor = self.program.tensor_type(value)
-        return tensor.shape if tensor else None
+        return self.program.shape(value)
 
     def is_conversion(self, node: Node) -> bool:
         """Whether the node changes at most the precision of its operand."""
@@ -152,7 +151,7 @@ class Reader:
         """The operands with their exponents, and the rank of the constant that gives one."""
         if node.is_a("Pow") and (exponent := self.number(node.operands[1])):
             power = exponent.coefficient
-            powers = [1.0] * int(power) if power in (1, 2, 3) else [power] * (power in (-1, -0.5, 0.5))
+            powers = [1.0] * int(power) if power in (1, 2, 3) else [power] if power in (-1, -0.5, 0.5) else []
             return [(node.operands[0], each) for each in powers], exponent.rank
         exponents = {"Mul": (1, 1), "Div": (1, -1), "Reciprocal": (-1,), "Sqrt": (0.5,)}
         known = exponents[node.operator.kind] if node.is_a(*exponents) else ()

@@ -6,17 +6,18 @@ from functools import lru_cache
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper, numpy_helper, shape_inference
+from onnx import AttributeProto, helper, numpy_helper
 
-from prism_passes.dialect import ceil_mode, operators, types
+from prism_passes.dialect import operators, types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.caching import cached
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import Array, TensorType
-from prism_passes.dialect.verifier import type_problems
-from prism_passes.errors import Refusal, first_line
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.inference import result_types_or_problem
 
+UNTYPED = "is not known to be a tensor of some type; declare it in the graph's value_info"
 _LARGEST_VISIBLE_CONSTANT = 64
 _INDEX_TYPES = (types.INT32, types.INT64)
 
@@ -109,66 +110,10 @@ class Call:
 
     def result_types(self) -> list[TensorType | None]:
         """The type of each output that exists. Refuses a call that is not valid ONNX."""
-        inferred = _inference(self)
+        inferred = result_types_or_problem(self)
         if isinstance(inferred, str):
             raise Refusal(inferred)
         return list(inferred)
-
-    def _infer(self) -> list[TensorType | None]:
-        operator = self.operator
-        if operator.schema is None:
-            raise Refusal(f"opset {operator.opset} has no {operator}")
-        inputs = [str(operand.type) if operand else None for operand in self.operands]
-        outputs = [types.UNKNOWN if wanted else None for wanted in self.wanted]
-        if problem := next(type_problems(operator.schema, inputs, outputs), None):
-            raise _invalid(operator, problem)
-        if operator.schema.deprecated and (first := self.operands[0]):  # onnx will not infer these
-            return [first.type if operator.kind == "GroupNormalization" else TensorType(first.type.dtype)]
-        if operator.kind in ("GreaterOrEqual", "LessOrEqual") and operator.opset < 16:  # onnx infers no shape for these
-            return replace(self, operator=operators.operator(operator.kind, "", 16))._infer()
-        if operator.kind == "STFT" and (signal := self.operands[0]) and len(shape := signal.type.shape or ()) == 2:
-            real = Operand(TensorType(signal.type.dtype, (*shape, 1)))  # PyTorch leaves out the axis of the parts
-            return replace(self, operands=(real, *self.operands[1:]))._infer()
-        if operator.kind == "MaxUnpool" and len(self.operands) > 2 and (x := self.operands[0]):
-            told = self.operands[2].constant if self.operands[2] else None
-            if told is not None and told.ndim == 1 and told.min(initial=0) >= 0:  # onnx does not read output_shape
-                return [TensorType(x.type.dtype, tuple(told.tolist()))]
-        proto = self.node_proto()
-        if ceil_mode.is_miscounted(operator):
-            ceil_mode.spell_as_padding(proto)
-        named = {name: operand for name, operand in zip(proto.input, self.operands, strict=True) if operand}
-        known = {name: array for name, x in named.items() if (array := x.constant) is not None}
-        if operator.kind == "Pad" and "input3" in known:  # its axes may be int32, which onnx's inference cannot read
-            known["input3"] = known["input3"].astype(types.INT64)
-        try:
-            inferred = shape_inference.infer_node_outputs(
-                operator.schema,
-                proto,
-                {name: operand.type.to_proto() for name, operand in named.items()},
-                {name: numpy_helper.from_array(array) for name, array in known.items()},
-                opset_imports=[helper.make_opsetid(operator.domain, operator.opset)],
-            )
-        except (shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-            raise Refusal(f"{operator}: {first_line(error)}") from None
-        results = [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
-        outputs = [str(result) if result else spelling for result, spelling in zip(results, outputs, strict=True)]
-        if problem := next(type_problems(operator.schema, inputs, outputs), None):
-            raise _invalid(operator, problem)
-        return results
-
-
-def _invalid(operator: Operator, problem: str) -> Refusal:
-    """Without the list of allowed types, which says nothing of use in the middle of a route."""
-    found, is_about_type, _ = problem.partition(", but must be one of")
-    return Refusal(f"{operator} in opset {operator.opset}: {found}{', which it does not take' * bool(is_about_type)}")
-
-
-@lru_cache(maxsize=16384)
-def _inference(call: Call) -> list[TensorType | None] | str:
-    try:
-        return call._infer()
-    except Refusal as refusal:
-        return str(refusal)
 
 
 def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array]) -> Operand:
@@ -178,7 +123,9 @@ def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array])
         tensor_type = _type_from_siblings(node, index)
     if tensor_type is None:
         name = f"'{program.names[value]}'" if value in program.names else str(index)
-        raise Refusal(f"input {name} is not known to be a tensor of some type; declare it in the graph's value_info")
+        if program.spelling(value) != types.UNKNOWN:
+            raise Refusal(f"input {name} is a sequence, a map or an optional, and rules take only tensors")
+        raise Refusal(f"input {name} {UNTYPED}")
     producer = program.producer(value)
     if producer is not None and producer.is_a("Constant"):
         return Operand.of(tensor_type, producer.constant, is_constant=True)

@@ -6,7 +6,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.planner import Plan, PlannedLoop
+from prism_passes.rewrite.plan import Plan, PlannedLoop
 from prism_passes.rewrite.trace import Step
 
 Written = dict[tuple[Call, tuple[frozenset[Value | None], ...]], Sequence[Value]]

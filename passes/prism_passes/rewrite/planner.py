@@ -1,12 +1,8 @@
 """The planner: the cheapest route from a call to operators that a target takes."""
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from prism_passes import limits
 from prism_passes.dialect import operators
@@ -15,89 +11,27 @@ from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET
 from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.plan import Plan, PlannedLoop
 from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for, try_rule
 from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
 from prism_passes.rewrite.target import Target
-from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Step, Trace
 
-T = TypeVar("T")
-
+NO_RULE = "there is no rule for it"
 _ASSUMED_DYNAMIC_SIZE = 64
 _ELEMENTS_WORTH_ONE_OPERATOR = 4096
 _MOST_CALLS_OF_ONE_OPERATOR_IN_A_CHAIN = 5
 _MOST_REASONS_SHOWN = 2
 
 
-@dataclass(frozen=True)
-class Plan:
-    rule: Decomposition
-    trace: Trace
-    steps: Sequence[Step]
-    subplans: Mapping[Step, "Plan"]
-    """For each step that the target does not take."""
-    cost: float
-    caveats: tuple[str, ...]
-    """What the route assumes, and where it approximates."""
-
-    def run(
-        self, inputs: Sequence[T | None], emit: Callable[[Step, list[T | None]], Sequence[T | None]]
-    ) -> list[T | None]:
-        """Hand `emit` each operator at the end of the route, in order, and return the results."""
-        values: dict[Tensor | None, T | None] = dict(zip(self.trace.inputs, inputs, strict=True))
-        for step in self.steps:
-            operands = [None if tensor is None else values[tensor] for tensor in step.inputs]
-            results = self.subplans[step].run(operands, emit) if step in self.subplans else emit(step, operands)
-            values.update(zip(step.outputs, results, strict=False))
-        return [None if tensor is None else values[tensor] for tensor in self.trace.outputs]
-
-    @functools.cached_property
-    def schedule(self) -> tuple[list[tuple[Step, list[int | None]]], list[int | None]]:
-        """The operators at the end of the route with their operands, none twice, and the results.
-
-        Values are numbered: first the inputs, then the outputs of each operator.
-        """
-        steps: list[tuple[Step, list[int | None]]] = []
-        numbers, written = itertools.count(), dict[Hashable, list[int]]()
-
-        def note(step: Step, operands: list[int | None]) -> list[int]:
-            key = step if isinstance(step, PlannedLoop) else step.call, *operands
-            if key not in written:
-                written[key] = [next(numbers) for _ in step.outputs]
-                steps.append((step, operands))
-            return written[key]
-
-        return steps, self.run([next(numbers) for _ in self.trace.inputs], note)
-
-    def final_steps(self) -> Iterator[Step]:
-        for step in self.steps:
-            yield from self.subplans[step].final_steps() if step in self.subplans else [step]
-            if isinstance(step, PlannedLoop):
-                yield from step.plan.final_steps()
-
-    @cached_property
-    def size(self) -> int:
-        """How many operators it writes, at most."""
-        inner = [*self.subplans.values(), *(step.plan for step in self.steps if isinstance(step, PlannedLoop))]
-        return len(self.steps) - len(self.subplans) + sum(plan.size for plan in inner)
-
-    def route(self) -> list[str]:
-        """The rules that it applies, in order of first use."""
-        bodies = [step.plan for step in self.steps if isinstance(step, PlannedLoop)]
-        inner = [name for plan in (*self.subplans.values(), *bodies) for name in plan.route()]
-        return list(dict.fromkeys(inner if isinstance(self.rule, Restatement) else [str(self.rule), *inner]))
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class PlannedLoop(Step):
-    plan: Plan
-    """The route of its body."""
-
-
 def can_decompose(operator: Operator) -> bool:
     newest = operators.operator(operator.kind, operator.domain, operators.NEWEST_OPSET)
     return any(rules_for(version) or has_standard_body(version) for version in (operator, newest))
+
+
+def not_in_opset(wanted: Operator) -> str:
+    return f"is {'different' if wanted.schema else 'not'} in opset {wanted.opset}"
 
 
 class _Circular(Refusal):
@@ -110,8 +44,8 @@ class _Unspellable(Refusal):
 
 class Planner:
     def __init__(self, target: Target, opset: int, loss_form: str | None = None, *, approximate: bool = False) -> None:
-        self._target = target
-        self._opset = opset
+        self.target = target
+        self.opset = opset
         self._loss_form = loss_form
         self._approximate = approximate
         self._solved: dict[Call, Plan] = {}
@@ -122,17 +56,17 @@ class Planner:
     def _objection(self, call: Call) -> str | None:
         """Why the call cannot stay: the opset lacks it, or the target does not take it."""
         operator = call.operator
-        if operator.domain or operator.schema is None or operator.opset == self._opset:
-            return self._target.objection(call)
-        wanted = operators.operator(operator.kind, "", self._opset)
-        if wanted.schema is operator.schema or (wanted.schema is not None and not self._target.lists(wanted)):
-            return self._target.objection(replace(call, operator=wanted))
-        return f"is {'different' if wanted.schema else 'not'} in opset {self._opset}"
+        if operator.domain or operator.schema is None or operator.opset == self.opset:
+            return self.target.objection(call)
+        wanted = operators.operator(operator.kind, "", self.opset)
+        if wanted.schema is operator.schema or (wanted.schema is not None and not self.target.lists(wanted)):
+            return self.target.objection(replace(call, operator=wanted))
+        return not_in_opset(wanted)
 
     def plan(self, call: Call) -> Plan:
         """Raises `Refusal` with what blocks the rules."""
-        if self._opset < OLDEST_OPSET:
-            raise Refusal(f"opset {self._opset} is too old to write its replacement in; add --opset 13")
+        if self.opset < OLDEST_OPSET:
+            raise Refusal(f"opset {self.opset} is too old to write its replacement in; add --opset 13")
         if solved := self._solved.get(call):
             return solved
         if call in self._failed:
@@ -156,30 +90,36 @@ class Planner:
         self._failed[call] = outcome
         raise type(outcome)(*outcome.args)
 
+    def route(self, formula: Trace) -> Plan:
+        """For a trace that stands for no one operator."""
+        return self.follow(Restatement(self.opset), formula)
+
     def follow(self, rule: Decomposition, trace: Trace, bound: float = math.inf) -> Plan:
         """Route each step of a trace that cannot stay. Gives up once the cost passes `bound`."""
-        steps, subplans, cost = trace.live_steps(), {}, 0.0
+        steps, subplans, cost, is_exact = trace.live_steps(), {}, 0.0, True
         caveats = [f"assumes that {condition}" for condition in trace.assumptions]
         if isinstance(rule, Rule) and rule.error:
             caveats.append(f"approximates {rule.kind}, with an error of {rule.error}")
+            is_exact = False
         for index, step in enumerate(steps):
             if step.body is not None:
                 steps[index] = loop = self._follow_loop(rule, step, step.body)
                 caveats += loop.plan.caveats
+                is_exact &= loop.plan.is_exact
                 cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
             elif step.call.operator.kind != "Constant" and (objection := self.objection(step.call)):
                 try:
                     subplans[step] = self.plan(step.call)
                 except Refusal as refusal:
-                    needs = f"it needs {step.call.operator}, which {objection}"
-                    raise type(refusal)(
-                        refusal if isinstance(rule, Restatement) else f"{needs}, and {refusal}"
-                    ) from None
+                    if isinstance(rule, Restatement):
+                        raise
+                    raise type(refusal)(f"it needs {step.call.operator}, which {objection}, and {refusal}") from None
                 caveats += subplans[step].caveats
+                is_exact &= subplans[step].is_exact
             cost += subplans[step].cost if step in subplans else self._cost(step)
             if cost > bound:
                 raise Refusal("it costs too much")
-        return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)))
+        return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)), is_exact)
 
     def _follow_loop(self, rule: Decomposition, step: Step, body: Trace) -> PlannedLoop:
         if self.objection(step.call):
@@ -193,15 +133,16 @@ class Planner:
         traces, refusals, best = [], [], None
         for rule in self._candidates(call):
             try:
-                traces.append((rule, trace := self._trace(rule, call)))
+                trace = self._trace(rule, call)
             except Refusal as refusal:
                 if not isinstance(rule, Restatement):
                     refusals.append(refusal)
                 elif not rule.retyping:
                     refusals.append(_Unspellable(refusal))
                 continue
+            traces.append((rule, trace))
             # A change of opset alone is no reason to trade an operator for others, however cheap they look.
-            if rule == Restatement(self._opset) and self._is_taken_whole(trace):
+            if rule == Restatement(self.opset) and self._is_taken_whole(trace):
                 return self.follow(rule, trace)
         # The route that looks cheapest goes first, so that it bounds the others.
         for rule, trace in sorted(traces, key=lambda pair: sum(map(_usual_cost, pair[1].live_steps()))):
@@ -224,9 +165,9 @@ class Planner:
         if operator.schema is None or operator.domain:
             return
         newest = operators.operator(operator.kind, "", operators.NEWEST_OPSET)
-        wanted = operators.operator(operator.kind, "", self._opset)
+        wanted = operators.operator(operator.kind, "", self.opset)
         if wanted.schema not in (None, operator.schema):
-            yield Restatement(self._opset)
+            yield Restatement(self.opset)
         # An operator has rules of its own when the standard's body is unstable, so that is never a second choice.
         if set(rules_for(newest)) - set(own):
             yield Restatement(operators.NEWEST_OPSET)
@@ -234,10 +175,10 @@ class Planner:
             yield StandardBody()
         elif not own and has_standard_body(newest):
             yield Restatement(operators.NEWEST_OPSET)
-        yield from (Restatement(self._opset, retyping) for retyping in retypings(call))
+        yield from (Restatement(self.opset, retyping) for retyping in retypings(call))
 
     def _trace(self, rule: Decomposition, call: Call) -> Trace:
-        trace = try_rule(rule, call, self._opset)
+        trace = try_rule(rule, call, self.opset)
         if isinstance(rule, Rule) and rule.error and not self._approximate:
             raise Refusal(f"it has only an approximation, with an error of {rule.error}; allow that with --approximate")
         if isinstance(rule, Restatement) and rule.retyping:
@@ -247,7 +188,7 @@ class Planner:
         return trace
 
     def _cost(self, step: Step) -> float:
-        return _usual_cost(step) * self._target.cost(step.call) if step.inputs else 0
+        return _usual_cost(step) * self.target.cost(step.call) if step.inputs else 0
 
 
 def _usual_cost(step: Step) -> float:
@@ -263,7 +204,7 @@ def _most_telling(refusals: Sequence[Refusal]) -> Refusal:
     """A remedy says more than a dead end, and a dead end more than a circle."""
     refusals = [refusal for refusal in refusals if not isinstance(refusal, Inapplicable)]
     if not refusals:
-        return Refusal("there is no rule for it")
+        return Refusal(NO_RULE)
     dead_ends = [refusal for refusal in refusals if not isinstance(refusal, _Circular)]
     dead_ends = [each for each in dead_ends if not isinstance(each, _Unspellable)] or dead_ends
     reasons = sorted(dict.fromkeys(map(str, dead_ends or refusals)), key=lambda text: ("--" not in text, len(text)))

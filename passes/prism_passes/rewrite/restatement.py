@@ -57,5 +57,6 @@ def retypings(call: Call) -> Iterator[tuple[DType, DType]]:
             yield dtype, FLOAT32
         elif dtype.kind in "biu" and dtype.isbuiltin == 1 and dtype.itemsize < 8:
             is_arithmetic = kind in _EXACT_IN_WIDER_INTEGERS and dtype != types.BOOL
-            wider = (INT32, INT64, FLOAT32, FLOAT64) if kind in _EXACT_IN_ANY_TYPE else (INT32, INT64) * is_arithmetic
+            wider = [INT32, INT64] if is_arithmetic or kind in _EXACT_IN_ANY_TYPE else []
+            wider += [FLOAT32, FLOAT64] if kind in _EXACT_IN_ANY_TYPE else []
             yield from ((dtype, other) for other in wider if other != dtype and np.can_cast(dtype, other))

@@ -94,8 +94,8 @@ def decomposition(
 
 def import_every_module(package: str, path: Iterable[str]) -> None:
     """So that adding a rule touches one file."""
-    for module in pkgutil.iter_modules(path):
-        importlib.import_module(f"{package}.{module.name}")
+    for module in pkgutil.walk_packages(path, f"{package}."):
+        importlib.import_module(module.name)
 
 
 def rules_for(operator: Operator) -> Sequence[Rule]:

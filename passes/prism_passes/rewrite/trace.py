@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +18,8 @@ from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.tensor import ACTIVE_TRACE, Tensor
 from prism_passes.rewrite.versions import Invocation
+
+_ONLY_TYPES: dict[str | None, types.DType] = {"tensor(float)": types.FLOAT32, "tensor(int64)": types.INT64}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +40,15 @@ class Trace:
         self.outputs: list[Tensor | None] = []
         self.assumptions: list[str] = []
         self._steps: dict[tuple[Call, tuple[Tensor | None, ...]], Step] = {}
+
+    @classmethod
+    def of_formula(
+        cls, formula: Callable[..., Tensor | Sequence[Tensor]], operands: Sequence[Operand | None], opset: int
+    ) -> Trace:
+        with cls(opset, operands).active() as trace:
+            returned = formula(*trace.inputs)
+            trace.outputs = [returned] if isinstance(returned, Tensor) else list(returned)
+        return trace
 
     @contextmanager
     def active(self) -> Iterator[Trace]:
@@ -155,6 +166,3 @@ def _operand_of(x: Tensor) -> Operand:
     if x.step is not None and x.step.call.operator.kind == "Expand" and (source := x.step.inputs[0]) is not None:
         return operand.expanded_from(source.type)
     return replace(operand, repeats_along=x.repeats_along) if x.repeats_along else operand
-
-
-_ONLY_TYPES: dict[str | None, types.DType] = {"tensor(float)": types.FLOAT32, "tensor(int64)": types.INT64}

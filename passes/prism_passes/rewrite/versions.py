@@ -21,7 +21,6 @@ from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.tensor import Tensor
 
-_OLD_NAMES = {("Pad", "value"): "constant_value", ("TopK", "k"): "K"}
 _NEGATIVE_AXES_SINCE = 11
 _FIXED_HAMMING = {"alpha": 25 / 46, "beta": 21 / 46}
 
@@ -53,11 +52,12 @@ class Invocation:
         if newest.deprecated:
             raise Refusal("the standard has dropped it")
         keywords: dict[str, Any] = {}
+        old_name, new_name = operators.RENAMED_ATTRIBUTES.get(operator.kind, ("", ""))
         for name, schema in operator.attribute_schemas.items():
             proto = call.attributes.get(name, schema.default_value)
             is_implied = name in newest.attributes and newest.attributes[name].default_value == schema.default_value
             if name in call.attributes or (proto.type != AttributeProto.UNDEFINED and not is_implied):
-                keywords[_OLD_NAMES.get((operator.kind, name), name)] = proto
+                keywords[new_name if name == old_name else name] = proto
         invocation = cls.of(operator.kind, inputs, keywords, call.wanted)
         for change in _changes_after(operator):
             change.upgrade(invocation)
@@ -75,8 +75,8 @@ class Invocation:
         newest, parameters = operators.history(self.kind)[-1], operator.schema.inputs
         count = len(parameters) - operators.is_variadic(parameters)
         inputs = [old.named.pop(parameter.name, None) for parameter in newest.inputs[:count]]
-        renamed = {new: name for (kind, name), new in _OLD_NAMES.items() if kind == self.kind}
-        protos = [_attribute(operator, renamed.get(name, name), value) for name, value in old.named.items()]
+        old_name, new_name = operators.RENAMED_ATTRIBUTES.get(self.kind, ("", ""))
+        protos = [_attribute(operator, old_name if name == new_name else name, x) for name, x in old.named.items()]
         return without_trailing_none([*inputs, *self.variadic]), [proto for proto in protos if proto is not None]
 
     @property
@@ -269,7 +269,6 @@ _change("ScatterElements ScatterND", 18, down=_never(reduction=["max", "min"]))
 _change("ScatterElements ScatterND", 29, down=_never(reduction=["mean"]))
 _change("HammingWindow", 29, up=lambda call: call.named.update(_FIXED_HAMMING), down=_hamming_as_fixed)
 _change("DFT", 20, down=lambda call: call.named.setdefault("axis", -2))
-_change("HammingWindow", 29, up=lambda call: call.named.update(alpha=25 / 46, beta=21 / 46), down=_differs)
 _change("Mod", 28, down=lambda call: _require(call.named.get("fmod") or call.first.dtype.kind in "iu"))
 _change("BatchNormalization", 9, up=lambda call: _require(call.named.pop("spatial", 1)))
 _change("BatchNormalization", 14, up=lambda call: _require(len(call.wanted) == 1))

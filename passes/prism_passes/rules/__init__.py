@@ -1,7 +1,5 @@
 """Rules, by operator family. Importing the package registers those of every module below it."""
 
-import importlib
-import pkgutil
+from prism_passes.rewrite.rule import import_every_module
 
-for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
-    importlib.import_module(_module.name)
+import_every_module(__name__, __path__)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from prism_passes.errors import Diagnostic, ModelError, Place, suggestion
+from prism_passes.errors import ModelError, Place, suggestion
 
 T = TypeVar("T")
 _Path: TypeAlias = tuple[str | int, ...]
@@ -39,7 +39,7 @@ class Item:
 
     def error(self, message: str, *, at_key: bool = False) -> ModelError:
         key, value = _Scanner(self.text).offsets.get(self.path, (0, 0))
-        return ModelError(Diagnostic(_place(self.file, self.text, key if at_key else value), message))
+        return ModelError.at(Place.in_text(self.file, self.text, key if at_key else value), message)
 
     @property
     def key(self) -> str:
@@ -77,16 +77,12 @@ def parse(text: str, file: str) -> Item:
         return Item(tomllib.loads(text), (), file, text)
     except tomllib.TOMLDecodeError as error:
         match, problem = _POSITION.search(str(error)), _POSITION.sub("", str(error))
-        end = _place(file, text, len(text.rstrip()))
+        end = Place.in_text(file, text, len(text.rstrip()))
         place = Place(file, int(match[1]), int(match[2])) if match and match[1] else end
         hint = next((f"; {hint}" for start, hint in _SYNTAX_HINTS.items() if problem.startswith(start)), "")
-        raise ModelError(Diagnostic(place, f"this is not TOML: {problem[:1].lower()}{problem[1:]}{hint}")) from None
+        raise ModelError.at(place, f"this is not TOML: {problem[:1].lower()}{problem[1:]}{hint}") from None
     except (RecursionError, ValueError):
         raise ModelError.about(file, "this TOML nests too deeply, or has a number too long to read") from None
-
-
-def _place(file: str, text: str, offset: int) -> Place:
-    return Place(file, text.count("\n", 0, offset) + 1, offset - text.rfind("\n", 0, offset))
 
 
 class _Scanner:

@@ -53,9 +53,8 @@ def _operator_name(item: Item) -> str:
     else:
         remedy = suggestion(name, [*(f"{domain}.{kind}".lstrip(".") for kind, domain in domains.items()), *_UNOFFICIAL])
     if not domain and kind not in domains:
-        remedy += (
-            f"{' An' if remedy else '; an'} operator outside the standard needs its domain, as in 'ai.onnx.{name}'"
-        )
+        own = f"if it is an operator of your own, write 'ai.onnx.{name}'"
+        remedy = f"{remedy} Or, {own}" if remedy else f"; {own}"
     raise item.error(f"unknown operator '{name}'{remedy}")
 
 

@@ -53,7 +53,7 @@ def _from_path(path: Path, written: str, chain: tuple[Path, ...]) -> TargetFile:
         neighbours = [str(Path(written).with_name(file.name)) for file in _target_files_beside(path) if path.name]
         remedy = suggestion(written, [*neighbours, *shipped_names()]) or "."
         problem = f"there is no target file '{path}'" if path.suffix else f"unknown target '{written}'"
-        raise UsageError(printable(f"{problem}{remedy} Give a TOML file, or one of {', '.join(shipped_names())}"))
+        raise UsageError(f"{problem}{remedy} Give a TOML file, or one of {', '.join(shipped_names())}")
     return _read(read_bytes(path), (*chain, path))
 
 

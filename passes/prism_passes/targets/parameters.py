@@ -20,8 +20,6 @@ Side: TypeAlias = Literal["input", "output", "attribute"]
 
 BY_POSITION = re.compile(r"(input|output)(\d{1,4})")
 _INDEX_TYPES = {"tensor(int32)", "tensor(int64)"}
-# Attributes that changed their name when they became inputs.
-_SYNONYMS = {"Pad": ("value", "constant_value"), "TopK": ("k", "K")}
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Argument:
     @property
     def is_constant(self) -> bool:
         operand = self.call.operands[self.key] if self.side == "input" else None
-        return self.side == "attribute" or bool(operand and (operand.is_constant or operand.contents is not None))
+        return self.side == "attribute" or bool(operand and operand.is_constant)
 
     @property
     def value(self) -> Any:
@@ -130,7 +128,7 @@ def _locate(operator: Operator, name: str) -> tuple[Side, Any]:
 def _spellings(schema: OpSchema, name: str) -> Iterator[str]:
     """The name, and then what this schema may call the parameter that another opset calls so."""
     yield name
-    if name in (synonyms := _SYNONYMS.get(schema.name, ())):
+    if name in (synonyms := operators.RENAMED_ATTRIBUTES.get(schema.name, ())):
         yield from synonyms
     for other in operators.history(schema.name, schema.domain):
         for side in ("input", "output"):

@@ -1,7 +1,7 @@
 """Which nodes lie between the parameters and the result, and bringing those down to operators with gradients."""
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 
 from prism_passes.dialect import types
@@ -16,21 +16,14 @@ from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.gradient import Use, gradient_for
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rules.loss import CROSS_ENTROPY
-from prism_passes.transforms.legalize import replace_node
 from prism_passes.transforms.propagation import Knowledge
+from prism_passes.transforms.replacement import replace_node
 
 # Their integers stand for real numbers, so the gradient does not simply end there.
 _ENCODING = ("BitCast", "DynamicQuantizeLinear", "QuantizeLinear")
 _READING_ONLY_THE_SHAPE = ("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size")
 # Rules feed these with sizes and settings. One that a gradient does reach is refused by name.
 _FED_WITH_SETTINGS = ("OneHot", "Range")
-
-
-def read_by(node: Node) -> Iterator[Value]:
-    yield from node.operands
-    for region in node.regions.values():
-        for inner in region.walk(structural=True):
-            yield from inner.operands
 
 
 def _is_discrete(program: Program, value: Value) -> bool:
@@ -42,7 +35,7 @@ def varied_values(program: Program, parameters: Collection[Value]) -> set[Value]
     """The values that change smoothly with the parameters."""
     varied = set(parameters)
     for node in program.main.body.nodes():
-        sources = [value for value in read_by(node) if value in varied]
+        sources = [value for value in node.values_read() if value in varied]
         is_stop = node.is_a("Identity") and annotation(node, STOP_GRADIENT) == "1"
         if sources and not is_stop and not node.is_a(*_READING_ONLY_THE_SHAPE):
             is_encoded = node.is_a(*_ENCODING) or any(_is_discrete(program, value) for value in sources)
@@ -54,9 +47,10 @@ def active_nodes(program: Program, parameters: Collection[Value], result: Value)
     varied, needed, active = varied_values(program, parameters), {result}, []
     for node in reversed(program.main.body.nodes()):
         if any(value in needed and value in varied for value in node.results):
-            sources = [value for value in read_by(node) if value in varied]
+            sources = [value for value in node.values_read() if value in varied]
             needed.update(sources)
-            active += [node] * bool(sources)
+            if sources:
+                active.append(node)
     return active[::-1]
 
 

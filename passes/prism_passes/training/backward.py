@@ -9,7 +9,8 @@ from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal
 from prism_passes.rewrite.gradient import Gradient, Use
-from prism_passes.rewrite.planner import Plan
+from prism_passes.rewrite.plan import Plan
+from prism_passes.rewrite.planner import NO_RULE
 from prism_passes.training import activity
 from prism_passes.training.embeddings import gradient_of_node
 from prism_passes.training.emission import Emitter
@@ -34,20 +35,18 @@ class Backward:
         self._gradients = {result: seed}
         for node in reversed(self._nodes):
             is_reached = any(value in self._gradients and value in self._varied for value in node.results)
-            if is_reached and any(value in self._varied for value in activity.read_by(node)):
+            if is_reached and any(value in self._varied for value in node.values_read()):
                 try:
                     self._step(node)
                 except Refusal as refusal:
-                    remedy = "; leave out what lies before it with --wrt or --frozen" * ("; " not in str(refusal))
+                    remedy = "" if "; " in str(refusal) else "; leave out what lies before it with --wrt or --frozen"
                     raise ModelError(node.diagnostic(f"cannot be differentiated: {refusal}{remedy}")) from None
         return self._gradients
 
     def _step(self, node: Node) -> None:
         if (rule := gradient_of_node(node)) is None:
-            blocker = self._blockers.get(node, "there is no rule for it")
-            raise Refusal(
-                f"it has no gradient rule{'' if blocker == 'there is no rule for it' else f', and {blocker}'}"
-            )
+            blocker = self._blockers.get(node, NO_RULE)
+            raise Refusal("it has no gradient rule" + ("" if blocker == NO_RULE else f", and {blocker}"))
         outputs, inputs = self._outputs_to_read(node), node.inputs
         seeds = [None if value is None else self._gradients.get(value) for value in node.outputs]
         use = Use(

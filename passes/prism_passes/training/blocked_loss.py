@@ -17,14 +17,13 @@ from prism_passes.rules.gradients.loss import scattered_errors
 from prism_passes.rules.idioms.axes import as_rows
 from prism_passes.rules.labels import Labels
 from prism_passes.rules.loss import CROSS_ENTROPY, LOSSES, reduced
-from prism_passes.training.activity import read_by
 from prism_passes.training.emission import Emitter
 from prism_passes.training.logits import Logits, logits_of
+from prism_passes.training.softmax_error import softmax_errors
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
-from prism_passes.transforms.softmax_error import softmax_errors
 
 
 def block_logits(program: Program, rows: int, fewest_classes: int = 0) -> list[Diagnostic]:
@@ -104,8 +103,7 @@ class _Rewrite:
             return vector([*thin.shape[:-1], self._logits.classes][node.attribute("start") : node.attribute("end")])
 
         (shape,) = self._emitter(node).apply(sizes, [self._thin(node.operands[0], node)], self._name)
-        self._program.replace(node.results[0], shape)
-        node.erase()
+        node.replace_with([shape])
 
     def _outer_values(self) -> list[Value]:
         logits, error = self._logits, self._logits.error
@@ -184,6 +182,6 @@ def _move_in_front(values: Sequence[Value], place: Node, barred: set[Node | None
             raise Refusal("its gradient depends on its result")
         if node in later and node not in late:
             late.add(node)
-            pending += read_by(node)
+            pending += node.values_read()
     for node in filter(late.__contains__, nodes):
         node.move_before(place)

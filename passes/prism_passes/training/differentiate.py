@@ -6,12 +6,11 @@ from typing import Any
 
 import prism_passes.training.standard_losses  # noqa: F401  (registers them)
 from prism_passes.dialect import ceil_mode
+from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
-from prism_passes.dialect.types import Array
-from prism_passes.errors import Diagnostic, ModelError, Place
-from prism_passes.rewrite.planner import Planner
-from prism_passes.rewrite.target import EVERYTHING
+from prism_passes.errors import ModelError
 from prism_passes.rewrite.tensor import constant
 from prism_passes.rules.idioms.sizes import zeros_like
 from prism_passes.rules.loss import LOSSES
@@ -20,8 +19,10 @@ from prism_passes.training.backward import Backward
 from prism_passes.training.emission import Emitter
 from prism_passes.training.losses import attach_loss
 from prism_passes.training.ports import Ports, float_value, named_values
+from prism_passes.training.split_weights import Loaders, warn_of_split_weights
 from prism_passes.training.transposes import absorb_transposes
 from prism_passes.transforms import decompose as decomposition
+from prism_passes.transforms import input_shapes
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.propagation import propagate
 from prism_passes.transforms.recompose import recompose
@@ -44,13 +45,14 @@ class GradientRequest:
     loss_options: Mapping[str, Any] = field(default_factory=dict)
     optimizer: str | None = None
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
+    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Stored:
     """What the model's file knows about its initializers."""
 
-    loaders: Mapping[str, Callable[[], Array]] = field(default_factory=dict)
+    loaders: Loaders = field(default_factory=dict)
     frozen: Collection[str] | None = None
     """A model that lists these trains all the others, scalars too."""
 
@@ -67,16 +69,23 @@ class Differentiated:
 
 def differentiate(read: Callable[[], Program], request: GradientRequest, stored: Stored) -> Differentiated:
     """The model keeps its opset, unless that lacks what its gradient needs."""
-    program = read()
+
+    def prepared() -> Program:
+        program = read()
+        inline_functions(program)
+        input_shapes.fix(program, request.input_shapes)
+        return program
+
+    program = prepared()
     if _has_miscounted_pool(program):  # a runtime's own inference would reject the sizes in the gradient
         return _differentiate(program, request, stored, ceil_mode.CORRECTED_IN)
-    is_old = program.opsets.get("", 1) < decomposition.ROOMY_OPSET
+    is_old = program.opsets.get("", 1) < ROOMY_OPSET
     try:
         return _differentiate(program, request, stored, None)
     except ModelError as error:
         if not is_old or "opset" not in str(error):  # a refusal for want of a newer one says so
             raise
-    return _differentiate(read(), request, stored, decomposition.ROOMY_OPSET)
+    return _differentiate(prepared(), request, stored, ROOMY_OPSET)
 
 
 def _has_miscounted_pool(program: Program) -> bool:
@@ -88,7 +97,6 @@ def _has_miscounted_pool(program: Program) -> bool:
 
 def _differentiate(program: Program, request: GradientRequest, stored: Stored, opset: int | None) -> Differentiated:
     optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
-    inline_functions(program)
     propagate(program)
     check_shapes(program.main)
     of, result, _ = float_value(program, request.of)
@@ -101,7 +109,7 @@ def _differentiate(program: Program, request: GradientRequest, stored: Stored, o
     parameters.hide_contents(program, chosen)
     notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
     _remove(program, decomposition.private_operators(program), opset)
-    resolve_sequences(program, lambda _: False, Planner(EVERYTHING, program.opsets[""]))
+    resolve_sequences(program, lambda _: False)
     new_inputs = []
     if request.loss:
         labels, of = attach_loss(program, request.loss, of, request.loss_options)
@@ -113,7 +121,7 @@ def _differentiate(program: Program, request: GradientRequest, stored: Stored, o
 
     emitter = Emitter(program)
     gradients = _gradients(emitter, of, chosen, new_inputs)
-    program.warnings += parameters.split_pairs(program, gradients, stored.loaders)
+    warn_of_split_weights(program, gradients, stored.loaders)
     ports, values = Ports(program), named_values(program)
     for name, gradient in gradients.items():
         if program.producer(gradient) and program.constant(gradient) is None:
@@ -149,10 +157,10 @@ def _carry(program: Program, statistics: Mapping[str, Value | None]) -> None:
     """An initializer with an output `NAME.updated` is state that the forward pass itself changes."""
     stored, ports = parameters.initializers(program), Ports(program)
     for name, updated in statistics.items():
-        if updated is not None and name in stored and not ports.is_taken(name + optimizers.UPDATED):
-            ports.add_output(name + optimizers.UPDATED, updated)
+        if updated is not None and name in stored and not ports.is_taken(name + UPDATED):
+            ports.add_output(name + UPDATED, updated)
     for name, value in stored.items():
-        if name + optimizers.UPDATED in program.main.result_names:
+        if name + UPDATED in program.main.result_names:
             optimizers.as_input(program, value)
 
 
@@ -185,8 +193,7 @@ def _gradients(emitter: Emitter, of: str, chosen: Mapping[str, bool], new_inputs
             gradients[name] = reached[values[name]]
         elif is_required:
             (gradients[name],) = emitter.apply(zeros_like, [values[name]], name + GRAD)
-            message = f"no gradient of '{of}' reaches '{name}', so '{name}{GRAD}' is zeros"
-            program.warnings.append(Diagnostic(Place(program.file), message, "warning"))
+            program.warn(f"no gradient of '{of}' reaches '{name}', so '{name}{GRAD}' is zeros")
     if not gradients:
         remedy = "name the inputs or initializers to differentiate by with --wrt"
         raise ModelError.about(program.file, f"the gradient of '{of}' reaches no float weight; {remedy}")

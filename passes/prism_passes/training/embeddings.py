@@ -9,7 +9,7 @@ from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, an
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
-from prism_passes.errors import ModelError, Refusal, UsageError, printable, suggestion
+from prism_passes.errors import ModelError, Refusal, UsageError, suggestion
 from prism_passes.rewrite.binding import Binding
 from prism_passes.rewrite.gradient import Gradient, gradient_for
 from prism_passes.rewrite.tensor import Tensor, op
@@ -28,7 +28,7 @@ def apply_options(
             rows = tensor.size(0) if tensor else None
             if not isinstance(row, Integral) or (rows is not None and not -rows <= int(row) < rows):
                 count = "" if rows is None else f", which has {rows} rows"
-                raise UsageError(printable(f"the padding index {row!r} is not a row of '{table}'{count}"))
+                raise UsageError(f"the padding index {row!r} is not a row of '{table}'{count}")
             annotate(node, PADDING_IDX, str(int(row)))
     for table in scaled:
         for node in _look_ups(program, table):
@@ -49,7 +49,7 @@ def _look_ups(program: Program, table: str) -> list[Node]:
         return nodes
     tables = [name for name, value in values.items() if readers(value)]
     hint = suggestion(table, tables) or (f"; its tables are {', '.join(tables[:8])}" if tables else "")
-    raise UsageError(printable(f"no Gather in {program.file} looks up the rows of a table '{table}'{hint}"))
+    raise UsageError(f"no Gather in {program.file} looks up the rows of a table '{table}'{hint}")
 
 
 def _is_look_up(node: Node) -> bool:
@@ -74,7 +74,7 @@ def _mask(node: Node, table: str) -> None:
     except Refusal as refusal:
         raise ModelError(node.diagnostic(refusal)) from None
     if row is None:
-        raise UsageError(printable(f"masking '{table}' needs its padding row; give --padding-idx {table}=ROW"))
+        raise UsageError(f"masking '{table}' needs its padding row; give --padding-idx {table}=ROW")
     nodes = program.main.body.nodes(structural=True)
     if node not in nodes:
         raise ModelError(node.diagnostic("its rows cannot be masked inside a subgraph; look them up outside"))

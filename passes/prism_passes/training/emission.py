@@ -1,16 +1,18 @@
 """Writing formulas into the main graph."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
-from prism_passes.errors import ModelError, Refusal, printable
+from prism_passes.errors import ModelError, Refusal
 from prism_passes.rewrite.call import Operand
 from prism_passes.rewrite.emission import Written, emit_plan
-from prism_passes.rewrite.planner import Plan, Planner
-from prism_passes.rewrite.restatement import Restatement
+from prism_passes.rewrite.plan import Plan
+from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
@@ -22,20 +24,18 @@ class Emitter:
 
     def __init__(self, program: Program, before: Node | None = None, *, target: str | None = "onnxruntime") -> None:
         self.program = program
-        self.opset = program.opsets.setdefault("", 18)
+        self.opset = program.opsets.setdefault("", ROOMY_OPSET)
         self.caveats: dict[str, None] = {}
         self._before = before
-        self._planners = [
-            Planner(each, self.opset) for each in (load_target(target) if target else EVERYTHING, EVERYTHING)
-        ]
+        self._preferred = Planner(load_target(target), self.opset) if target else None
+        self._any_route = Planner(EVERYTHING, self.opset)
         self._written: Written = {}
 
     def plan(self, trace: Trace) -> Plan:
-        preferred, any_route = self._planners
-        try:
-            return preferred.follow(Restatement(self.opset), trace)
-        except Refusal:
-            return any_route.follow(Restatement(self.opset), trace)
+        if self._preferred:
+            with suppress(Refusal):
+                return self._preferred.route(trace)
+        return self._any_route.route(trace)
 
     def write(self, plan: Plan, inputs: Sequence[Value | None], name: str) -> list[Value | None]:
         self.caveats.update(dict.fromkeys(plan.caveats))
@@ -48,13 +48,10 @@ class Emitter:
     ) -> list[Value]:
         """The formula's results, for these inputs. Its nodes are named `name/Operator`."""
         try:
-            with Trace(self.opset, list(map(self._operand, inputs))).active() as trace:
-                returned = formula(*trace.inputs)
-                results = [returned] if isinstance(returned, Tensor) else list(returned)
-                trace.finish(results, [None] * len(results), [True] * len(results))
+            trace = Trace.of_formula(formula, list(map(self._operand, inputs)), self.opset)
             return [value for value in self.write(self.plan(trace), inputs, name) if value is not None]
         except Refusal as refusal:
-            raise ModelError.about(self.program.file, printable(f"cannot add '{name}': {refusal}")) from None
+            raise ModelError.about(self.program.file, f"cannot add '{name}': {refusal}") from None
 
     def _operand(self, value: Value) -> Operand:
         if (tensor := self.program.tensor_type(value)) is None:

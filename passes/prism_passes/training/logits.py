@@ -10,7 +10,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.errors import Refusal
-from prism_passes.transforms.softmax_error import SoftmaxError
+from prism_passes.training.softmax_error import SoftmaxError
 
 
 @dataclass
@@ -34,18 +34,13 @@ class Logits:
 def logits_of(loss: Node, errors: list[SoftmaxError]) -> Logits:
     """Refuses if the scores are needed whole."""
     program, scores = loss.program, loss.operands[0]
-    tensor = program.tensor_type(scores)
-    if (
-        tensor is None
-        or tensor.rank != 2
-        or (classes := tensor.size(1)) is None
-        or loss.attribute("reduction") == "none"
-    ):
+    shape = program.shape(scores) or ()
+    if len(shape) != 2 or (classes := shape[1]) is None or loss.attribute("reduction") == "none":
         raise Refusal("it is not a mean or sum over a matrix with a static number of classes")
     chain, bias = [], None
     while (node := program.producer(scores)) and not node.is_a("Gemm", "MatMul"):
         chain.append(node)
-        is_bias = [_shape(node, operand) == (classes,) for operand in node.operands]
+        is_bias = [node.program.shape(operand) == (classes,) for operand in node.operands]
         if node.is_a("Add") and bias is None and is_bias.count(True) == 1:
             bias, scores = node.operands if is_bias[0] else node.operands[::-1]
         elif _is_view(node, classes):
@@ -103,10 +98,6 @@ def _downstream(loss: Node, value: Value | None, error: SoftmaxError | None) -> 
             pending += [] if error and user is error.root else user.results
 
 
-def _shape(node: Node, value: Value) -> tuple[int | None, ...] | None:
-    return tensor.shape if (tensor := node.program.tensor_type(value)) else None
-
-
 def _is_view(node: Node, classes: int) -> bool:
     """A cast between half and single precision counts: the blocks are computed in single precision."""
     if not node.is_a("Cast", "Reshape"):
@@ -118,23 +109,24 @@ def _is_view(node: Node, classes: int) -> bool:
 
 
 def _is_linear(node: Node, columns: int | None) -> bool:
-    if not node.is_a("Gemm", "MatMul") or len(_shape(node, node.operands[1]) or ()) != 2:
+    if not node.is_a("Gemm", "MatMul") or len(node.program.shape(node.operands[1]) or ()) != 2:
         return False
-    result = _shape(node, node.results[0])
+    result = node.program.shape(node.results[0])
     if result is None or columns not in (None, result[-1]):
         return False
-    if len(node.inputs) > 2 and (_shape(node, node.operands[2]) != result[-1:] or node.attribute("beta") != 1):
+    if len(node.inputs) > 2 and (node.program.shape(node.operands[2]) != result[-1:] or node.attribute("beta") != 1):
         return False
     return node.is_a("MatMul") or (node.attribute("alpha"), node.attribute("transA")) == (1, 0)
 
 
 def _sums_over_rows(node: Node) -> bool:
-    is_of_matrices = all(len(_shape(node, operand) or ()) == 2 for operand in node.operands[:2])
+    is_of_matrices = all(len(node.program.shape(operand) or ()) == 2 for operand in node.operands[:2])
     return is_of_matrices and [node.attribute(name) for name in ("alpha", "transA", "transB")] == [1, 1, 0]
 
 
 def _is_sum_of_rows(node: Node) -> bool:
-    if not node.is_a("ReduceSum") or node.attribute("keepdims") or not (shape := _shape(node, node.operands[0])):
+    if not node.is_a("ReduceSum") or node.attribute("keepdims") or not (shape := node.program.shape(node.operands[0])):
         return False
     axes = node.attribute("axes") if len(node.inputs) == 1 else node.program.constant(node.operands[1])
-    return axes is not None and sorted(axis % len(shape) for axis in axes) == list(range(len(shape) - 1)) != []
+    all_but_last = list(range(len(shape) - 1))
+    return axes is not None and len(shape) > 1 and sorted(axis % len(shape) for axis in axes) == all_but_last

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from prism_passes.dialect import types
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import ModelError, UsageError, printable
+from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite.tensor import Tensor, widened
 from prism_passes.training import options as option_handling
 from prism_passes.training.emission import Emitter
@@ -46,7 +46,7 @@ def attach_loss(program: Program, kind: str, of: str | None, given: Mapping[str,
     entry = option_handling.chosen(_LOSSES, kind, "loss")
     options = option_handling.with_defaults(entry.function, given, f"the loss '{entry.name}'")
     if options.get("reduction", "mean") not in ("none", "sum", "mean"):
-        raise UsageError(printable(f"reduction is {options['reduction']!r}, but must be 'none', 'sum' or 'mean'"))
+        raise UsageError(f"reduction is {options['reduction']!r}, but must be 'none', 'sum' or 'mean'")
     propagate(program)
     name, prediction, tensor = float_value(program, of)
     if tensor.shape is None:
@@ -79,5 +79,5 @@ def _class_axis(program: Program, name: str, tensor: TensorType, axis: Any) -> i
     if axis is None:
         return rank - 1 if tensor.size(1) is None and (rank == 1 or tensor.size(-1) is not None) else 1
     if not isinstance(axis, int) or not -rank <= axis < rank:
-        raise UsageError(printable(f"the class axis is {axis!r}, but '{name}' has {rank} axes"))
+        raise UsageError(f"the class axis is {axis!r}, but '{name}' has {rank} axes")
     return axis % rank

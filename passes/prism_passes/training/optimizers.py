@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from prism_passes.dialect import types
+from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
@@ -16,7 +17,7 @@ from prism_passes.training.emission import Emitter
 from prism_passes.training.options import require_fraction
 from prism_passes.training.ports import Ports
 
-UPDATED, LEARNING_RATE, STEP = ".updated", "learning_rate", "optimizer.step"
+LEARNING_RATE, STEP = "learning_rate", "optimizer.step"
 
 _Update = Callable[..., Sequence[Tensor]]
 """From the learning rate, the step's number, a weight, its gradient and its state to the new weight and state."""
@@ -36,7 +37,7 @@ def sgd(*, momentum: float = 0.0, weight_decay: float = 0.0, nesterov: bool = Fa
         velocity = momentum * state[0] + gradient
         return weight - rate * (gradient + momentum * velocity if nesterov else velocity), velocity
 
-    return ["momentum"] * bool(momentum), update
+    return ["momentum"] if momentum else [], update
 
 
 def adamw(*, beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.01) -> _Optimizer:
@@ -80,8 +81,7 @@ def as_input(program: Program, value: Value) -> Value:
     if not node.is_initializer:
         raise ModelError(node.diagnostic("an optimizer cannot update its result; give --wrt initializers or inputs"))
     argument = program.main.add_argument(program.spelling(value), program.names[value])
-    program.replace(value, argument)
-    node.erase()
+    node.replace_with([argument])
     return argument
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeVar
 
-from prism_passes.errors import UsageError, printable, suggestion
+from prism_passes.errors import UsageError, suggestion
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def chosen(registry: Mapping[str, T], name: str, what: str) -> T:
         if plain(key) == plain(str(name)):
             return entry
     hint = suggestion(str(name), registry) or f"; there are {', '.join(registry)}"
-    raise UsageError(printable(f"there is no {what} '{name}'{hint}"))
+    raise UsageError(f"there is no {what} '{name}'{hint}")
 
 
 def with_defaults(function: Callable[..., object], given: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -29,10 +29,10 @@ def with_defaults(function: Callable[..., object], given: Mapping[str, Any], own
     for name, value in given.items():
         if name not in defaults:
             hint = suggestion(name, defaults) or f"; it has {', '.join(defaults) or 'none'}"
-            raise UsageError(printable(f"{owner} has no option '{name}'{hint}"))
+            raise UsageError(f"{owner} has no option '{name}'{hint}")
         kinds: dict[type, type] = {bool: bool, int: Integral, float: Real, str: str}
         if value is not None and not isinstance(value, kinds.get(type(defaults[name]), object)):
-            raise UsageError(printable(f"{owner}'s option {name} is {value!r}, but must be like {defaults[name]!r}"))
+            raise UsageError(f"{owner}'s option {name} is {value!r}, but must be like {defaults[name]!r}")
     if missing := [name for name, x in defaults.items() if x is inspect.Parameter.empty and name not in given]:
         raise UsageError(f"{owner} needs the option {missing[0]}")
     return defaults | dict(given)
@@ -40,4 +40,4 @@ def with_defaults(function: Callable[..., object], given: Mapping[str, Any], own
 
 def require_fraction(name: str, value: Any, *, may_be_one: bool = False) -> None:
     if not isinstance(value, Real) or not (0 <= float(value) < 1 or (may_be_one and value == 1)):
-        raise UsageError(printable(f"{name} is {value!r}, but must be from 0 to {'1' if may_be_one else 'below 1'}"))
+        raise UsageError(f"{name} is {value!r}, but must be from 0 to {'1' if may_be_one else 'below 1'}")

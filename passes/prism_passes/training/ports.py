@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import FLOATS, TensorType
-from prism_passes.errors import ModelError, UsageError, printable, suggestion
+from prism_passes.errors import ModelError, UsageError, suggestion
 
 
 def named_values(program: Program) -> dict[str, Value]:
@@ -23,7 +23,7 @@ def float_value(program: Program, name: str | None) -> tuple[str, Value, TensorT
     name = outputs[0] if name is None else name
     if name not in values:
         hint = suggestion(name, values) or f"; its outputs are {', '.join(outputs)}"
-        raise UsageError(printable(f"{program.file} has no value '{name}'{hint}"))
+        raise UsageError(f"{program.file} has no value '{name}'{hint}")
     tensor = program.tensor_type(values[name])
     if tensor is None or tensor.dtype not in FLOATS:
         problem = f"'{name}' is {program.spelling(values[name])}, which has no gradient"

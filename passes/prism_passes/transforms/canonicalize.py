@@ -3,17 +3,12 @@
 from collections import ChainMap
 from collections.abc import Hashable
 
-from prism_passes.dialect import types
+from prism_passes.dialect import operators, types
 from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.graph import Graph
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
-
-_RANDOM = (
-    *("Bernoulli", "Dropout", "Multinomial"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-)
 
 
 def canonicalize(program: Program) -> None:
@@ -41,16 +36,14 @@ def _merge_equal_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
         for region in node.regions.values():
             _merge_equal_nodes(region, seen.new_child())
         results = node.results
-        is_deterministic = node.is_structural or (node.operator.is_standard and not node.is_a(*_RANDOM))
+        is_deterministic = node.is_structural or (node.operator.is_standard and not node.is_a(*operators.RANDOM))
         if node.regions or not results or not is_deterministic or node.is_initializer or is_annotated(node):
             continue
         present = tuple(result is not None for result in node.outputs)
         key = node.dialect_name, tuple(node.operands), tuple(node.mlir_attributes.items()), present, len(results)
         first = seen.setdefault(key, node)
         if first is not node:
-            for old, new in zip(results, first.results, strict=True):
-                graph.program.replace(old, new)
-            node.erase()
+            node.replace_with(first.results)
 
 
 def remove_dead_code(program: Program) -> None:

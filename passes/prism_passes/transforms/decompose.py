@@ -1,30 +1,31 @@
-"""The decomposition pass: what the options ask for, in which opset, and what came of it."""
+"""The decomposition pass: prepare the program, find a route for each node that needs one, and write the routes."""
+
+from collections.abc import Sequence
 
 from prism_passes.dialect import operators
 from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify, verify_types
 from prism_passes.rewrite.planner import Planner, can_decompose
 from prism_passes.rewrite.rule import ATEN
-from prism_passes.rewrite.target import EVERYTHING, Without
+from prism_passes.rewrite.target import Target, Without
 from prism_passes.rules.loss import LOSS_FORMS, LOSSES
 from prism_passes.transforms import input_shapes
 from prism_passes.transforms.accumulators import expose_accumulators
 from prism_passes.transforms.aten_options import note_aten_options
 from prism_passes.transforms.flex_attention import open_flex_attention
-from prism_passes.transforms.legalize import Finding, Legalizer
+from prism_passes.transforms.legalize import Legalizer
 from prism_passes.transforms.local_functions import inline_functions, specialize_functions
 from prism_passes.transforms.narrow_weights import widen_narrow_weights
 from prism_passes.transforms.outcome import Outcome, meant
-from prism_passes.transforms.propagation import Knowledge, propagate
+from prism_passes.transforms.propagation import Knowledge, fold_constants, propagate
 from prism_passes.transforms.request import Request
 from prism_passes.transforms.sequences import resolve_sequences
 from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 from prism_passes.transforms.unblock import fuse_to_unblock
 
-_FIRST_OPSET_WITH_SEQUENCES = 11
-_FIRST_OPSET_WITH_FUNCTIONS = 15
-ROOMY_OPSET = 18
+_FIRST_OPSET_WITH_SEQUENCES, _FIRST_OPSET_WITH_CARRIED_SEQUENCES = 11, 13
 
 
 def decompose(program: Program, request: Request) -> Outcome:
@@ -42,13 +43,12 @@ def decompose(program: Program, request: Request) -> Outcome:
 
 
 def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | None]:
-    """Prepare the program, and find a route for each node that needs one."""
+    """Prepare the program, and find a route for each node that needs one. There is no legalizer if none can."""
     file, first_opset = request.target, program.opsets.get("", ROOMY_OPSET)  # ai.onnx.ml needs no such import
-    opset = request.opset or (min(max(first_opset, file.opsets[0]), file.opsets[-1]) if file else first_opset)
+    opset = request.opset_for(first_opset)
     outcome = Outcome(first_opset, opset)
-    loses_functions = bool(request.opset) and opset < _FIRST_OPSET_WITH_FUNCTIONS
-    if loses_functions or request.input_shapes or (file and not file.local_functions):
-        outcome.inlined_functions = sum(function.defines is not None for function in program.functions)
+    if not request.keeps_functions:
+        outcome.inlined_functions = len(program.library().functions)
         inline_functions(program)
     target = Without(_names_to_remove(program, request), file)
     expose_accumulators(program, target)
@@ -58,6 +58,10 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     def is_suspect(node: Node) -> bool:
         return (opset != first_opset or target.may_object(node.operator)) and not callee(node)
 
+    def takes_sequence(node: Node) -> bool:
+        since = _FIRST_OPSET_WITH_CARRIED_SEQUENCES if node.regions else _FIRST_OPSET_WITH_SEQUENCES
+        return opset >= since and target.lists(node.operator)
+
     suspects = list(filter(is_suspect, program.walk()))
     if not suspects and opset == first_opset and not request.input_shapes and not file:
         if request.ops is None:
@@ -66,47 +70,65 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     input_shapes.fix(program, request.input_shapes)
     infer_shapes(program)
     specialize_functions(program, is_suspect)
-    open_flex_attention(program, target, Planner(EVERYTHING, first_opset))
-    outcome.resolved_sequence_reads = resolve_sequences(
-        program,
-        lambda each: opset >= _FIRST_OPSET_WITH_SEQUENCES and target.lists(each),
-        Planner(EVERYTHING, first_opset),
-    )
-    is_surgical = not (file or request.opset or request.input_shapes)
-    needs_only_types = is_surgical and all(n.operator.kind in LOSSES for n in suspects)
-    is_quick = needs_only_types and all(n.operator.is_standard for n in program.walk())
-    knowledge = Knowledge(program) if is_quick else propagate(program, spares_ifs=is_surgical)
+    open_flex_attention(program, target)
+    outcome.resolved_sequence_reads = resolve_sequences(program, takes_sequence)
+    knowledge = _knowledge(program, request, suspects)
     verify_types(filter(is_suspect, program.walk()))
     _check_shapes(program)
     if request.input_shapes:
-        input_shapes.fold(program, knowledge)
-
-    def planner_for(opset: int) -> Planner:
-        loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
-        return Planner(target, opset, loss_form, approximate=request.approximate)
-
-    def attempt(opset: int) -> tuple[list[Finding], Legalizer]:
-        legalizer = Legalizer(program, target, planner_for(opset), opset, knowledge)
-        return legalizer.survey(), legalizer
-
-    outcome.findings, legalizer = attempt(opset)
-    if widen_narrow_weights(outcome.blocked):
-        outcome.findings, legalizer = attempt(opset)
-    if file:
-        allowed = range(opset, (request.opset or file.opsets[-1]) + 1)
-        opset, outcome.fused = fuse_to_unblock(
-            program, outcome.findings, allowed, knowledge, planner_for, lambda other: attempt(other)[0]
-        )
-        if outcome.fused:
-            outcome.opset, (outcome.findings, legalizer) = opset, attempt(opset)
-    # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
-    if outcome.blocked and file and not request.opset and opset < (newer := min(ROOMY_OPSET, file.opsets[-1])):
-        findings, second = attempt(newer)
-        if not any(finding.blocker for finding in findings):
-            outcome.opset, outcome.findings, legalizer = newer, findings, second
+        fold_constants(knowledge)
+    legalizer = _find_routes(outcome, request, target, knowledge)
+    _warn_of_unchecked(program, legalizer.unchecked)
     if file and file.static_shapes:
         outcome.obstacles = input_shapes.dynamic_sizes(program, file.name)
     return outcome, legalizer
+
+
+def _knowledge(program: Program, request: Request, suspects: Sequence[Node]) -> Knowledge:
+    """To remove some operators is no reason to touch the rest; and the losses need only types."""
+    if request.target or request.opset or request.input_shapes:
+        return propagate(program)
+    if all(x.operator.kind in LOSSES for x in suspects) and all(x.operator.is_standard for x in program.walk()):
+        return Knowledge(program)
+    return propagate(program, spares_ifs=True)
+
+
+def _find_routes(outcome: Outcome, request: Request, target: Target, knowledge: Knowledge) -> Legalizer:
+    """Fills in the outcome's findings, and may move its opset. Returns what can apply them."""
+    file = request.target
+    loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
+
+    def legalizer_at(opset: int) -> Legalizer:
+        return Legalizer(Planner(target, opset, loss_form, approximate=request.approximate), knowledge)
+
+    def survey_at(opset: int) -> Legalizer:
+        legalizer = legalizer_at(opset)
+        outcome.opset, outcome.findings = opset, legalizer.survey()
+        return legalizer
+
+    legalizer = survey_at(outcome.opset)
+    if widen_narrow_weights(outcome.blocked):
+        legalizer = survey_at(outcome.opset)
+    if file is None:
+        return legalizer
+    newest = request.opset or file.opsets[-1]
+    opset, outcome.fused = fuse_to_unblock(outcome.findings, range(outcome.opset, newest + 1), knowledge, legalizer_at)
+    if outcome.fused:
+        legalizer = survey_at(opset)
+    # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
+    if outcome.blocked and not request.opset and opset < (newer := min(ROOMY_OPSET, newest)):
+        findings = (second := legalizer_at(newer)).survey()
+        if not any(finding.blocker for finding in findings):
+            outcome.opset, outcome.findings, legalizer = newer, findings, second
+    return legalizer
+
+
+def _warn_of_unchecked(program: Program, unchecked: Sequence[Node]) -> None:
+    if unchecked:
+        *others, first = unchecked
+        more = f" (as do {len(others)} more nodes)" if others else ""
+        problem = f"it stays unchecked{more}: the target has conditions for it, and the type of an input is unknown"
+        program.warnings.append(first.diagnostic(f"{problem}; declare that in the graph's value_info", "warning"))
 
 
 def _check_shapes(program: Program) -> None:

@@ -2,37 +2,30 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder, inline_region
 from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.call import Operand
 from prism_passes.rewrite.emission import emit_plan
-from prism_passes.rewrite.planner import Plan, Planner
-from prism_passes.rewrite.target import Target
+from prism_passes.rewrite.plan import Plan
+from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.target import EVERYTHING, Target
 from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
 from prism_passes.rules.layers.flex_attention import probabilities_of, scores_of, weighted_values
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
+from prism_passes.transforms.shape_inference import infer_shapes
 
 
-@dataclass(frozen=True)
-class _Stage:
-    function: Callable[..., Tensor]
-
-    def trace(self, call: Call, opset: int) -> Trace:
-        with Trace(opset, call.operands).active() as trace:
-            trace.outputs = [self.function(*trace.inputs)]
-        return trace
-
-
-def open_flex_attention(program: Program, target: Target, planner: Planner) -> None:
-    """The planner is one that takes every operator of the program's opset."""
+def open_flex_attention(program: Program, target: Target) -> None:
+    planner = Planner(EVERYTHING, program.opsets.get("", ROOMY_OPSET))
     for node in list(program.walk()):
         if node.operator.kind == "FlexAttention" and node.regions and not target.lists(node.operator):
+            infer_shapes(program)
             with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
                 _open(node, planner)
 
@@ -45,8 +38,7 @@ def _open(node: Node, planner: Planner) -> None:
         raise Refusal("the types of its inputs are unknown")
 
     def planned(function: Callable[..., Tensor], *operands: Operand | None) -> Plan:
-        stage, call = _Stage(function), Call.of(node.operator, [], operands, [True])
-        return planner.follow(stage, stage.trace(call, program.opsets[""]))
+        return planner.route(Trace.of_formula(function, operands, planner.opset))
 
     def modified(plan: Plan, region: str, *inputs: Value | None) -> Value:
         (result,) = emit_plan(plan, inputs, builder, node.name)

@@ -12,7 +12,7 @@ from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Program
-from prism_passes.dialect.types import Array, DType, TensorType
+from prism_passes.dialect.types import DType, TensorType
 from prism_passes.matching.formula import FORMULAS, Occurrence
 from prism_passes.matching.pattern import Operand
 from prism_passes.matching.spelling import Reader
@@ -85,12 +85,7 @@ def _inputs(occurrence: Occurrence, builder: Builder) -> Iterator[Value]:
             copies = found.values[operand.name][::-1]
             yield _cast(next((x for x in copies if found.reader.float_type(x) == dtype), copies[0]), dtype, builder)
         else:
-            yield _constant(operand.astype(dtype), builder)
-
-
-def _constant(array: Array, builder: Builder) -> Value:
-    constant, spelling = Call.of_constant(array, builder.program.opsets.get("", 1)), str(TensorType.of_array(array))
-    return builder.add(constant.operator, [], [spelling], constant.attributes.values()).results[0]
+            yield builder.constant(operand.astype(dtype)).results[0]
 
 
 def _cast(value: Value, dtype: DType, builder: Builder) -> Value:

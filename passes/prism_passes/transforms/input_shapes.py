@@ -1,4 +1,4 @@
-"""Fixing the sizes of inputs, and folding the shape arithmetic that then is constant."""
+"""Fixing the sizes of inputs, and finding those that stay dynamic."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
@@ -6,13 +6,14 @@ from numbers import Integral
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import Diagnostic, Place, UsageError, printable, suggestion
-from prism_passes.transforms.propagation import Knowledge
+from prism_passes.errors import Diagnostic, Place, UsageError, suggestion
 from prism_passes.transforms.shape_inference import infer_shapes
 
 
 def fix(program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
     """A size with a name is also fixed in the other inputs that use that name."""
+    if not isinstance(shapes, Mapping):
+        raise UsageError(f"input_shapes must be a dict, not {type(shapes).__name__}")
     if not shapes:
         return
     arguments = {program.names[argument]: argument for argument in program.main.body.arguments}
@@ -21,29 +22,22 @@ def fix(program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
         declared = program.tensor_type(arguments[name]) if name in arguments else None
         if declared is None:
             hint = suggestion(name, arguments) or f"; it has {', '.join(arguments) or 'none'}"
-            raise UsageError(printable(f"{program.file} has no input tensor '{name}'{hint}"))
+            raise UsageError(f"{program.file} has no input tensor '{name}'{hint}")
         if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
-            raise UsageError(printable(f"the shape of '{name}' must be a sequence of sizes from 0 up"))
+            raise UsageError(f"the shape of '{name}' must be a sequence of sizes from 0 up")
         old = (None,) * len(shape) if declared.shape is None else declared.shape
         if len(old) != len(shape) or any(size not in (None, new) for size, new in zip(old, shape, strict=True)):
-            raise UsageError(printable(f"input '{name}' is {declared}, which {[*shape]} does not fit"))
+            raise UsageError(f"input '{name}' is {declared}, which {[*shape]} does not fit")
         for axis, dim_name in dim_names.get(name, {}).items():
             if by_name.setdefault(dim_name, shape[axis]) != shape[axis]:
                 sizes = f"{by_name[dim_name]} and {shape[axis]}"
-                raise UsageError(printable(f"the size '{dim_name}' is given as both {sizes}; make them equal"))
+                raise UsageError(f"the size '{dim_name}' is given as both {sizes}; make them equal")
         program.set_type(arguments[name], str(TensorType(declared.dtype, tuple(map(int, shape)))))
     for name, argument in arguments.items():
         if (tensor := program.tensor_type(argument)) and tensor.shape:
             named = [by_name.get(dim_names.get(name, {}).get(axis, ""), size) for axis, size in enumerate(tensor.shape)]
             program.set_type(argument, str(TensorType(tensor.dtype, tuple(named))))
     infer_shapes(program, strict=True)
-
-
-def fold(program: Program, knowledge: Knowledge) -> None:
-    # Backwards, so that a chain of known values becomes one constant.
-    for node in reversed(list(program.walk())):
-        if not node.erased and node.is_used:
-            knowledge.materialize(node.results[0])
 
 
 def dynamic_sizes(program: Program, target: str) -> list[Diagnostic]:

@@ -1,7 +1,7 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
@@ -11,15 +11,14 @@ from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.emission import emit_plan
-from prism_passes.rewrite.planner import Plan, Planner
+from prism_passes.rewrite.plan import Plan
+from prism_passes.rewrite.planner import Planner, not_in_opset
 from prism_passes.rewrite.restatement import Restatement
-from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.versions import keeps_meaning
 from prism_passes.transforms.propagation import Knowledge
+from prism_passes.transforms.replacement import replace_node
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,11 @@ class Finding:
     plan: Plan | None = None
     blocker: str | None = None
     is_folded: bool = False
-    name: str = field(init=False)
-    """The node's, which cannot be asked for once it is replaced."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "name", self.node.name)
 
     def route(self) -> list[str]:
         if self.plan is None:
             return [] if self.blocker else ["fold constants"]
-        return self.plan.route() or [str(self.plan.rule)]
+        return self.plan.rule_names
 
     @property
     def is_respelled(self) -> bool:
@@ -55,27 +49,28 @@ class Finding:
 
 
 class Legalizer:
-    def __init__(self, program: Program, target: Target, planner: Planner, opset: int, knowledge: Knowledge) -> None:
-        self._program = program
-        self._target = target
-        self._planner = planner
-        self._opset = opset
+    def __init__(self, planner: Planner, knowledge: Knowledge) -> None:
+        self.planner = planner
+        self.opset = planner.opset
+        self._target = planner.target
         self._knowledge = knowledge
+        self._program = program = knowledge.program
         self._callee = program.library().callee
         self._is_harmless = Memo(self._always_stays)
+        self.unchecked: list[Node] = []
+        """Nodes that the target takes under conditions, which cannot be tried for want of their operands' types."""
 
     def survey(self) -> list[Finding]:
         """Changes nothing. Nodes that only feed what will be folded are not looked at, since they will be gone."""
         findings, needless, read_by_needless = [], set[Node](), set[Value]()
         for node in reversed(list(self._program.walk())):
-            if not (needless and self._feeds_only(needless, read_by_needless, node)):
-                if self._is_harmless[node.operator] or (finding := self._examine(node)) is None:
-                    continue
+            is_needless = bool(needless) and self._feeds_only(needless, read_by_needless, node)
+            if not is_needless and not self._is_harmless[node.operator] and (finding := self._examine(node)):
                 findings.append(finding)
-                if not finding.is_folded:
-                    continue
-            needless.add(node)
-            read_by_needless.update(node.operands)
+                is_needless = finding.is_folded
+            if is_needless:
+                needless.add(node)
+                read_by_needless.update(node.operands)
         return _within_limit(findings[::-1])
 
     def _feeds_only(self, readers: set[Node], their_operands: set[Value], node: Node) -> bool:
@@ -85,8 +80,8 @@ class Legalizer:
 
     def apply(self, findings: Sequence[Finding]) -> None:
         knowledge = self._knowledge
-        moves_opset = self._program.opsets.get("") != self._opset
-        self._program.opsets[""] = self._opset
+        moves_opset = self._program.opsets.get("") != self.opset
+        self._program.opsets[""] = self.opset
         for finding in findings:
             node = finding.node
             stays = not node.erased and finding.plan is not None and _changes_nothing(finding.plan, node)
@@ -116,7 +111,7 @@ class Legalizer:
         if self._callee(node):
             return None
         try:
-            objection = self._planner.objection(call := Call.of_node(node))
+            objection = self.planner.objection(call := Call.of_node(node))
         except Refusal as refusal:
             return self._examine_untyped(node, moved, str(refusal))
         if objection is None:
@@ -124,7 +119,7 @@ class Legalizer:
         if not self._knowledge.values.keys().isdisjoint(node.operands):
             call = self._knowledge.call(node)
         try:
-            plan = self._plan(node, call) if self._planner.objection(call) else None
+            plan = self._plan(node, call) if self.planner.objection(call) else None
         except Refusal as refusal:
             finding = Finding(node, operator, objection, blocker=str(refusal))
         else:
@@ -134,16 +129,16 @@ class Legalizer:
         return finding
 
     def _plan(self, node: Node, call: Call) -> Plan:
-        if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self._opset:
-            restatement = Restatement(self._opset)  # the cheapest route is to drop it, and its annotation with it
-            return self._planner.follow(restatement, restatement.trace(call, self._opset))
-        return self._planner.plan(call)
+        if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self.opset:
+            restatement = Restatement(self.opset)  # the cheapest route is to drop it, and its annotation with it
+            return self.planner.follow(restatement, restatement.trace(call, self.opset))
+        return self.planner.plan(call)
 
     def _examine_constant(self, node: Node, moved: Operator) -> Finding | None:
         """Every target has constants. Older opsets have fewer ways to write them."""
         if node.attributes.keys() <= moved.attribute_schemas.keys() or node.is_initializer:
             return None
-        objection = f"is different in opset {self._opset}"
+        objection = not_in_opset(moved)
         if node.constant is None:
             return Finding(node, node.operator, objection, blocker="it is sparse")
         self._knowledge.values[node.results[0]] = node.constant
@@ -152,21 +147,16 @@ class Legalizer:
     def _examine_untyped(self, node: Node, moved: Operator, reason: str) -> Finding | None:
         """No rule applies to a node with subgraphs, or with operands that are not typed tensors. It may still fit."""
         operator = node.operator
-        if moved.schema is not operator.schema:
-            fits = moved.schema is not None and node.attributes.keys() <= moved.attribute_schemas.keys()
-            if (
-                not fits
-                or not _same_inputs(operator, moved)
-                or not keeps_meaning(moved.kind, operator.opset, self._opset)
-            ):
-                objection = f"is {'different' if moved.schema else 'not'} in opset {self._opset}"
-                return Finding(node, operator, objection, blocker=reason)
+        if moved.schema is not operator.schema and not _means_the_same(node, moved):
+            return Finding(node, operator, not_in_opset(moved), blocker=reason)
         if not self._target.lists(moved):
             return Finding(node, operator, "is not supported", blocker=reason)
+        if self._target.may_object(moved) and types.UNKNOWN in map(self._program.spelling, node.operands):
+            self.unchecked.append(node)
         return None
 
     def _in_opset(self, operator: Operator) -> Operator:
-        return operator if operator.domain else operators.operator(operator.kind, "", self._opset)
+        return operator if operator.domain else operators.operator(operator.kind, "", self.opset)
 
 
 def _within_limit(findings: list[Finding]) -> list[Finding]:
@@ -179,10 +169,13 @@ def _within_limit(findings: list[Finding]) -> list[Finding]:
     return findings
 
 
-def _same_inputs(first: Operator, second: Operator) -> bool:
-    return (
-        first.schema is not None and second.schema is not None and len(first.schema.inputs) == len(second.schema.inputs)
-    )
+def _means_the_same(node: Node, moved: Operator) -> bool:
+    """In the opset of `moved`, whatever its operands."""
+    old, new = node.operator.schema, moved.schema
+    if old is None or new is None or len(old.inputs) != len(new.inputs):
+        return False
+    has_its_attributes = node.attributes.keys() <= moved.attribute_schemas.keys()
+    return has_its_attributes and keeps_meaning(moved.kind, node.operator.opset, moved.opset)
 
 
 def _changes_nothing(plan: Plan, node: Node) -> bool:
@@ -202,17 +195,4 @@ def _restamp(node: Node) -> None:
     result_types = [types.NONE if value is None else program.spelling(value) for value in node.outputs]
     new = Builder(node).add(operator, node.inputs, result_types, node.attributes.values(), name=node.name)
     new.source = node.source
-    for old, result in zip(node.results, new.results, strict=False):
-        program.replace(old, result)
-    node.erase()
-
-
-def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, knowledge: Knowledge | None = None) -> None:
-    program, knowledge = node.program, knowledge or Knowledge(node.program)
-    unnamed = "" if keeps_name or not node.origin else program.names.get(node.results[0], "")
-    kept = node.operator.kind if keeps_name else ""
-    results = emit_plan(plan, node.inputs, Builder(node), node.name or unnamed, kept)
-    for old, new in zip(node.outputs, results, strict=True):
-        if old is not None:
-            knowledge.replace(old, new)
-    knowledge.forget_with_dead_producers(node)
+    node.replace_with(new.results)

@@ -31,9 +31,7 @@ def inline_functions(program: Program) -> None:
             node.name = f"{call.name or call.operator.kind}/{node.name or node.operator.kind}"
             for result in node.results:
                 program.names.pop(result, None)
-        for old, result in zip(call.results, callee.body.results, strict=False):
-            program.replace(old, values[result])
-        call.erase()
+        call.replace_with([values[result] for result in callee.body.results])
         pending += nodes
     for function in library.functions:
         program.erase_function(function)

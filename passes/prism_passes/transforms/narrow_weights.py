@@ -7,7 +7,6 @@ import numpy as np
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Node, Weight
 from prism_passes.dialect.types import TensorType
-from prism_passes.rewrite.call import Call
 from prism_passes.transforms.legalize import Finding
 
 _READERS = ("DequantizeLinear", "GatherBlockQuantized")
@@ -44,10 +43,7 @@ def _store_as_bytes(old: Node) -> None:
     if weight is not None:
         new = builder.weight(Weight(TensorType(_BYTE, weight.type.shape), lambda: weight.load().astype(_BYTE)))
     else:
-        array = np.asarray(old.constant).astype(_BYTE)
-        call = Call.of_constant(array, old.operator.opset)
-        new = builder.add(call.operator, [], [str(TensorType.of_array(array))], call.attributes.values())
+        new = builder.constant(np.asarray(old.constant).astype(_BYTE))
     new.is_initializer = old.is_initializer
     program.names.pop(old.results[0], None)  # the model's declaration of that name has the old type
-    program.replace(old.results[0], new.results[0])
-    old.erase()
+    old.replace_with(new.results)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
-from prism_passes.errors import Diagnostic, ModelError, suggestion
+from prism_passes.errors import Diagnostic, ModelError, counted, suggestion
+from prism_passes.rewrite.call import UNTYPED
 from prism_passes.rewrite.target import TO_BE_REMOVED
 from prism_passes.transforms.legalize import Finding
 
@@ -29,7 +30,9 @@ class Outcome:
     def raise_if_blocked(self, verb: str = "decomposed") -> None:
         """Nodes from text are named one by one, at their lines. Others are counted, for each reason."""
         groups: dict[object, list[Finding]] = {}
-        for finding in self.blocked:
+        # Types are unknown behind an operator without a rule, which is then the one to name.
+        causes = [finding for finding in self.blocked if UNTYPED not in str(finding.blocker)]
+        for finding in causes or self.blocked:
             groups.setdefault((finding.operator, finding.blocker, finding.node.place), []).append(finding)
         diagnostics = list(self.obstacles)
         for first, *others in groups.values():
@@ -40,8 +43,19 @@ class Outcome:
         if diagnostics:
             raise ModelError(*diagnostics)
 
-    def caveats(self) -> Counter[str]:
-        return Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
+    @property
+    def is_reachable(self) -> bool:
+        return not self.blocked and not self.obstacles
+
+    @property
+    def changes_nothing(self) -> bool:
+        work = self.findings, self.obstacles, self.inlined_functions, self.fused, self.resolved_sequence_reads
+        return not any(work) and self.opset == self.first_opset
+
+    def notes(self) -> list[str]:
+        """What the routes assume, and where they approximate."""
+        caveats = Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
+        return [f"the result {caveat} ({counted(count, 'node')})" for caveat, count in caveats.items()]
 
 
 def meant(operator: Operator) -> str:

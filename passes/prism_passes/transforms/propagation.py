@@ -3,10 +3,8 @@
 ONNX's inference stops at private operators, and at shape arithmetic such as Div or Where.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-
-import numpy as np
+import functools
+from collections.abc import Hashable
 
 from prism_passes import limits
 from prism_passes.dialect import types
@@ -18,27 +16,18 @@ from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
-from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.rule import traced_result_types
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
+from prism_passes.transforms.partial_values import SHAPE_INPUTS, Partly, evaluate_partly, shaped_by
 from prism_passes.transforms.shape_inference import infer_shapes
-
-_SHAPE_INPUTS = {"Reshape": 1, "Expand": 1, "ConstantOfShape": 0}
-
-
-@dataclass(frozen=True)
-class _Partly:
-    """Integers of which only some are known, as in a shape with a dynamic size. The others hold 1."""
-
-    values: Array
-    is_known: Array
 
 
 class Knowledge:
     def __init__(self, program: Program) -> None:
-        self._program = program
+        self.program = program
         self.values: dict[Value, Array] = {}
-        self._partly: dict[Value, _Partly] = {}
+        self._partly: dict[Value, Partly] = {}
         self._folded_bytes = 0
         self._constants: dict[Value, Hashable] = {}
         self._barren: set[Hashable] = set()
@@ -50,17 +39,14 @@ class Knowledge:
 
     def materialize(self, value: Value) -> None:
         """Replace a known value by a constant, and erase what only it needed."""
-        program, producer = self._program, self._program.producer(value)
+        program, producer = self.program, self.program.producer(value)
         if value not in self.values or producer is None:
             return
-        array = self.values.pop(value)
-        call = Call.of_constant(array, program.opsets.get("", 1))
-        constant = Builder(producer).add(call.operator, [], [str(TensorType.of_array(array))], call.attributes.values())
-        program.replace(value, constant.results[0])
+        program.replace(value, Builder(producer).constant(self.values.pop(value)).results[0])
         self.forget_with_dead_producers(producer)
 
     def replace(self, old: Value, new: Value) -> None:
-        self._program.replace(old, new)
+        self.program.replace(old, new)
         if old in self.values:
             self.values[new] = self.values[old]
 
@@ -79,10 +65,10 @@ class Knowledge:
         elif not (self.values.keys().isdisjoint(node.operands) and self._partly.keys().isdisjoint(node.operands)):
             self._learn(node)
         elif (key := (node.signature, *map(self._constants.get, node.operands))) not in self._barren:
-            revision = self._program.revision
+            revision = self.program.revision
             self._learn(node)
             has_value = any(result in self.values or result in self._partly for result in node.results)
-            if revision == self._program.revision and not has_value:
+            if revision == self.program.revision and not has_value:
                 self._barren.add(key)
 
     def learn_from_constants(self, graph: Graph) -> None:
@@ -101,91 +87,43 @@ class Knowledge:
             return
         for result, found in zip(node.results, inferred, strict=False):
             self.refine(result, found)
-        if node.is_a(*_SHAPE_INPUTS):
-            self.refine(node.results[0], self._shaped_by_operand(node, inferred[0]))
+        if node.is_a(*SHAPE_INPUTS) and inferred[0] and (shape := self._part(node, SHAPE_INPUTS[node.operator.kind])):
+            self.refine(node.results[0], shaped_by(shape, node, inferred[0]))
         if self._folded_bytes > limits.MOST_FOLDED_BYTES:
             return
         arrays = [None if value is None else self._array(value) for value in node.inputs]
         if (array := evaluation.evaluate(call, arrays, limits.LARGEST_FOLDED_VALUE)) is not None:
             self.values[node.results[0]] = array
             self._folded_bytes += array.nbytes
-        elif partly := self._evaluate_partly(node, call, arrays):
+        elif partly := evaluate_partly(node, call, arrays, functools.partial(self._part, node)):
             if partly.is_known.all():
                 self.values[node.results[0]] = partly.values
             elif partly.is_known.any():
                 self._partly[node.results[0]] = partly
 
     def _array(self, value: Value) -> Array | None:
-        return self.values[value] if value in self.values else self._program.constant(value)
+        return self.values[value] if value in self.values else self.program.constant(value)
+
+    def _part(self, node: Node, index: int) -> Partly | None:
+        value = node.operands[index]
+        return self._partly.get(value) or Partly.of(self.program.tensor_type(value), self._array(value))
 
     def refine(self, value: Value, found: TensorType | None) -> None:
-        program = self._program
+        program = self.program
         old = program.tensor_type(value)
         if found is None or (old is None and program.spelling(value) != types.UNKNOWN):
             return
-        if old is not None and old.shape is not None:
-            if found.shape is None or found.rank != old.rank:
-                return
-            sizes = zip(old.shape, found.shape, strict=True)
-            found = TensorType(old.dtype, tuple(size if size is not None else new for size, new in sizes))
+        if old is not None:  # where the two disagree, the declaration is stale: exporters leave such in branches
+            found = found.merged(old) or (found if found.dtype == old.dtype else old)
         if found != old:
             program.set_type(value, str(found))
 
-    def _shaped_by_operand(self, node: Node, inferred: TensorType | None) -> TensorType | None:
-        shape = self._partial(node.operands[_SHAPE_INPUTS[node.operator.kind]])
-        if inferred is None or shape is None or shape.values.ndim != 1:
-            return None
-        # In a Reshape 0 and -1 stand for other sizes, and in an Expand 1 does.
-        least = 2 if node.is_a("Expand") else 1
-        sizes = [int(n) if known and n >= least else None for n, known in zip(*vars(shape).values(), strict=True)]
-        if node.is_a("Expand"):
-            data = self._program.tensor_type(node.operands[0])
-            if data is None or data.shape is None:
-                return None
-            rank = max(len(sizes), len(data.shape))
-            ones = [True] * (rank - len(sizes)) + [*(shape.is_known & (shape.values == 1))]
-            own = (1,) * (rank - len(data.shape)) + data.shape
-            triples = zip([None] * (rank - len(sizes)) + sizes, own, ones, strict=True)
-            sizes = [size or (old if is_one or old != 1 else None) for size, old, is_one in triples]
-        return TensorType(inferred.dtype, tuple(sizes))
 
-    def _partial(self, value: Value) -> _Partly | None:
-        if value in self._partly:
-            return self._partly[value]
-        tensor, array = self._program.tensor_type(value), self._array(value)
-        if tensor is None or tensor.dtype.kind not in "bi" or not tensor.is_static or (tensor.rank or 0) > 1:
-            return None
-        shape = [size or 0 for size in tensor.shape or ()]
-        if max(shape, default=0) > 16:
-            return None
-        return _Partly(np.ones(shape, tensor.dtype) if array is None else array, np.full(shape, array is not None))
-
-    def _evaluate_partly(self, node: Node, call: Call, arrays: Sequence[Array | None]) -> _Partly | None:
-        if node.is_a("Shape") and (sizes := evaluation.read_sizes(call)) is not None:
-            values = np.array([1 if size is None else size for size in sizes], np.int64)
-            return _Partly(values, np.array([size is not None for size in sizes], bool))
-        if not node.is_a("Concat", *evaluation.MOVING, *evaluation.ELEMENTWISE):
-            return None
-        count = 1 if node.is_a(*evaluation.MOVING) else len(arrays)
-        parts = [part for value in node.operands[:count] if (part := self._partial(value))]
-        if len(parts) != count or not any(part.is_known.any() for part in parts):
-            return None
-
-        def run(data: Sequence[Array]) -> Array | None:
-            given = [*data, *arrays[count:]]
-            operands = [*(Operand.of(TensorType.of_array(array), array) for array in data), *call.operands[count:]]
-            other = Call(call.operator, call.serialized_attributes, tuple(operands), call.wanted)
-            return evaluation.evaluate(other, given, limits.LARGEST_FOLDED_VALUE)
-
-        try:
-            if (result := run([part.values for part in parts])) is None:
-                return None
-            flags = [part.is_known for part in parts]
-            is_elementwise = node.is_a(*evaluation.ELEMENTWISE)
-            is_known = np.all(np.broadcast_arrays(*flags), axis=0) if is_elementwise else run(flags)
-        except Refusal:
-            return None
-        return None if is_known is None else _Partly(np.where(is_known, result, 1).astype(result.dtype), is_known)
+def fold_constants(knowledge: Knowledge) -> None:
+    # Backwards, so that a chain of known values becomes one constant.
+    for node in reversed(list(knowledge.program.walk())):
+        if not node.erased and node.is_used:
+            knowledge.materialize(node.results[0])
 
 
 def propagate(program: Program, *, spares_ifs: bool = False) -> Knowledge:

@@ -2,18 +2,19 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from os import PathLike
 
 import prism_passes.rules  # noqa: F401  (registers the rules)
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import NEWEST_OPSET
 from prism_passes.errors import UsageError, suggestion
+from prism_passes.reading import PathLike
 from prism_passes.rewrite.rule import all_rules
 from prism_passes.rules.loss import LOSS_FORMS, LOSSES
 from prism_passes.targets.files import load_target
 from prism_passes.targets.target import TargetFile
 
 OLDEST_TARGET_OPSET = 10
+_FIRST_OPSET_WITH_FUNCTIONS = 15
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Request:
     def of(
         cls,
         *,
-        target: str | PathLike[str] | None = None,
+        target: PathLike | None = None,
         ops: Iterable[str] | None = None,
         opset: int | str | None = None,
         loss_form: str | None = None,
@@ -45,6 +46,17 @@ class Request:
         file = None if target is None else load_target(target)
         names = None if ops is None else _checked_names(ops)
         return cls(file, names, _checked_opset(opset, file), loss_form, input_shapes or {}, approximate)
+
+    def opset_for(self, own: int) -> int:
+        """The one that was asked for, or else the nearest to the model's own that the target takes."""
+        if self.opset or self.target is None:
+            return self.opset or own
+        return min(max(own, self.target.opsets[0]), self.target.opsets[-1])
+
+    @property
+    def keeps_functions(self) -> bool:
+        is_too_old = self.opset is not None and self.opset < _FIRST_OPSET_WITH_FUNCTIONS
+        return not is_too_old and not self.input_shapes and (self.target is None or self.target.local_functions)
 
 
 def _checked_names(ops: Iterable[str]) -> frozenset[str]:

@@ -6,41 +6,46 @@ from collections.abc import Callable
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Node
-from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.emission import emit_plan
 from prism_passes.rewrite.planner import Planner
+from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op
 from prism_passes.rewrite.trace import Trace
 from prism_passes.rules.idioms.axes import from_front, scalar
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
+from prism_passes.transforms.loop_lists import stack_in_loop
 from prism_passes.transforms.shape_inference import infer_shapes
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
 _EDITORS = ("Identity", "SequenceErase", "SequenceInsert")
 
 
-def resolve_sequences(program: Program, is_taken: Callable[[Operator], bool], planner: Planner) -> int:
-    """Returns how many reads it replaced. The planner is one that takes every operator of the program's opset."""
-    count = 0
-    for node in list(program.walk()):
-        if node.erased or not node.is_a(*_READERS) or all(is_taken(each.operator) for each in _history(node)):
-            continue
+def resolve_sequences(program: Program, is_taken: Callable[[Node], bool]) -> int:
+    """Returns how many reads it replaced."""
+
+    def is_unwanted(node: Node) -> bool:
+        return not node.erased and node.is_a(*_READERS) and not all(map(is_taken, _history(node)))
+
+    if not (count := sum(map(is_unwanted, program.walk()))):
+        return 0
+    infer_shapes(program)
+    while any(map(stack_in_loop, filter(is_unwanted, program.walk()))):  # one at a time, as it copies the loop's body
+        infer_shapes(program)
+    planner = Planner(EVERYTHING, program.opsets[""])
+    for node in filter(is_unwanted, list(program.walk())):
         read = _Read(node)
         with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
-            plan = planner.follow(read, read.trace(None, program.opsets[""]))
+            plan = planner.route(read.trace(planner.opset))
             (result,) = emit_plan(plan, read.values, Builder(node), node.name)
             assert result is not None
             program.replace(node.results[0], result)
             erase_with_dead_producers(node)
-            count += 1
-    if count:
-        infer_shapes(program)
-    return count
+    infer_shapes(program)
+    return count - sum(map(is_unwanted, program.walk()))
 
 
 def _history(reader: Node) -> list[Node]:
@@ -64,7 +69,7 @@ class _Read:
     def values(self) -> list[Value]:
         return list(self._inputs)
 
-    def trace(self, call: Call | None, opset: int) -> Trace:
+    def trace(self, opset: int) -> Trace:
         with Trace(opset, ()).active() as trace:
             trace.outputs = [self._result()]
         trace.inputs = list(self._inputs.values())
@@ -78,9 +83,12 @@ class _Read:
 
     def _result(self) -> Tensor:
         *makers, reader = _history(self._node)
-        if len(makers) == 1 and makers[0].is_a("SplitToSequence") and not reader.is_a("ConcatFromSequence"):
+        if len(makers) == 1 and makers[0].is_a("SplitToSequence"):
             pieces = self._pieces(makers[0])  # their number may be dynamic
-            return pieces.at(self._tensor(reader.operands[1])) if reader.is_a("SequenceAt") else pieces.count
+            if not reader.is_a("ConcatFromSequence"):
+                return pieces.at(self._tensor(reader.operands[1])) if reader.is_a("SequenceAt") else pieces.count
+            if not pieces.keeps_axis:
+                return pieces.joined(reader.attribute("axis"), is_new=bool(reader.attribute("new_axis")))
         require(makers, "the sequence is an input")
         items = self._made_by(makers[0])
         for editor in makers[1:]:
@@ -121,15 +129,24 @@ class _Pieces:
 
     def __init__(self, x: Tensor, sizes: Tensor | None, axis: int, *, keeps_axis: bool) -> None:
         self._x, self._axis = x, axis
-        self._keeps_axis = keeps_axis or sizes is not None
+        self.keeps_axis = keeps_axis or sizes is not None
         self._sizes = constant(1, INT64) if sizes is None else sizes
         self.count = self._sizes.size(0) if self._sizes.rank else (x.size(axis) + self._sizes - 1) // self._sizes
+
+    def joined(self, axis: int, *, is_new: bool) -> Tensor:
+        """Of slices that have lost their axis."""
+        if is_new:
+            return self._x.move(self._axis, axis)
+        axis %= self._x.rank - 1
+        stacked = self._x.move(self._axis, axis)
+        sizes = stacked.shape
+        return stacked.reshape([*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])
 
     def at(self, position: Tensor) -> Tensor:
         position, sizes = scalar(position).cast(INT64), self._sizes
         if position.constant is None or position.constant < 0:
             position = from_front(position, self.count)
-        if not self._keeps_axis:
+        if not self.keeps_axis:
             return op.Gather(self._x, position, axis=self._axis)
         if not sizes.rank:
             return self._x.slice(self._axis, position * sizes, (position + 1) * sizes)

@@ -2,11 +2,12 @@
 
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnx_prism import api, files, model_files, npz, report, runtime, saving
+from onnx_prism import api, files, model_files, npz, runtime, saving
+from onnx_prism.cli import report
 from onnx_prism.cli.console import Console
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
 from onnx_prism.model import Model
@@ -17,13 +18,16 @@ from onnx_prism.runtime import Compiled
 from onnx_prism.training import api as training
 from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
+from onnx_prism.verification.fixed_sizes import fixed_sizes
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.types import Array
-from prism_passes.errors import UsageError, printable
+from prism_passes.errors import Diagnostic, Place, UsageError, printable
 from prism_passes.targets.files import load_target, shipped_names
 from prism_passes.transforms import decompose as decomposition
-from prism_passes.transforms import input_shapes
 from prism_passes.transforms.request import Request
+
+if TYPE_CHECKING:
+    from prism_passes.toolchain.iree_compiler import Lowered
 
 
 @fewer_collections()
@@ -34,33 +38,36 @@ def decompose(options: Namespace, console: Console) -> int:
         program = source.program()
         outcome = api.decompose_program(program, request, options.block_logits)
     console.record(model=options.model, **report.changes_as_json(outcome))
-    for warning in program.warnings:
-        console.warn(warning)
+    console.warn(program.warnings)
     result = source.export(program)
     if options.verify:
-        candidate = verifier.Candidate(result, options.model, outcome.findings)
-        _verify(options, console, _with_input_shapes(source, options), candidate)
-    for warning in saving.save(result, options.output):
-        console.warn(warning)
+        _verify(
+            options, console, source.with_input_shapes(request.input_shapes), verifier.Candidate(result, options.model)
+        )
+    console.warn(saving.save(result, options.output))
     console.record(output=options.output)
-    changes, *notes = report.summary(outcome)
-    console.say(f"{changes}; wrote {options.output}")
-    for note in notes:
+    console.say(f"{report.summary(outcome)}; wrote {options.output}")
+    for note in outcome.notes():
         console.say(f"note: {note}")
     return DONE
 
 
 @fewer_collections()
 def check(options: Namespace, console: Console) -> int:
-    if options.target is None and options.opset is None:
-        raise UsageError("check needs --target or --opset")
+    if options.target is None and options.opset is None and options.ops is None:
+        raise UsageError("check needs --target, --opset or --ops")
     request = _request(options)
     program = Source.open(options.model).program()
     outcome, _ = decomposition.survey(program, request)
+    console.warn(program.warnings)
     name = request.target.name if request.target else None
-    console.show(report.as_table(options.model, name or f"opset {request.opset}", outcome))
+    console.show(report.as_table(options.model, name or _goal(request), outcome))
     console.record(**report.as_json(options.model, name, outcome))
-    return MODEL_AT_FAULT if outcome.blocked or outcome.obstacles else DONE
+    return DONE if outcome.is_reachable else MODEL_AT_FAULT
+
+
+def _goal(request: Request) -> str:
+    return f"opset {request.opset}" if request.opset else f"a form without {', '.join(sorted(request.ops or ()))}"
 
 
 def targets(options: Namespace, console: Console) -> int:
@@ -72,20 +79,20 @@ def targets(options: Namespace, console: Console) -> int:
 
 def _request(options: Namespace) -> Request:
     names = "target", "ops", "opset", "loss_form", "approximate"
-    return Request.of(input_shapes=dict(options.input_shape), **{n: getattr(options, n) for n in names})
+    return Request.of(input_shapes=dict(options.input_shape or ()), **{n: getattr(options, n) for n in names})
 
 
-def _with_input_shapes(source: Source, options: Namespace) -> Source:
-    if not options.input_shape:
-        return source
-    program = source.program()
-    input_shapes.fix(program, dict(options.input_shape))
-    return Source(source.file, source.export(program))
+def _opened(file: str, options: Namespace) -> Source:
+    return Source.open(file).with_input_shapes(dict(options.input_shape or ()))
 
 
 def verify(options: Namespace, console: Console) -> int:
-    before = _with_input_shapes(Source.open(options.before), options)
+    before = _opened(options.before, options)
     after = runtime.load(options.after) if _is_module(options.after) else Source.open(options.after).model()
+    if shapes := fixed_sizes(before.model(), after):
+        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
+        console.warn([Diagnostic(Place(options.after), f"it takes only {listed}, unlike the original", "warning")])
+        before = before.with_input_shapes(shapes)
     _verify(options, console, before, verifier.Candidate(after, options.after))
     return DONE
 
@@ -99,14 +106,14 @@ def grad(options: Namespace, console: Console) -> int:
         padding_idx=dict(options.padding_idx or ()),
         loss_options=dict(options.loss_option or ()),
         optimizer_options=dict(options.optimizer_option or ()),
+        input_shapes=dict(options.input_shape or ()),
     )
     outcome = training.differentiate_source(source, request)
-    for warning in (*outcome.program.warnings, *saving.save(source.export(outcome.program), options.output)):
-        console.warn(warning)
+    console.warn([*outcome.program.warnings, *saving.save(source.export(outcome.program), options.output)])
     console.show("\n".join(map(printable, outcome.parameters)))
     console.record(model=options.model, output=options.output, of=outcome.of, parameters=list(outcome.parameters))
     console.record(new_inputs=list(outcome.new_inputs), caveats=list(outcome.notes))
-    for line in report.gradient_summary(outcome, options.output):
+    for line in report.gradient_summary(outcome, options.output, has_optimizer=bool(options.optimizer)):
         console.say(line)
     return DONE
 
@@ -117,28 +124,34 @@ def compile(options: Namespace, console: Console) -> int:
     if options.output is None:
         raise UsageError("compile needs -o OUT.vmfb")
     _check_options(options, writes_module=True)
-    source = Source.open(options.model)
+    source = _opened(options.model, options)
 
-    def compiled_from(model: Model | str) -> Compiled:
-        return api.compile_source(Source(source.file, model), options.device, options.arch, options.block_logits)
+    def recompile(model: Model) -> Compiled:
+        return api.compile_lowered(_lowered(Source(source.file, model), options, None))
 
-    compiled = compiled_from(source.contents)
+    compiled = api.compile_lowered(_lowered(source, options, console))
     origin = compiled._module.origin
     console.record(model=options.model, device=origin.device, arch=origin.arch)
     if options.verify:
-        _verify(options, console, source, verifier.Candidate(compiled, options.model, recompile=compiled_from))
+        _verify(options, console, source, verifier.Candidate(compiled, options.model, recompile))
     compiled.save(options.output)
     archive = None if compiled._module.archive is None else str(archive_of(options.output))
     console.record(output=options.output, weights=archive)
-    console.say(f"wrote {options.output}" + f", and its weights to {archive}" * bool(archive))
+    console.say(f"wrote {options.output}, and its weights to {archive}" if archive else f"wrote {options.output}")
     return DONE
+
+
+def _lowered(source: Source, options: Namespace, console: Console | None) -> "Lowered":
+    lowered, warnings = api.lower_source(source, options.device or "cpu", options.arch, options.block_logits)
+    if console:
+        console.warn(warnings)
+    return lowered
 
 
 def _emit_linalg(options: Namespace, console: Console) -> int:
     if options.verify or any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--emit linalg makes no module to verify")
-    source = Source.open(options.model)
-    text = api.lower_source(source, options.device, options.arch, options.block_logits).readable_text()
+    text = _lowered(_opened(options.model, options), options, console).readable_text()
     if options.output in (None, "-"):
         console.show(text.removesuffix("\n"))
         console.record(text=text)
@@ -154,7 +167,7 @@ def run(options: Namespace, console: Console) -> int:
         _check_output(options.output)
     arrays = npz.read(options.inputs) if options.inputs else {}
     if not _is_module(options.file):
-        compiled = api.compile(options.file, device=options.device or "cpu", arch=options.arch)
+        compiled = api.compile_lowered(_lowered(Source.open(options.file), options, console))
     elif options.device or options.arch:
         raise UsageError("--device and --arch are for a model; a module runs on the device that it was compiled for")
     else:
@@ -194,16 +207,16 @@ def _check_options(options: Namespace, *, writes_module: bool) -> None:
         raise UsageError("--inputs, --rtol and --atol need --verify")
     _check_output(options.output)
     if writes_module and not _is_module(options.output):
-        raise UsageError(printable(f"{options.output} is the name of a model; give the module the extension .vmfb"))
+        raise UsageError(f"{options.output} is the name of a model; give the module the extension .vmfb")
 
 
 def _check_output(path: str) -> None:
     if path == "-":
         raise UsageError("cannot write this to standard output; give -o the name of a file")
     if Path(path).is_dir():
-        raise UsageError(printable(f"cannot write '{path}': it is a folder; give the name of a file"))
+        raise UsageError(f"cannot write '{path}': it is a folder; give the name of a file")
     if not Path(path).parent.is_dir():
-        raise UsageError(printable(f"cannot write {path}: its folder does not exist"))
+        raise UsageError(f"cannot write {path}: its folder does not exist")
 
 
 def _verify(options: Namespace, console: Console, before: Source, after: verifier.Candidate) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from collections.abc import Iterable
 from typing import Any, TextIO
 
 from prism_passes.errors import Diagnostic, UsageError, printable
@@ -33,9 +34,10 @@ class Console:
     def say(self, message: str) -> None:
         _write(sys.stderr, f"{printable(message)}\n")
 
-    def warn(self, warning: Diagnostic | str) -> None:
-        self._messages["warnings"].append(str(warning))
-        self.say(str(warning))
+    def warn(self, warnings: Iterable[Diagnostic]) -> None:
+        for warning in map(str, warnings):
+            self._messages["warnings"].append(warning)
+            self.say(warning)
 
     def fail(self, text: str) -> None:
         self._messages["errors"] += text.splitlines()

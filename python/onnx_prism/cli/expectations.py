@@ -53,5 +53,5 @@ def _expectations(text: str, file: str) -> Iterator[_Expectation]:
         try:
             pattern = re.compile("".join(part if index % 2 else re.escape(part) for index, part in enumerate(parts)))
         except re.error as error:
-            raise ModelError(Diagnostic(place, f"the regular expression is invalid: {error}")) from None
+            raise ModelError.at(place, f"the regular expression is invalid: {error}") from None
         yield _Expectation(place, match["severity"], None if where == "unknown" else line, pattern, match["text"])

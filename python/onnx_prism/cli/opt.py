@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from onnx_prism import __version__
+from onnx_prism.cli import values
 from onnx_prism.cli.console import Console
-from onnx_prism.cli.main import parse_shapes
 from onnx_prism.cli.status import exit_status
-from prism_passes.errors import UsageError, printable, suggestion
+from prism_passes.errors import UsageError, suggestion
 
 if TYPE_CHECKING:
     from onnx_prism.cli.pipeline import Pass
@@ -81,12 +81,13 @@ def _take_passes(arguments: Sequence[str]) -> tuple[list["Pass"], list[str]]:
         elif name in _PASSES:
             passes.append((name, _pass_options(name, value)))
         elif name in _FLAGS:
-            others += [f"--{name}"] * _truth(f"--{name}", value)
+            if _truth(f"--{name}", value):
+                others.append(f"--{name}")
         elif name in known:
             others.append(f"--{name}{equals}{value}")
         else:
             hint = suggestion(flag, [f"--{each}" for each in known]) or "; see --help"
-            raise UsageError(printable(f"there is no pass or flag {flag}{hint}"))
+            raise UsageError(f"there is no pass or flag {flag}{hint}")
     return passes, others
 
 
@@ -110,7 +111,7 @@ def _pass_options(name: str, text: str) -> dict[str, Any]:
             raise UsageError(f"--{name}'s {key} needs a value, as in {key}=...")
         elif key == "input-shape":
             try:
-                options.setdefault("input_shapes", {}).update(parse_shapes(value))
+                options.setdefault("input_shapes", {}).update(values.shapes(value))
             except argparse.ArgumentTypeError as error:
                 raise UsageError(f"--{name}'s {key}: {error}") from None
         else:
@@ -118,22 +119,17 @@ def _pass_options(name: str, text: str) -> dict[str, Any]:
     return options
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 up")
-    return int(text)
-
-
 def _parser() -> argparse.ArgumentParser:
-    listing = "\n".join(
-        f"  --{name:23}{summary}" + f"\n{'':27}options: {', '.join(options)}" * bool(options)
-        for name, (summary, options) in _PASSES.items()
-    )
+    listing = ""
+    for name, (summary, options) in _PASSES.items():
+        listing += f"  --{name:23}{summary}\n"
+        if options:
+            listing += f"{'':27}options: {', '.join(options)}\n"
     parser = argparse.ArgumentParser(
         prog="onnx-prism-opt",
         usage="%(prog)s [--PASS[=options]]... FILE|- [-o FILE] [--split-input-file] [--verify-diagnostics]",
         description="Run passes on a model, in the order given, and print it in the onnx dialect.",
-        epilog=f"passes (--decompose is short for --decompose-onnx):\n{listing}\n\n"
+        epilog=f"passes (--decompose is short for --decompose-onnx):\n{listing}\n"
         'example: onnx-prism-opt --decompose-onnx="loss-form=gather" --canonicalize model.onnx',
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
@@ -143,7 +139,11 @@ def _parser() -> argparse.ArgumentParser:
     for flag, summary in _FLAGS.items():
         parser.add_argument(f"--{flag}", action="store_true", help=summary)
     parser.add_argument(
-        f"--{_ELIDE}", dest="largest_constant", metavar="N", type=_count, help="leave out the data of larger constants"
+        f"--{_ELIDE}",
+        dest="largest_constant",
+        metavar="N",
+        type=values.count,
+        help="leave out the data of larger constants",
     )
     also = "operators that --decompose-onnx removes as well"
     parser.add_argument(f"--{_ALSO_DECOMPOSE}", dest="also_ops", metavar="A,B", action="append", default=[], help=also)

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from prism_passes.errors import UsageError, printable, suggestion
+from prism_passes.errors import UsageError, suggestion
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,4 +39,4 @@ class Parser(argparse.ArgumentParser):
             raise argparse.ArgumentError(action, f"invalid choice '{value}'{remedy}")
 
     def error(self, message: str) -> NoReturn:
-        raise UsageError(printable(message if message.endswith("?") else f"{message}; see `{self.prog} --help`"))
+        raise UsageError(message if message.endswith("?") else f"{message}; see `{self.prog} --help`")

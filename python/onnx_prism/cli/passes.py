@@ -7,18 +7,23 @@ from typing import Any
 
 from prism_passes.dialect.program import Program
 from prism_passes.training.activity import add_log_prob
-from prism_passes.transforms import canonicalize, cosmetics, input_shapes
+from prism_passes.transforms import canonicalize, cosmetics
 from prism_passes.transforms.decompose import decompose
-from prism_passes.transforms.propagation import propagate
+from prism_passes.transforms.onnx_mlir_extras import infer_shapes_past_extras
+from prism_passes.transforms.propagation import fold_constants, propagate
 from prism_passes.transforms.recompose import recompose
 from prism_passes.transforms.request import Request
-from prism_passes.transforms.standardize import infer_shapes_past_extras, standardize
+from prism_passes.transforms.standardize import standardize
 
 Run = Callable[[Program], object]
 
 
 def _in_order(*steps: Run) -> Run:
-    return lambda program: [step(program) for step in steps]
+    def run(program: Program) -> None:
+        for step in steps:
+            step(program)
+
+    return run
 
 
 def _standardize(program: Program) -> None:
@@ -27,7 +32,7 @@ def _standardize(program: Program) -> None:
 
 def _decompose(also_ops: Sequence[str], enable_conv_to_matmul: bool = False, **options: Any) -> Run:
     """onnx-mlir's own options each name a further operator to remove."""
-    further = [*also_ops, *["Conv"] * enable_conv_to_matmul]
+    further = [*also_ops, "Conv"] if enable_conv_to_matmul else [*also_ops]
     if options.get("target") == "stablehlo":
         further.append("Softmax")
         del options["target"]
@@ -41,7 +46,7 @@ def _recompose(ops: str | None = None, explain: bool = False) -> Run:
 
 def _fold(program: Program) -> None:
     _standardize(program)
-    input_shapes.fold(program, propagate(program))
+    fold_constants(propagate(program))
 
 
 def _hybrid(also_ops: Sequence[str], **switches: bool) -> Run:

@@ -10,6 +10,7 @@ from onnx_ir import serde
 from onnx_ir.tensor_adapters import TorchTensor
 
 from onnx_prism.api import decompose
+from onnx_prism.ordering import read_by
 from onnx_prism.torch.capture import capture
 from onnx_prism.torch.comparison import require_same_training
 from onnx_prism.torch.pure import DynamicShapes, Pure
@@ -53,14 +54,9 @@ def _attach_state(model: ModelProto, pure: Pure) -> None:
     """Until now the weights were inputs, which nothing folds or merges."""
     graph = model.graph
     del graph.input[len(pure.inputs) :]
-    used = _names_read_in(graph)
+    used = {name for node in graph.node for name in read_by(node)}
     state = {name: tensor for name, tensor in pure.state.items() if name in used}
     for name, tensor in state.items():
         serde.serialize_tensor_into(graph.initializer.add(), TorchTensor(tensor.detach(), name=name))
     frozen = [name for name, tensor in state.items() if name in pure.buffer_names or not tensor.requires_grad]
     helper.set_model_props(model, {FROZEN: json.dumps(frozen)})
-
-
-def _names_read_in(graph: Any) -> set[str]:
-    inner = [_names_read_in(each.g) for node in graph.node for each in node.attribute if each.HasField("g")]
-    return {name for node in graph.node for name in node.input}.union(*inner)

@@ -16,9 +16,8 @@ from torch.export import ExportedProgram
 
 from onnx_prism.torch.capture import STOP, as_model_error, recurrences_of_any_length
 from onnx_prism.torch.pure import Pure
-from prism_passes.dialect.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT
+from prism_passes.dialect.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT, UPDATED
 from prism_passes.errors import UsageError
-from prism_passes.training.optimizers import UPDATED
 
 aten = torch.ops.aten
 EXPORTER_OPSET = 18
@@ -138,7 +137,10 @@ def _constants_as_nodes(graph: ir.Graph) -> None:
     for name in list(graph.initializers):
         old = graph.initializers[name]
         node = ir.node("Constant", [], {"value": old.const_value})
-        graph.insert_before(graph[0], node) if len(graph) else graph.append(node)
+        if len(graph):
+            graph.insert_before(graph[0], node)
+        else:
+            graph.append(node)
         old.replace_all_uses_with(node.outputs[0], replace_graph_outputs=True)
         del graph.initializers[name]
         node.outputs[0].name = name

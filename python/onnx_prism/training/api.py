@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from onnx import ModelProto
@@ -30,6 +30,7 @@ def grad(
     loss_options: Mapping[str, Any] | None = None,
     optimizer: str | None = None,
     optimizer_options: Mapping[str, Any] | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> ModelProto:
     """A copy of the model with an output `NAME_grad` for each name or glob in `wrt`, by default the weights.
 
@@ -47,6 +48,7 @@ def grad(
         loss_options=loss_options,
         optimizer=optimizer,
         optimizer_options=optimizer_options,
+        input_shapes=input_shapes,
     )
     source = Source.open(model)
     outcome = differentiate_source(source, request)

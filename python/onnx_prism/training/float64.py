@@ -9,6 +9,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from onnx_prism.model import subgraphs
+from onnx_prism.ordering import read_by
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
 
@@ -35,7 +36,7 @@ def evaluator(model: ModelProto, outputs: Sequence[str]) -> Callable[[Mapping[st
     for node in reversed(model.graph.node):
         if needed.intersection(node.output):
             nodes.append(node)
-            needed.update(_names_read(node))
+            needed.update(filter(None, read_by(node)))
     graph = helper.make_graph(nodes[::-1], "wide", model.graph.input, [], model.graph.initializer)
     _widen_graph(graph)
     opsets = {entry.domain: entry.version for entry in model.opset_import}
@@ -50,11 +51,6 @@ def evaluator(model: ModelProto, outputs: Sequence[str]) -> Callable[[Mapping[st
 
 def widened(array: Array) -> Array:
     return array.astype(np.float64) if array.dtype in types.FLOATS else array
-
-
-def _names_read(node: NodeProto) -> list[str]:
-    inner = [name for graph in subgraphs(node) for each in graph.node for name in _names_read(each)]
-    return [*filter(None, node.input), *inner]
 
 
 def _widen_graph(graph: GraphProto) -> None:

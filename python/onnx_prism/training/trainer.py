@@ -9,16 +9,15 @@ from onnx import ModelProto, numpy_helper
 
 from onnx_prism import npz
 from onnx_prism.feeds import check_feed, check_names
-from onnx_prism.files import PathLike
-from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification.evaluators import onnxruntime_session
-from prism_passes.dialect import types
+from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import ModelError, first_line
+from prism_passes.reading import PathLike
 from prism_passes.training.differentiate import GRAD
-from prism_passes.training.optimizers import LEARNING_RATE, STEP, UPDATED
+from prism_passes.training.optimizers import LEARNING_RATE, STEP
 
 _FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
 
@@ -37,13 +36,7 @@ def _of_compiled(step: Compiled) -> _Stepper:
         results = dict(zip(step.output_names, step.run(feeds), strict=True))
         return [results[name] for name in names]
 
-    inputs = {
-        port.name: TensorType(
-            types.dtype_of(port.element_type), tuple(n if isinstance(n, int) else None for n in port.shape)
-        )
-        for port in step._signature.inputs
-    }
-    return _Stepper(step._file, inputs, (), step.output_names, run)
+    return _Stepper(step._file, step._input_types(), (), step.output_names, run)
 
 
 def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
@@ -61,8 +54,8 @@ def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
             raise ModelError.about(file, f"the step failed: {first_line(error)}") from None
 
     file, graph = model.file, model.proto.graph
-    inputs = {info.name: tensor for info in graph.input if (tensor := types.tensor_type_of(info.type))}
-    return _Stepper(file, inputs, {x.name for x in graph.initializer}, [info.name for info in graph.output], run)
+    defaults, outputs = {x.name for x in graph.initializer}, [info.name for info in graph.output]
+    return _Stepper(file, model.input_types(), defaults, outputs, run)
 
 
 class Trainer:
@@ -90,9 +83,8 @@ class Trainer:
         if STEP not in carried:
             raise ModelError.about(self._file, "it updates no weights; make it with grad's option optimizer")
         self.state = self._initial_state(carried, initial or {})
-        self._results = sorted(
-            set(outputs) - {name + end for name in carried for end in (UPDATED, GRAD)}, key=outputs.index
-        )
+        internal = {name + end for name in carried for end in (UPDATED, GRAD)}
+        self._results = [name for name in dict.fromkeys(outputs) if name not in internal]
 
     def step(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         """Train on one batch. Returns the model's own outputs and its loss, from before the update."""
@@ -105,8 +97,7 @@ class Trainer:
 
     def trained_model(self) -> ModelProto:
         """A copy of the model with the weights as they are now."""
-        trained = Model(ModelProto(), self._model.file, self._model.folder)
-        trained.proto.CopyFrom(self._model.proto)
+        trained = self._model.copy()
         for tensor in trained.proto.graph.initializer:
             if tensor.name in self.state:
                 tensor.CopyFrom(numpy_helper.from_array(np.asarray(self.state[tensor.name]), tensor.name))
@@ -120,11 +111,10 @@ class Trainer:
     def restore(self, path: PathLike) -> None:
         """Go on from where `save` was called."""
         arrays = npz.read(path)
-        if (version := arrays.pop(_FORMAT_KEY, np.array(None)).tolist()) != _FORMAT:
-            problem = "is not a saved state; give a file from Trainer.save"
-            raise ModelError.about(
-                path, f"it {problem if version is None else f'has format {version}; upgrade onnx-prism'}"
-            )
+        if (version := arrays.pop(_FORMAT_KEY, None)) is None:
+            raise ModelError.about(path, "it is not a saved state; give a file from Trainer.save")
+        if version.tolist() != _FORMAT:
+            raise ModelError.about(path, f"it has format {version.tolist()}; upgrade onnx-prism")
         if odd := sorted(arrays.keys() ^ {*self.state, LEARNING_RATE}):
             raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'")
         state = self._checked(str(path), {name: arrays[name] for name in self.state})

@@ -1,7 +1,7 @@
 """Naming the node that a difference starts at, and the rules that rewrote it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from onnx import NodeProto
@@ -9,7 +9,6 @@ from onnx import NodeProto
 from onnx_prism.verification.comparison import Tolerance, compare
 from onnx_prism.verification.counterparts import Counterparts
 from onnx_prism.verification.divergence import Divergence
-from prism_passes.transforms.legalize import Finding
 
 _MOST_LISTED = 6
 
@@ -23,52 +22,50 @@ class Culprit:
     value: str
     problem: str
     rules: list[str] = field(default_factory=list)
-    """Empty unless the rewrite was seen: a file does not record them."""
     replaced_by: dict[str, int] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
 
     def notes(self) -> list[str]:
-        where = _title(self.node, self.operator, self.value)
-        rules = [f"the rules applied to it: {', '.join(self.rules)}"] * bool(self.rules)
-        counted = [f"{count} {kind}" for kind, count in self.replaced_by.items()]
-        became = [f"it became {', '.join(counted)}"] * bool(counted)
-        return [f"the values first part at {where}: {self.problem}", *rules, *became, *self.remarks]
+        notes = [f"the values first part at {_title(self.node, self.operator, self.value)}: {self.problem}"]
+        if self.rules:
+            notes.append(f"the rules applied to it: {', '.join(self.rules)}")
+        if self.replaced_by:
+            notes.append(f"it became {', '.join(f'{count} {kind}' for kind, count in self.replaced_by.items())}")
+        return notes + self.remarks
 
 
-def blame(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding]) -> Culprit:
+def blame(pair: Counterparts, divergence: Divergence) -> Culprit:
     value, before = divergence.value, pair.before
     node = before.producers[value]
     unseen = before.behind(node.input, lambda name: name in pair.names)
     unseen = [name for name in unseen if before.producers[name].op_type != "Constant"]
     remarks = [f"its constant '{name}' differs" for name in node.input if _constant_differs(pair, name)]
-    inner = [
-        f"{_describe(each)}, by {', '.join(rules)}" for each in before.inside(node) if (rules := _rules(each, findings))
-    ]
-    if inner:
-        remarks.append(f"rewritten inside it: {_some(inner, '; ')}")
+    remarks += _changed_attributes(node, pair.after.producers[pair.names[value]])
+    if inner := pair.inner_rewrites(value):
+        remarks.append(f"rewritten inside it: {_some(map(str, inner), '; ')}")
     if unseen:
-        titles = list(dict.fromkeys(_describe(before.producers[name]) for name in reversed(unseen)))
+        titles = dict.fromkeys(_describe(before.producers[name]) for name in reversed(unseen))
         remarks.append(f"the cause may be in what leads to it and has no counterpart to compare: {_some(titles, ', ')}")
-    rules, is_rewritten = _rules(node, findings), pair.is_rewritten(value)
+    rules, is_rewritten = pair.rules(value), pair.is_rewritten(value)
     if not (rules or is_rewritten or remarks):
-        remarks = _small_error_before(pair, divergence, findings)
+        remarks = _small_error_before(pair, divergence)
     kinds = Counter(new.op_type for new in pair.replacement(value) if new.op_type != "Constant" and is_rewritten)
-    if inner and kinds == {node.op_type: 1}:
+    if kinds == {node.op_type: 1}:
         kinds.clear()
     return Culprit(node.name, node.op_type, value, str(divergence.compared[value].problem), rules, dict(kinds), remarks)
 
 
-def blame_for_failure(pair: Counterparts, failure: str, findings: Sequence[Finding]) -> Culprit | None:
+def blame_for_failure(pair: Counterparts, failure: str) -> Culprit | None:
     """onnxruntime quotes the name of the node that fails, which starts with that of the node it replaces."""
     quoted = [node.name for node in pair.after.nodes if node.name and f"'{node.name}'" in failure]
     stems = {stem for name in quoted for stem in (name, name.rpartition("/")[0])}
     for node in pair.before.nodes:
         if (node.name or node.output[0]) in stems:
-            return Culprit(node.name, node.op_type, node.output[0], "it no longer runs", _rules(node, findings))
+            return Culprit(node.name, node.op_type, node.output[0], "it no longer runs", pair.rules(node.output[0]))
     return None
 
 
-def _small_error_before(pair: Counterparts, divergence: Divergence, findings: Sequence[Finding]) -> list[str]:
+def _small_error_before(pair: Counterparts, divergence: Divergence) -> list[str]:
     """A node such as Floor or ArgMax magnifies an error that was within the tolerance."""
     added = divergence.added
     rewritten = [name for name in pair.before.behind([divergence.value]) if added.get(name) and pair.is_rewritten(name)]
@@ -76,19 +73,15 @@ def _small_error_before(pair: Counterparts, divergence: Divergence, findings: Se
         return []
     value = max(rewritten, key=added.__getitem__)
     node, error = pair.before.producers[value], divergence.compared[value].largest_error
-    by = f", by {', '.join(rules)}" if (rules := _rules(node, findings)) else ""
+    by = f", by {', '.join(rules)}" if (rules := pair.rules(value)) else ""
     return [f"it is unchanged, and magnifies earlier errors such as {error:.3g} at the rewritten {_describe(node)}{by}"]
 
 
-def _rules(node: NodeProto, findings: Sequence[Finding]) -> list[str]:
-    return list(dict.fromkeys(rule for finding in findings if _is_about(finding, node) for rule in finding.route()))
-
-
-def _is_about(finding: Finding, node: NodeProto) -> bool:
-    if finding.operator.kind != node.op_type:
-        return False
-    origin = finding.node.source or finding.node.origin
-    return finding.name == node.name if origin is None else (origin.name, origin.output) == (node.name, node.output)
+def _changed_attributes(old: NodeProto, new: NodeProto) -> list[str]:
+    if (old.domain, old.op_type) != (new.domain, new.op_type):
+        return []
+    before, after = ({each.name: each for each in node.attribute if not each.HasField("g")} for node in (old, new))
+    return [f"its attribute '{name}' differs" for name in before | after if before.get(name) != after.get(name)]
 
 
 def _constant_differs(pair: Counterparts, name: str) -> bool:
@@ -107,5 +100,6 @@ def _title(name: str, operator: str, value: str) -> str:
 
 def _some(items: Iterable[str], separator: str) -> str:
     listed = list(items)
-    hidden = len(listed) - _MOST_LISTED
-    return separator.join([*listed[:_MOST_LISTED], *[f"and {hidden} more"] * (hidden > 0)])
+    if (hidden := len(listed) - _MOST_LISTED) > 0:
+        listed[_MOST_LISTED:] = [f"and {hidden} more"]
+    return separator.join(listed)

@@ -38,11 +38,9 @@ class Tolerance:
         return replace(self, precision=self.precisions.get(name))
 
     def allowed(self, expected: Array, dtype: types.DType) -> Array:
-        default_rtol, floor = (
-            max(_DEFAULTS[each] for each in (dtype, self.precision) if each is not None)
-            if dtype in _DEFAULTS
-            else (0, 0)
-        )
+        default_rtol, floor = 0.0, 0.0
+        if dtype in _DEFAULTS:
+            default_rtol, floor = max(_DEFAULTS[each] for each in (dtype, self.precision) if each is not None)
         rtol = default_rtol if self.rtol is None else self.rtol
         atol = _default_atol(expected, rtol, floor) if self.atol is None else self.atol
         allowed: Array = atol + rtol * np.abs(expected)
@@ -125,10 +123,9 @@ def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Di
     with np.errstate(all="ignore"):
         first, second = expected.astype(wide), actual.astype(wide)
         agree = (expected == actual) | (np.isnan(first) & np.isnan(second))
-        # Two int64 may differ and still be the same float64.
-        errors = np.where(
-            agree, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf).clip(dtype.kind in "iu")
-        )
+        distances = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
+        least = 1 if dtype.kind in "iu" else 0  # two int64 may differ and still be the same float64
+        errors = np.where(agree, 0, distances.clip(least))
     allowed, finite = np.zeros(errors.shape), np.isfinite(first)
     if errors.any():
         allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)

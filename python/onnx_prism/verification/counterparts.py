@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from onnx import NodeProto
 
-from onnx_prism.model import Model, subgraphs
+from onnx_prism.model import Model, nodes_in, subgraphs
 from onnx_prism.ordering import in_order, read_by
+from prism_passes.dialect.provenance import Provenance
 
 
 class Dataflow:
@@ -44,6 +45,7 @@ class Counterparts:
         self.names = self._by_node_name() | {name: name for name in trusted if name in self.after.producers}
         """The rewritten model's name for each value that both compute."""
         self._shared = set(self.names.values())
+        self._old_doc_strings = {node.doc_string for node in nodes_in(before.proto)}
 
     def _by_node_name(self) -> dict[str, str]:
         """The dialect's text keeps only the names of nodes. What replaces NODE ends in one named NODE/Operator."""
@@ -65,6 +67,22 @@ class Counterparts:
         own = self.after.producers[self.names[value]].output
         behind = self.after.behind(own, lambda name: name in self._shared and name not in own)
         return list({id(node): node for node in map(self.after.producers.__getitem__, behind)}.values())
+
+    def rules(self, value: str) -> list[str]:
+        """Those that rewrote the node of the original that computes this value, if its counterpart records them."""
+        if value not in self.names or any(self.before.inside(self.before.producers[value])):
+            return []
+        return [rule for each in self._rewrites([self.after.producers[self.names[value]]]) for rule in each.rules]
+
+    def inner_rewrites(self, value: str) -> list[Provenance]:
+        """Those in the subgraphs of that node, or in the function that it calls, which may have been inlined."""
+        if not any(self.before.inside(self.before.producers[value])):
+            return []
+        return self._rewrites(each for node in self.replacement(value) for each in (node, *self.after.inside(node)))
+
+    def _rewrites(self, nodes: Iterable[NodeProto]) -> list[Provenance]:
+        doc_strings = dict.fromkeys(node.doc_string for node in nodes if node.doc_string not in self._old_doc_strings)
+        return list(filter(None, map(Provenance.read, doc_strings)))
 
     def is_rewritten(self, value: str) -> bool:
         old, new = self.before.producers[value], self.after.producers[self.names[value]]

@@ -5,13 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnx import ModelProto
-
 from onnx_prism.model import Model
 from onnx_prism.ordering import read_by
 from onnx_prism.verification.comparison import Difference, Tolerance, compare
 from onnx_prism.verification.counterparts import Counterparts, Dataflow
-from onnx_prism.verification.evaluators import EvaluationError, Evaluator, Feeds, Outputs
+from onnx_prism.verification.evaluators import Evaluator, Feeds, Outputs, first_results
 
 Evaluators: TypeAlias = Callable[[Model], Sequence[Evaluator]]
 
@@ -68,16 +66,9 @@ def _added_excess(graph: Dataflow, values: Sequence[str], compared: Mapping[str,
 
 
 def values_of(model: Model, names: Sequence[str], feeds: Feeds, evaluators: Evaluators) -> Outputs:
-    probe = ModelProto()
-    probe.CopyFrom(model.proto)
-    declared = {info.name for info in probe.graph.output}
+    probe = model.copy()
+    declared = {info.name for info in probe.proto.graph.output}
     for name in dict.fromkeys(names):
         if name not in declared:
-            probe.graph.output.add(name=name)
-    failures = []
-    for evaluator in evaluators(Model(probe, model.file, model.folder)):
-        try:
-            return evaluator(feeds)
-        except EvaluationError as error:
-            failures.append(error)
-    raise failures[0]
+            probe.proto.graph.output.add(name=name)
+    return first_results(evaluators(probe), feeds)

@@ -2,15 +2,16 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import onnxruntime
-from onnx import ModelProto
+from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from onnx_prism.model import Model
 from onnx_prism.runtime import Compiled
+from onnx_prism.verification import randomness
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Error, first_line
@@ -58,19 +59,47 @@ def evaluators_for(subject: Model | Compiled) -> list[Evaluator]:
     if isinstance(subject, Compiled):
         return [Evaluator("the compiled module", lambda: subject.run, subject.output_names)]
     names = [info.name for info in subject.proto.graph.output]
-    return [
-        Evaluator("onnxruntime", lambda: _run_on_onnxruntime(subject), names),
-        Evaluator("onnx's reference evaluator", lambda: _reference(subject), names),
-    ]
+    loaders: dict[str, Callable[[Model], _Run]] = {"onnxruntime": _on_onnxruntime}
+    if any(tensor.data_type == TensorProto.INT8 for tensor in subject.proto.graph.initializer):
+        loaders["onnxruntime with exact int8 products"] = functools.partial(_on_onnxruntime, exact_int8=True)
+    loaders["onnx's reference evaluator"] = _reference
+    model = subject
+    if randomness.draws(model):
+        model = randomness.seeded(model)
+        loaders = {name: functools.partial(_afresh, load) for name, load in loaders.items()}
+    return [Evaluator(name, functools.partial(load, model), names) for name, load in loaders.items()]
 
 
-def _run_on_onnxruntime(model: Model) -> _Run:
-    session = onnxruntime_session(model)
+def _afresh(load: Callable[[Model], _Run], model: Model) -> _Run:
+    """Loaded again for each run, so that each starts from the seed."""
+    unused = [load(model)]  # a failure to load shows now
+    return lambda feeds: (unused.pop() if unused else load(model))(feeds)
+
+
+def first_results(evaluators: Iterable[Evaluator], feeds: Feeds) -> Outputs:
+    """From the first that runs. If none does, raises the first one's error."""
+    failures = []
+    for evaluator in evaluators:
+        try:
+            return evaluator(feeds)
+        except EvaluationError as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _on_onnxruntime(model: Model, *, exact_int8: bool = False) -> _Run:
+    """Without VNNI, its products of uint8 and int8 saturate, unless its optimiser is told to avoid them."""
+    settings = {"session.x64quantprecision": "1"} if exact_int8 else {}
+    session = onnxruntime_session(model, optimized=exact_int8, settings=settings)
     return lambda feeds: session.run(None, dict(feeds))
 
 
 def onnxruntime_session(
-    model: Model, providers: Sequence[str] = ("CPUExecutionProvider",), *, optimized: bool = False
+    model: Model,
+    providers: Sequence[str] = ("CPUExecutionProvider",),
+    *,
+    optimized: bool = False,
+    settings: Mapping[str, str] | None = None,
 ) -> Any:
     for info in (*model.proto.graph.input, *model.proto.graph.output):
         if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
@@ -79,6 +108,8 @@ def onnxruntime_session(
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
+    for key, value in (settings or {}).items():
+        options.add_session_config_entry(key, value)
     if model.folder is not None:
         folder = str(model.folder.resolve())
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
@@ -86,8 +117,7 @@ def onnxruntime_session(
 
 
 def _reference(model: Model) -> _Run:
-    whole = Model(ModelProto(), model.file, model.folder)
-    whole.proto.CopyFrom(model.proto)
+    whole = model.copy()
     whole.embed_external_data()
     evaluator = ReferenceEvaluator(whole.proto)
     return lambda feeds: evaluator.run(None, dict(feeds))  # type: ignore[return-value]

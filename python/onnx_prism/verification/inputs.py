@@ -61,9 +61,8 @@ class InputMaker:
                 continue
             tried.append(shapes)
             try:
-                roles = find_roles(
-                    self._analysed({n: s for n, s in shapes.items() if not self._roles[n].follows_scores})
-                )
+                free = {name: shape for name, shape in shapes.items() if not self._roles[name].follows_scores}
+                roles = find_roles(self._analysed(free))
                 shapes = {name: _refined(shape, roles[name]) for name, shape in shapes.items()}
                 self._analysed(shapes)
             except ModelError:
@@ -135,17 +134,17 @@ def _values(
     return np.asarray(values).astype(dtype)
 
 
+def _whole_numbers_of(dtype: DType) -> range:
+    if dtype.kind in "iu":
+        return range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+    return range(2) if dtype == types.BOOL else range(-256, 257)  # which even bfloat16 holds
+
+
 def _indices(
     random: np.random.Generator, dtype: DType, shape: Sequence[int], role: Role, ignored_share: float
 ) -> Array:
-    low, high = (
-        (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if dtype.kind in "iu"
-        else (0, 1)
-        if dtype == types.BOOL
-        else (-256, 256)
-    )
-    start, stop = max(role.valid_indices().start, low), min(role.valid_indices().stop, high + 1)
+    valid, held = role.valid_indices(), _whole_numbers_of(dtype)
+    start, stop = max(valid.start, held.start), min(valid.stop, held.stop)
     indices = np.asarray(random.integers(start, max(stop, start + 1), shape))
     label = role.ignored_label()
     if label is not None and indices.size and np.array(label).astype(dtype) == label:

@@ -10,7 +10,6 @@ from onnx_prism.model_files import Source
 from onnx_prism.verification.comparison import Tolerance, compare
 from onnx_prism.verification.evaluators import EvaluationError, Evaluator, Feeds, LoadError, Outputs, evaluators_for
 from onnx_prism.verification.inputs import TRIALS, InputMaker
-from prism_passes.dialect import types
 from prism_passes.errors import ModelError
 
 GIVE_INPUTS = "give valid inputs with --inputs FILE.npz"
@@ -39,9 +38,9 @@ def given_run(source: Source, inputs_file: str) -> Run:
             inputs_file, f"it has no array for input '{missing[0]}'; name the arrays after the inputs"
         )
     feeds = {info.name: arrays[info.name] for info in graph.input if info.name in arrays}
-    for info in graph.input:
-        if info.name in feeds and (declared := types.tensor_type_of(info.type)) and declared.dtype.kind != "O":
-            check_feed(inputs_file, info.name, feeds[info.name], declared.dtype, declared.shape)
+    for name, declared in model.input_types().items():
+        if name in feeds and declared.dtype.kind != "O":
+            check_feed(inputs_file, name, feeds[name], declared.dtype, declared.shape)
     try:
         return _first_that_runs(evaluators_for(model), lambda: [feeds])
     except EvaluationError as error:

@@ -37,8 +37,10 @@ class Report:
             else f"output '{name}': nothing but NaN"
             for name, difference in self.differences.items()
         ]
-        verdict = ["verified: the results agree"] * (self.verdict == "agree")
-        return "\n".join(map(printable, [*map(str, self.runs), *outputs, *verdict]))
+        lines = [*map(str, self.runs), *outputs]
+        if self.verdict == "agree":
+            lines.append("verified: the results agree")
+        return "\n".join(map(printable, lines))
 
     def as_json(self) -> dict[str, Any]:
         outputs = {
@@ -58,9 +60,7 @@ class Report:
 
     def raise_unless_passed(self) -> None:
         if errors := [Diagnostic(Place(self.file), problem) for problem in self._problems()]:
-            notes = (
-                [Diagnostic(Place(self.file), note, "note") for note in self.culprit.notes()] if self.culprit else []
-            )
+            notes = [Diagnostic(Place(self.file), x, "note") for x in (self.culprit.notes() if self.culprit else ())]
             raise ModelError(errors[0], *notes, *errors[1:])  # a long list is cut short
         if doubt := self._doubt():
             raise inconclusive(self.file, f"{doubt}; {GIVE_INPUTS}")

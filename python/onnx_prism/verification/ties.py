@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper
+from onnx import NodeProto
 
 from onnx_prism.model import Model
 from onnx_prism.verification.comparison import Tolerance
 from onnx_prism.verification.counterparts import Counterparts
 from onnx_prism.verification.divergence import Evaluators, values_of
 from onnx_prism.verification.evaluators import Feeds, Outputs
+from prism_passes.dialect.types import TensorType
 
 
 @dataclass(frozen=True)
@@ -64,26 +65,21 @@ def _rounding(node: NodeProto) -> _Rounding | None:
     match node.op_type, node.input, node.output:
         case "Round", [exact], [rounded]:
             return _Rounding(exact, None, rounded)
-        case ("QuantizeLinear", [exact, scale, *_], [rounded]) | (
-            "DynamicQuantizeLinear",
-            [exact],
-            [rounded, scale, _],
-        ):
+        case "QuantizeLinear", [exact, scale, *_], [rounded]:
+            return _Rounding(exact, scale, rounded)
+        case "DynamicQuantizeLinear", [exact], [rounded, scale, _]:
             return _Rounding(exact, scale, rounded)
     return None
 
 
 def _taking(model: Model, roundings: Sequence[_Rounding], steps: Feeds) -> Model:
     """The model with each rounded value as an input."""
-    cut, own_names = ModelProto(), {each.rounded: each.own for each in roundings}
-    cut.CopyFrom(model.proto)
-    for node in cut.graph.node:
+    cut, own_names = model.copy(), {each.rounded: each.own for each in roundings}
+    for node in cut.proto.graph.node:
         node.output[:] = [own_names.get(name, name) for name in node.output]
     for name, array in steps.items():
-        cut.graph.input.append(
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        )
-    return Model(cut, model.file, model.folder)
+        cut.proto.graph.input.add(name=name, type=TensorType.of_array(array).to_proto())
+    return cut
 
 
 def _parts_only_at_ties(rounding: _Rounding, ours: Outputs, theirs: Outputs, tolerance: Tolerance) -> bool:

@@ -8,6 +8,7 @@ from onnx_prism.model import Model
 from onnx_prism.model_files import MLIR, Source, format_of
 from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
+from onnx_prism.verification import randomness
 from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
 from onnx_prism.verification.comparison import Difference, Tolerance, compare, is_rounding_noise
 from onnx_prism.verification.counterparts import Counterparts
@@ -18,7 +19,8 @@ from onnx_prism.verification.precision import precisions
 from onnx_prism.verification.report import Report, RunRecord
 from onnx_prism.verification.ties import settle_ties
 from prism_passes.errors import Error, Refusal
-from prism_passes.transforms.legalize import Finding
+
+_Differences = dict[str, Difference]
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,6 @@ class Candidate:
 
     subject: Model | Compiled
     file: str
-    findings: Sequence[Finding] = ()
     recompile: Callable[[Model], Compiled] | None = None
     """A module shows its inner values only if it is compiled again, with those as outputs."""
 
@@ -44,6 +45,9 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
                 report.failure, first_failure = str(error), first_failure or run
                 break
             oracle, differences = _judge(before, after, run, actual, tolerance)
+            if not _agree(differences) and not _draws_alike(before, after, run, runtime):
+                remedy = "give --inputs that turn the noise off, or verify the model without it"
+                raise inconclusive(after.file, f"the results differ, but so do the random numbers drawn; {remedy}")
             report.runs.append(RunRecord({name: [*x.shape] for name, x in run.feeds.items()}, runtime, oracle))
             for name, difference in differences.items():
                 report.differences[name] = report.differences.get(name, Difference()) | difference
@@ -51,6 +55,12 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
     if first_failure:
         report.culprit = _culprit(before, after, report, first_failure, tolerance)
     return report
+
+
+def _draws_alike(before: Source, after: Candidate, run: Run, runtime: str) -> bool:
+    if not (drawn := randomness.draws(before.model())):
+        return True
+    return isinstance(after.subject, Model) and randomness.draws(after.subject) == drawn and runtime == run.oracle
 
 
 def _inner_view(before: Source, after: Candidate, run: Run) -> tuple[Counterparts, Sequence[Evaluators]]:
@@ -78,9 +88,9 @@ def _culprit(before: Source, after: Candidate, report: Report, run: Run, toleran
     try:
         pair, runtimes = _inner_view(before, after, run)
         if not outputs:
-            return blame_for_failure(pair, report.failure or "", after.findings)
+            return blame_for_failure(pair, report.failure or "")
         divergence = find_divergence(pair, outputs, run.feeds, tolerance, runtimes)
-        return blame(pair, divergence, after.findings) if divergence else None
+        return blame(pair, divergence) if divergence else None
     except (Error, Refusal):  # the verdict stands without a place
         return None
 
@@ -102,32 +112,28 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
 
 def _judge(
     before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance
-) -> tuple[str, dict[str, Difference]]:
+) -> tuple[str, _Differences]:
     """No runtime gets every original right, and a tie has two right results, so a failure gets second opinions."""
 
-    def differences_from(expected: Outputs) -> dict[str, Difference]:
+    def differences_from(expected: Outputs) -> _Differences:
         missing = Difference.total("it is missing")
         return {
             name: compare(expected[name], actual[name], tolerance.of(name)) if name in actual else missing
             for name in expected
         }
 
-    def agree(differences: dict[str, Difference]) -> bool:
-        return not any(difference.problem for difference in differences.values())
-
-    if agree(differences := differences_from(run.outputs)):
+    if _agree(differences := differences_from(run.outputs)):
         return run.oracle, differences
-    with suppress(Error, Refusal):
-        pair, runtimes = _inner_view(before, after, run)
-        if (settled := settle_ties(pair, run.feeds, tolerance, runtimes)) and agree(
-            second := differences_from(settled.outputs)
-        ):
-            return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", second
+    if settled := _with_ties_settled(before, after, run, tolerance, differences_from):
+        return settled
     for evaluator in run.untried:
         with suppress(EvaluationError):
             opinion = evaluator(run.feeds)
-            if agree(second := differences_from(opinion)):
+            if _agree(second := differences_from(opinion)):
                 return f"{evaluator.name} (which {run.oracle} disagrees with)", second
+            other = replace(run, oracle=evaluator.name)
+            if settled := _with_ties_settled(before, after, other, tolerance, differences_from):
+                return settled
             if all(
                 name in actual and is_rounding_noise(run.outputs[name], opinion[name], actual[name], tolerance.of(name))
                 for name, difference in differences.items()
@@ -136,3 +142,22 @@ def _judge(
                 excused = {name: replace(difference, problem=None) for name, difference in differences.items()}
                 return f"{run.oracle}, from which float16's rounding takes {evaluator.name} about as far", excused
     return run.oracle, differences
+
+
+def _with_ties_settled(
+    before: Source,
+    after: Candidate,
+    run: Run,
+    tolerance: Tolerance,
+    differences_from: Callable[[Outputs], _Differences],
+) -> tuple[str, _Differences] | None:
+    with suppress(Error, Refusal):
+        pair, runtimes = _inner_view(before, after, run)
+        settled = settle_ties(pair, run.feeds, tolerance, runtimes)
+        if settled and _agree(differences := differences_from(settled.outputs)):
+            return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", differences
+    return None
+
+
+def _agree(differences: _Differences) -> bool:
+    return not any(difference.problem for difference in differences.values())

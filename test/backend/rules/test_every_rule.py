@@ -13,7 +13,7 @@ from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import all_rules
 from prism_passes.rewrite.target import EVERYTHING
-from prism_passes.transforms.legalize import replace_node
+from prism_passes.transforms.replacement import replace_node
 from prism_passes.transforms.shape_inference import infer_shapes
 from samples import samples_of
 from support import run_reference

@@ -19,6 +19,8 @@ BODIES = {
     "single slices": "s = SplitToSequence(x) y = SequenceAt(s, i)",
     "length": "s = SplitToSequence(x, two) n = SequenceLength(s) f = Cast<to = 1>(n) y = Mul(x, f)",
     "stack": "s = SplitToSequence<axis = 1, keepdims = 0>(x) y = ConcatFromSequence<axis = 0, new_axis = 1>(s)",
+    "dynamic stack": "s = SplitToSequence<keepdims = 0>(x) y = ConcatFromSequence<axis = -1, new_axis = 1>(s)",
+    "dynamic cat": "s = SplitToSequence<keepdims = 0>(x) a = ConcatFromSequence<axis = 0>(s) y = Unsqueeze(a, axes)",
     "one element": "s = SequenceConstruct(x) y = SequenceAt(s, last)",
     "edited": """
         e = SequenceEmpty() m = Neg(x) q = Mul(x, x)
@@ -44,6 +46,42 @@ def test_reads_become_tensors(name, goal):
     for rows, position in (3, 1), (6, -2):
         feeds = {"x": np.arange(rows * 4, dtype="f4").reshape(rows, 4), "i": np.array(position)}
         assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=0)
+
+
+def appending_loop(reader, element="Add(h, row)"):
+    return with_body(f"""
+        sizes_of_x = Shape(x) n = Gather(sizes_of_x, zero) empty = SequenceEmpty() start = Gather(x, axes)
+        s, final = Loop<body = turn (int64 t, bool go, seq(float) list, float[1, 4] h)
+                => (bool on, seq(float) more, float[1, 4] next) {{
+            on = Identity(go) row = Gather(x, t) next = Mul(h, row) item = {element} more = SequenceInsert(list, item)
+        }}>(n, , empty, start)
+        {reader} y = Add(read, final)""")
+
+
+LOOP_READERS = {
+    "stack": "all = ConcatFromSequence<axis = 1, new_axis = 1>(s) read = Squeeze(all, axes)",
+    "cat": "read = ConcatFromSequence<axis = 0>(s)",
+    "last": "read = SequenceAt(s, last)",
+}
+
+
+@pytest.mark.parametrize("name", LOOP_READERS)
+def test_a_list_that_a_loop_appends_to_becomes_a_scan_output(name):
+    model = appending_loop(LOOP_READERS[name])
+    decomposed, compiled = onnx_prism.decompose(model, opset=11), onnx_prism.compile(model)
+    onnx.checker.check_model(decomposed, full_check=True)
+    for rows in 1, 5:
+        feeds = {"x": np.arange(rows * 4, dtype="f4").reshape(rows, 4), "i": np.array(0)}
+        assert_same_outputs(run_onnxruntime(decomposed, feeds), run_onnxruntime(model, feeds), rtol=0)
+        assert_same_outputs(compiled.run(feeds), run_onnxruntime(model, feeds), rtol=0)
+
+
+def test_a_list_of_growing_elements_is_refused_by_name():
+    model = appending_loop(LOOP_READERS["cat"], element="Slice(x, axes, end)")
+    body = model.graph.node[4].attribute[0].g
+    body.node.insert(0, onnx.helper.make_node("Unsqueeze", ["t", "axes"], ["end"]))
+    with pytest.raises(onnx_prism.Error, match=r"ConcatFromSequence.*is a sequence"):
+        onnx_prism.decompose(model, target="core")
 
 
 def test_a_target_that_has_sequences_keeps_them():

@@ -160,3 +160,26 @@ def test_mistakes(run, arguments, message):
 def test_an_unknown_rank_is_called_that(run):
     model = parse("g (float[] x) => (float[] y) { y = ReduceSum(x) }")
     assert "needs input 0 to have a known rank" in run("check", model, "--target", "onnx-mlir")[1]
+
+
+def test_a_node_of_unknown_types_is_not_passed_in_silence(tmp_path):
+    target = tmp_path / "chip.toml"
+    target.write_text('operators = ["own.Magic"]\n[[accept]]\noperators = ["Shape"]\nranks = 2')
+    model = parse("g (float[2] x) => (int64[n] y) { a = own.Magic(x) [measure] y = Shape(a) }")
+    model.opset_import.add(domain="own", version=1)
+    with pytest.warns(UserWarning, match=r"'measure' \(Shape\): it stays unchecked"):
+        onnx_prism.decompose(model, target=target)
+
+
+def test_check_with_operators_alone(prism):
+    onnx.save(parse("g (float[2] x) => (float[2] y) { y = Softsign(x) }"), "m.onnx")
+    status, printed, _ = prism("check", "m.onnx", "--ops", "Softsign")
+    assert status == 0 and "can reach a form without Softsign" in printed
+
+
+def test_an_operator_without_a_rule_is_named_and_not_what_follows_it():
+    model = parse("g (float[2] x) => (float[2] y) { a = own.Magic(x) b = Softsign(a) y = Relu(b) }")
+    model.opset_import.add(domain="own", version=1)
+    with pytest.raises(onnx_prism.Error, match="Magic") as raised:
+        onnx_prism.decompose(model, target="core")
+    assert "Softsign" not in str(raised.value)

@@ -57,6 +57,32 @@ def test_choosing(options, names):
     assert gradient_names(onnx_prism.grad(parse(AFFINE), **options)) == names
 
 
+def test_input_shapes_unroll_a_recurrence(prism):
+    model = parse("""g (float[t, 1, 1] x) => (float y) <float[1, 1, 1] w = {0.5}, float[1, 1, 1] r = {2}> {
+        all = RNN<hidden_size = 1>(x, w, r)  y = ReduceSum<keepdims = 0>(all)
+    }""")
+    onnx.save(model, "m.onnx")
+    assert "--input-shape" in prism("grad", "m.onnx", "-o", "g.onnx")[2]
+    assert prism("grad", "m.onnx", "-o", "g.onnx", "--input-shape", "x=2x1x1")[0] == 0
+    assert onnx.load("g.onnx") == onnx_prism.grad(model, input_shapes={"x": [2, 1, 1]})
+    first = np.tanh(0.5)
+    by_r = (1 - np.tanh(0.5 + 2 * first) ** 2) * first
+    assert_close(run_named(onnx.load("g.onnx"), x=np.ones((2, 1, 1), "f4"))["r_grad"], np.full((1, 1, 1), by_r, "f4"))
+
+
+def test_a_stale_declaration_in_a_branch_is_not_trusted():
+    model = parse(
+        """g (float[n, 3] x) => (float y) <float[3] w = {1, 2, 3}> {
+        no = Constant<value = bool {0}>()  never = Identity(no)  scaled = Mul(x, w)
+        picked = If<then_branch = t () => (float[m] a) { a = ReduceMax<keepdims = 0, axes = [0]>(scaled) },
+                    else_branch = e () => (float[m] b) { b = Identity(scaled) }>(never)
+        shifted = Add(picked, w)  y = ReduceSum<keepdims = 0>(shifted)
+    }""",
+        opset=16,
+    )
+    assert run_named(onnx_prism.grad(model), x=np.ones((2, 3), "f4"))["w_grad"].tolist() == [4, 4, 4]
+
+
 def test_gradient_of_an_input_keeps_its_dimensions():
     model = onnx_prism.grad(parse(AFFINE), wrt="x")
     assert model.graph.output[1].type == model.graph.input[0].type

@@ -61,7 +61,11 @@ def test_an_edit_in_a_whole_model(culprit, monkeypatch, position, batch):
     edited = [node for node in before.graph.node if node.op_type == "LayerNormalization"][position]
     next(node for node in after.graph.node if node.name == f"{edited.name}/Sqrt").op_type = "Exp"
     found = culprit(before, after)
-    assert (found["node"], found["replaced_by"]["Exp"], found["rules"]) == (edited.name, 1, [])
+    assert (found["node"], found["replaced_by"]["Exp"], found["rules"][0].partition(".")[0]) == (
+        edited.name,
+        1,
+        edited.op_type,
+    )
 
 
 def test_a_difference_that_vanishes_is_not_blamed(culprit):
@@ -87,6 +91,18 @@ def test_a_changed_weight(culprit):
     before, after = (graph("a = Mul(x, w) y = Neg(a)", f", float w = {{{w}}}") for w in (2, 3))
     found = culprit(before, after)
     assert (found["value"], found["remarks"]) == ("a", ["its constant 'w' differs"])
+
+
+def test_a_changed_attribute(culprit):
+    before, after = (graph(f"a = Elu<alpha = {alpha}>(x) y = Neg(a)") for alpha in (0.1, 0.2))
+    assert culprit(before, after)["remarks"] == ["its attribute 'alpha' differs"]
+
+
+def test_rules_of_an_earlier_rewrite_are_not_blamed(culprit):
+    before = onnx_prism.decompose(graph("[soft] y = Softsign(x)"), ops=["Softsign"])
+    after = onnx.ModelProto.FromString(before.SerializeToString())
+    after.graph.node[-1].op_type = "Mul"
+    assert culprit(before, after)["rules"] == []
 
 
 def test_values_without_a_counterpart_are_admitted(culprit):

@@ -179,3 +179,33 @@ def test_the_reference_evaluator_steps_in_where_onnxruntime_fails(verify):
 def test_long_half_precision_sums_pass(verify):
     model = loss_model([100_000, 4], "f2")
     assert verify(model, onnx_prism.decompose(model)).status == 0
+
+
+def noisy(last="Add(x, noise)", noise="RandomNormalLike(x)"):
+    return parse(f"g (float[n, 4] x) => (float[n, 4] y) {{ noise = {noise}  y = {last} }}")
+
+
+def test_models_that_draw_alike_are_compared(verify):
+    assert verify(noisy(), noisy("Sum(noise, x)")).status == 0
+    assert differs(verify(noisy(), noisy("Sub(x, noise)")))
+
+
+def test_models_that_draw_differently_are_inconclusive(verify):
+    status, _, said = verify(noisy(), noisy(noise="RandomUniformLike(x)"))
+    assert status == 1 and "inconclusive" in said and "random numbers" in said
+
+
+def test_fixed_sizes_are_taken_from_the_rewritten_model(verify):
+    model = loss_model(["N", 5])
+    status, printed, said = verify(model, onnx_prism.decompose(model, input_shapes={"x": [7, 5]}))
+    assert status == 0 and "x [7, 5], t [7]" in printed and "warning: it takes only x [7, 5], t [7]" in said
+
+
+def test_products_that_saturate_on_onnxruntime_are_no_fault_of_the_rewrite(verify):
+    """On processors without VNNI. onnx's evaluator lacks this operator, so it cannot be the second opinion."""
+    weights = ", ".join(["127"] * 32)
+    model = parse(f"""g (uint8[1, 16] x) => (float[1, 2] y) <int8[16, 2] w = {{{weights}}}, float one = {{1}}> {{
+        y = com.microsoft.MatMulIntegerToFloat(x, w, one, one)
+    }}""")
+    model.opset_import.add(domain="com.microsoft", version=1)
+    assert verify(model, onnx_prism.decompose(model, target="core"), x=np.full((1, 16), 255, "u1")).status == 0

@@ -2,13 +2,14 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from prism_passes.errors import printable
+from prism_passes.errors import counted, printable
 from prism_passes.targets.target import TargetFile
 from prism_passes.training import differentiate
+from prism_passes.training.optimizers import LEARNING_RATE
 from prism_passes.transforms.legalize import Finding
 from prism_passes.transforms.outcome import Outcome
 
@@ -61,46 +62,53 @@ def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
     return {
         "model": file,
         "target": target,
-        "supported": is_supported(outcome),
-        "reachable": not outcome.blocked and not outcome.obstacles,
+        "supported": outcome.changes_nothing,
+        "reachable": outcome.is_reachable,
         **_whole_model_json(outcome),
         "obstacles": [obstacle.message for obstacle in outcome.obstacles],
         "unsupported": [asdict(row) for row in rows(outcome)],
     }
 
 
-def is_supported(outcome: Outcome) -> bool:
-    has_work = outcome.findings or outcome.obstacles or outcome.inlined_functions or outcome.fused
-    return not (has_work or outcome.resolved_sequence_reads) and outcome.opset == outcome.first_opset
-
-
 def as_table(file: str, goal: str, outcome: Outcome) -> str:
-    lines, listed = [], rows(outcome)
-    if listed:
-        cells = [("Operator", "Nodes", "Cost", "Why, and the route")]
-        for row in listed:
-            cost = "-" if row.cost is None else f"{row.cost:.0f}"
-            first, *rest = _explanation(row)
-            cells += [(printable(row.operator), str(row.nodes), cost, first), *(("", "", "", line) for line in rest)]
-        widths = [max(len(cell[column]) for cell in cells) for column in range(3)]
-        for operator, nodes, cost, text in cells:
-            head = f"{operator:{widths[0]}}  {nodes:>{widths[1]}}  {cost:>{widths[2]}}  "
-            width = max(_WIDTH, len(head) + 40)
-            lines += textwrap.wrap(printable(text), width, initial_indent=head, subsequent_indent=" " * (len(head) + 2))
-        lines.append("")
+    table = [*_table(listed), ""] if (listed := rows(outcome)) else []
     notes = [*_whole_model_changes(outcome), *(f"blocked: {obstacle.message}" for obstacle in outcome.obstacles)]
-    if outcome.blocked or outcome.obstacles:
-        verdict = f"cannot reach {goal}" + f": {_count(len(outcome.blocked), 'node')} blocked" * bool(outcome.blocked)
-    else:
-        verdict = f"fits {goal} as it is" if is_supported(outcome) else f"can reach {goal} with `onnx-prism decompose`"
-    return "\n".join([*lines, *map(printable, [*notes, f"{file} {verdict}"])])
+    return "\n".join([*table, *map(printable, [*notes, f"{file} {_verdict(goal, outcome)}"])])
 
 
-def _explanation(row: Row) -> list[str]:
+def _table(listed: Sequence[Row]) -> Iterator[str]:
+    cells = [("Operator", "Nodes", "Cost", "Why, and the route")]
+    for row in listed:
+        cost = "-" if row.cost is None else f"{row.cost:.0f}"
+        cells.append((printable(row.operator), str(row.nodes), cost, row.why))
+        cells += [("", "", "", line) for line in _explanation(row)]
+    widths = [max(len(cell[column]) for cell in cells) for column in range(3)]
+    for operator, nodes, cost, text in cells:
+        head = f"{operator:{widths[0]}}  {nodes:>{widths[1]}}  {cost:>{widths[2]}}  "
+        width = max(_WIDTH, len(head) + 40)
+        yield from textwrap.wrap(printable(text), width, initial_indent=head, subsequent_indent=" " * (len(head) + 2))
+
+
+def _explanation(row: Row) -> Iterator[str]:
     if row.blocked_by:
-        return [row.why, f"BLOCKED at '{row.first_node}': {row.blocked_by}"]
-    emits = ", ".join(f"{count} {kind}" for kind, count in row.emits.items())
-    return [row.why, f"route: {', '.join(row.route)}", *[f"gives: {emits}"] * bool(emits), *row.caveats]
+        yield f"BLOCKED at '{row.first_node}': {row.blocked_by}"
+        return
+    yield f"route: {', '.join(row.route)}"
+    if row.emits:
+        yield f"gives: {_tally(row.emits)}"
+    yield from row.caveats
+
+
+def _verdict(goal: str, outcome: Outcome) -> str:
+    if outcome.blocked:
+        return f"cannot reach {goal}: {counted(len(outcome.blocked), 'node')} blocked"
+    if outcome.obstacles:
+        return f"cannot reach {goal}"
+    return f"fits {goal} as it is" if outcome.changes_nothing else f"can reach {goal} with `onnx-prism decompose`"
+
+
+def _tally(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {kind}" for kind, count in counts.items())
 
 
 def _replaced_and_folded(outcome: Outcome) -> tuple[Counter[str], int]:
@@ -110,7 +118,7 @@ def _replaced_and_folded(outcome: Outcome) -> tuple[Counter[str], int]:
 
 def changes_as_json(outcome: Outcome) -> dict[str, Any]:
     replaced, folded = _replaced_and_folded(outcome)
-    return {"decomposed": dict(replaced), "folded": folded, **_whole_model_json(outcome), "caveats": notes(outcome)}
+    return {"decomposed": dict(replaced), "folded": folded, **_whole_model_json(outcome), "caveats": outcome.notes()}
 
 
 def _whole_model_json(outcome: Outcome) -> dict[str, Any]:
@@ -122,23 +130,22 @@ def _whole_model_json(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def summary(outcome: Outcome) -> list[str]:
-    """What changed, and then a line for each caveat."""
+def summary(outcome: Outcome) -> str:
     replaced, folded = _replaced_and_folded(outcome)
-    changes = [f"decomposed {', '.join(f'{count} {kind}' for kind, count in replaced.items()) or 'nothing'}"]
-    changes += [f"folded constants at {_count(folded, 'node')}"] * bool(folded) + _whole_model_changes(outcome)
-    return ["; ".join(changes), *notes(outcome)]
+    changes = [f"decomposed {_tally(replaced) or 'nothing'}"]
+    if folded:
+        changes.append(f"folded constants at {counted(folded, 'node')}")
+    return "; ".join([*changes, *_whole_model_changes(outcome)])
 
 
-def notes(outcome: Outcome) -> list[str]:
-    return [f"the result {caveat} ({_count(count, 'node')})" for caveat, count in outcome.caveats().items()]
-
-
-def gradient_summary(outcome: differentiate.Differentiated, file: str) -> list[str]:
+def gradient_summary(outcome: differentiate.Differentiated, file: str, *, has_optimizer: bool) -> list[str]:
     program = outcome.program
     inputs = {program.names[value]: program.spelling(value) for value in program.main.body.arguments}
-    added = f"added {_count(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
+    added = f"added {counted(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
     new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]
+    if has_optimizer:
+        state = "the weights and the optimizer's state, which each step returns as NAME.updated"
+        new_inputs.append(f"further inputs: '{LEARNING_RATE}', and {state}")
     return [f"{added}; wrote {file}", *new_inputs, *(f"note: {note}" for note in outcome.notes)]
 
 
@@ -161,15 +168,12 @@ def targets_table(targets: Sequence[TargetFile]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def _whole_model_changes(outcome: Outcome) -> list[str]:
-    changes = [f"opset {outcome.first_opset} becomes {outcome.opset}"] * (outcome.opset != outcome.first_opset)
-    changes += [f"{count} {kind} fused from parts that the target lacks" for kind, count in outcome.fused.items()]
-    if reads := outcome.resolved_sequence_reads:
-        changes.append(f"{_count(reads, 'read')} of a sequence replaced by tensors")
-    return changes + [f"{_count(outcome.inlined_functions, 'local function')} inlined"] * bool(
-        outcome.inlined_functions
-    )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def _whole_model_changes(outcome: Outcome) -> Iterator[str]:
+    if outcome.opset != outcome.first_opset:
+        yield f"opset {outcome.first_opset} becomes {outcome.opset}"
+    for kind, count in outcome.fused.items():
+        yield f"{count} {kind} fused from parts that the target lacks"
+    if outcome.resolved_sequence_reads:
+        yield f"{counted(outcome.resolved_sequence_reads, 'read')} of a sequence replaced by tensors"
+    if outcome.inlined_functions:
+        yield f"{counted(outcome.inlined_functions, 'local function')} inlined"

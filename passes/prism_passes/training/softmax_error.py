@@ -55,11 +55,9 @@ def _scattered(errors: Probe) -> tuple[Probe, Probe, bool] | None:
     if not picked.through("GatherElements") or not _holds(lessened.through("Sub", 1), [1]):
         return None
     is_same = all(picked.through("GatherElements", at).value == x.value for at, x in enumerate([probabilities, index]))
-    is_plain = errors.attribute("axis") == picked.attribute("axis") == 1 and errors.attribute("reduction") in (
-        None,
-        "none",
-    )
-    return (probabilities, index, False) if is_same and is_plain else None
+    is_plain = errors.attribute("axis") == picked.attribute("axis") == 1
+    replaces = errors.attribute("reduction") in (None, "none")
+    return (probabilities, index, False) if is_same and is_plain and replaces else None
 
 
 def _less_one_hot(errors: Probe) -> tuple[Probe, Probe, bool] | None:
@@ -74,11 +72,7 @@ def _less_one_hot(errors: Probe) -> tuple[Probe, Probe, bool] | None:
 def _scores_of(log_prob: Probe) -> Value | None:
     """The log-probabilities of half precision are computed again, and not rounded this time."""
     program = log_prob.program
-    while (
-        (inner := log_prob.through("Cast"))
-        and (tensor := program.tensor_type(inner.value))
-        and tensor.dtype in types.FLOATS
-    ):
+    while (inner := log_prob.through("Cast")) and _is_float(inner):
         log_prob = inner
     node = program.producer(log_prob.value) if log_prob else None
     if node is not None and node.is_a(CROSS_ENTROPY) and log_prob.value != node.results[0]:
@@ -87,6 +81,10 @@ def _scores_of(log_prob: Probe) -> Value | None:
         return None
     is_one_axis = node.operator.opset >= 13 or tensor.rank == 2
     return node.operands[0] if is_one_axis and tensor.rank and node.attribute("axis") % tensor.rank == 1 else None
+
+
+def _is_float(probe: Probe) -> bool:
+    return (tensor := probe.program.tensor_type(probe.value)) is not None and tensor.dtype in types.FLOATS
 
 
 def _holds(probe: Probe, values: list[int]) -> bool:
