@@ -15,20 +15,20 @@ import onnx
 import pytest
 
 from onnx_prism import progress
-from onnx_prism.cli import commands, main
+from onnx_prism.cli import commands, options
 from support import BFLOAT16, MODELS, declare, model_of
 
 MLP = MODELS / "mlp_dynamo.onnx"
 PRISM = [sys.executable, "-m", "onnx_prism"]
 
 
-@pytest.mark.parametrize("command", main._EXAMPLES)
+@pytest.mark.parametrize("command", options._EXAMPLES)
 def test_the_examples_in_the_help_parse(prism, command):
     status, printed, _ = prism(command, "--help")
     examples = [line.partition(" > ")[0] for line in printed.partition("examples:\n")[2].splitlines()]
     assert status == 0 and examples
     for example in examples:
-        assert main._parser().parse_args(shlex.split(example)[1:]).command == command
+        assert options.make_parser().parse_args(shlex.split(example)[1:]).command == command
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,9 @@ def test_input_shapes_unroll_a_recurrence(prism):
     assert onnx.load("g.onnx") == onnx_prism.grad(model, input_shapes={"x": [2, 1, 1]})
     first = np.tanh(0.5)
     by_r = (1 - np.tanh(0.5 + 2 * first) ** 2) * first
-    assert_close(run_named(onnx.load("g.onnx"), x=np.ones((2, 1, 1), "f4"))["r_grad"], np.full((1, 1, 1), by_r, "f4"))
+    assert_close(
+        run_named(onnx.load("g.onnx"), x=np.ones((2, 1, 1), "f4"))["r_grad"], np.full((1, 1, 1), by_r, "f4"), rtol=1e-5
+    )
 
 
 def test_a_stale_declaration_in_a_branch_is_not_trusted():
