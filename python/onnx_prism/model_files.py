@@ -31,9 +31,13 @@ _STRING_COMMENT_OR_WORD = re.compile(r'"(?:[^"\\]|\\.)*"|#.*|((?:\w|[^\s\x00-\x7
 _PARSE_ERRORS = (message.DecodeError, onnx.parser.ParseError, text_format.ParseError, json_format.ParseError)
 
 
-def format_of(path: PathLike) -> str:
+def known_format(path: PathLike) -> str | None:
     suffix = Path(path).suffix.lower()
-    return MLIR if suffix == ".mlir" else serialization.registry.get_format_from_file_extension(suffix) or BINARY
+    return MLIR if suffix == ".mlir" else serialization.registry.get_format_from_file_extension(suffix)
+
+
+def format_of(path: PathLike) -> str:
+    return known_format(path) or BINARY
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,8 @@ class Source:
 def _parse(data: bytes, file: str, file_format: str) -> ModelProto:
     if not data or data.isspace():
         raise ModelError.about(file, "the file is empty; export or download the model again")
+    if file.lower().endswith(".vmfb"):
+        raise ModelError.about(file, "this is a compiled module; give the model that it was compiled from")
     if data.startswith((b"PK\x03\x04", *_PICKLES)):
         raise ModelError.about(file, "this is a zip archive or a PyTorch checkpoint; export it with torch.onnx.export")
     try:

@@ -111,6 +111,10 @@ class Program:
         """None unless the value is a tensor of a known rank."""
         return tensor.shape if (tensor := self.tensor_type(value)) else None
 
+    def described_type(self, value: Value) -> str:
+        tensor = self.tensor_type(value)
+        return tensor.described(self.main.dim_names.get(self.names.get(value, ""))) if tensor else self.spelling(value)
+
     def set_type(self, value: Value, spelling: str) -> None:
         if spelling != self.spelling(value):
             value.set_type(self.mlir_type(spelling))

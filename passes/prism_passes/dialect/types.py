@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -116,6 +117,13 @@ class TensorType:
 
     def to_proto(self) -> TypeProto:
         return helper.make_tensor_type_proto(code_of(self.dtype), self.shape)
+
+    def described(self, dim_names: Mapping[int, str] | None = None) -> str:
+        """For a user, who need not know MLIR."""
+        if self.shape is None:
+            return str(self.dtype)
+        sizes = [(dim_names or {}).get(axis, "?") if n is None else str(n) for axis, n in enumerate(self.shape)]
+        return f"{self.dtype} [{', '.join(sizes)}]"
 
     def __str__(self) -> str:
         return self._spelling

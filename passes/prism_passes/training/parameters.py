@@ -60,7 +60,7 @@ def matching(program: Program, patterns: Iterable[str], option: str) -> dict[str
     matches: dict[str, bool] = {}
     for pattern in patterns:
         if pattern in values and option == "--wrt" and not float_type(program, values[pattern]):
-            raise UsageError(f"'{pattern}' is {program.spelling(values[pattern])}, which has no gradient")
+            raise UsageError(f"'{pattern}' is {program.described_type(values[pattern])}, which has no gradient")
         found = [pattern] if pattern in values else [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]
         if not found:
             problem = f"{option} '{pattern}' matches no float input or initializer of {program.file}"

@@ -26,7 +26,7 @@ def float_value(program: Program, name: str | None) -> tuple[str, Value, TensorT
         raise UsageError(f"{program.file} has no value '{name}'{hint}")
     tensor = program.tensor_type(values[name])
     if tensor is None or tensor.dtype not in FLOATS:
-        problem = f"'{name}' is {program.spelling(values[name])}, which has no gradient"
+        problem = f"'{name}' is {program.described_type(values[name])}, which has no gradient"
         raise ModelError.about(program.file, f"{problem}; name a float tensor with --of")
     return name, values[name], tensor
 
@@ -37,6 +37,8 @@ class Ports:
     def __init__(self, program: Program) -> None:
         self._program, self._main = program, program.main
         self._holders: dict[str, list[Value]] = {}
+        inputs = [program.names[argument] for argument in self._main.body.arguments]
+        self._input_labels = {label for name in inputs for label in self._main.dim_names.get(name, {}).values()}
         for value, name in program.names.items():
             self._holders.setdefault(name, []).append(value)
 
@@ -45,7 +47,8 @@ class Ports:
         return name in self._main.result_names or any(names[x] == name for x in self._main.body.arguments)
 
     def add_input(self, name: str, tensor: TensorType, dim_names: Mapping[int, str] | None = None) -> Value:
-        self._claim(name, dim_names)
+        """Exporters invent names for an output's sizes, even one name for unequal sizes. Those are not kept."""
+        self._claim(name, {axis: label for axis, label in (dim_names or {}).items() if label in self._input_labels})
         return self._main.add_argument(str(tensor), name)
 
     def add_output(self, name: str, value: Value, dim_names: Mapping[int, str] | None = None) -> None:

@@ -6,7 +6,7 @@ from numbers import Integral
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import Diagnostic, Place, UsageError, suggestion
+from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, suggestion
 from prism_passes.transforms.shape_inference import infer_shapes
 
 
@@ -27,7 +27,9 @@ def fix(program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
             raise UsageError(f"the shape of '{name}' must be a sequence of sizes from 0 up")
         old = (None,) * len(shape) if declared.shape is None else declared.shape
         if len(old) != len(shape) or any(size not in (None, new) for size, new in zip(old, shape, strict=True)):
-            raise UsageError(f"input '{name}' is {declared}, which {[*shape]} does not fit")
+            raise UsageError(
+                f"input '{name}' is {declared.described(dim_names.get(name))}, which {[*shape]} does not fit"
+            )
         for axis, dim_name in dim_names.get(name, {}).items():
             if by_name.setdefault(dim_name, shape[axis]) != shape[axis]:
                 sizes = f"{by_name[dim_name]} and {shape[axis]}"
@@ -37,7 +39,11 @@ def fix(program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
         if (tensor := program.tensor_type(argument)) and tensor.shape:
             named = [by_name.get(dim_names.get(name, {}).get(axis, ""), size) for axis, size in enumerate(tensor.shape)]
             program.set_type(argument, str(TensorType(tensor.dtype, tuple(named))))
-    infer_shapes(program, strict=True)
+    try:
+        infer_shapes(program, strict=True)
+    except ModelError as error:
+        cause = error.diagnostics[0]
+        raise ModelError.at(cause.place, f"{cause.message}; check the sizes in --input-shape") from None
 
 
 def dynamic_sizes(program: Program, target: str) -> list[Diagnostic]:

@@ -57,10 +57,17 @@ class Knowledge:
             self._partly.pop(value, None)
             self._constants.pop(value, None)
 
+    def learn_from(self, graph: Graph) -> None:
+        for node in graph.nodes():
+            for region in node.regions.values():
+                self.learn_from(region)
+            self.learn(node)
+
     def learn(self, node: Node) -> None:
         if node.regions:
-            return
-        if node.is_a("Constant"):
+            if node.is_a("If"):
+                self._join_branches(node)
+        elif node.is_a("Constant"):
             self._constants[node.results[0]] = node.attribute_key
         elif not (self.values.keys().isdisjoint(node.operands) and self._partly.keys().isdisjoint(node.operands)):
             self._learn(node)
@@ -78,6 +85,13 @@ class Knowledge:
                 if not node.is_structural:
                     self.learn(node)
                 known.update(node.results)
+
+    def _join_branches(self, choice: Node) -> None:
+        for result, *yielded in zip(choice.results, *(x.results for x in choice.regions.values()), strict=False):
+            first, second = map(self.program.tensor_type, yielded)
+            if first and second and first.shape is not None and second.shape is not None and first.rank == second.rank:
+                sizes = (a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
+                self.refine(result, TensorType(first.dtype, tuple(sizes)))
 
     def _learn(self, node: Node) -> None:
         try:
@@ -119,6 +133,14 @@ class Knowledge:
             program.set_type(value, str(found))
 
 
+def refine_types(program: Program) -> None:
+    """Past where ONNX's inference stops, and without changing a node."""
+    infer_shapes(program)
+    knowledge = Knowledge(program)
+    for function in program.functions:
+        knowledge.learn_from(function.body)
+
+
 def fold_constants(knowledge: Knowledge) -> None:
     # Backwards, so that a chain of known values becomes one constant.
     for node in reversed(list(knowledge.program.walk())):
@@ -138,8 +160,8 @@ def propagate(program: Program, *, spares_ifs: bool = False) -> Knowledge:
             if function.inferred_at == program.revision and function.inference is Inference.COMPLETE:
                 knowledge.learn_from_constants(function.body)
                 continue
+            knowledge.learn_from(function.body)
             for node in function.body.walk():
-                knowledge.learn(node)
                 if node.is_a("If") and node.operands[0] in knowledge.values and not (spares_ifs and _is_ranked(node)):
                     choices.append((node, bool(knowledge.values[node.operands[0]].all())))
         if not choices:

@@ -15,7 +15,7 @@ from prism_passes.matching.spelling import Reader
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.decompose import decompose
 from prism_passes.transforms.fuse import first_opset, fuse, fused_name, occurrences
-from prism_passes.transforms.propagation import Knowledge
+from prism_passes.transforms.propagation import Knowledge, refine_types
 from prism_passes.transforms.request import Request
 from prism_passes.transforms.shape_inference import infer_shapes
 
@@ -44,9 +44,7 @@ def _checked_kinds(kinds: Iterable[str] | None) -> set[str]:
 
 def _fuse_formulas(program: Program, kinds: Collection[str]) -> None:
     if not all(node.operator.is_standard for node in program.walk()):
-        knowledge = Knowledge(program)
-        for node in program.walk():  # ONNX's inference stops at private operators
-            knowledge.learn(node)
+        refine_types(program)
     found = occurrences(program, kinds)
     for opset in sorted(set(map(first_opset, found))):
         if opset > program.opsets.get("", 1):

@@ -18,6 +18,7 @@ from prism_passes.rules.idioms.axes import from_front, scalar
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.loop_lists import stack_in_loop
+from prism_passes.transforms.propagation import refine_types
 from prism_passes.transforms.shape_inference import infer_shapes
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
@@ -32,9 +33,9 @@ def resolve_sequences(program: Program, is_taken: Callable[[Node], bool]) -> int
 
     if not (count := sum(map(is_unwanted, program.walk()))):
         return 0
-    infer_shapes(program)
+    refine_types(program)
     while any(map(stack_in_loop, filter(is_unwanted, program.walk()))):  # one at a time, as it copies the loop's body
-        infer_shapes(program)
+        refine_types(program)
     planner = Planner(EVERYTHING, program.opsets[""])
     for node in filter(is_unwanted, list(program.walk())):
         read = _Read(node)

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
 
 @fewer_collections()
 def decompose(options: Namespace, console: Console) -> int:
-    _check_options(options, writes_module=False)
+    _check_comparing(options)
+    _check_model_output(options.output)
     request, source = _request(options), Source.open(options.model)
     with progress(f"decomposing {options.model}"):
         program = source.program()
@@ -46,7 +47,7 @@ def decompose(options: Namespace, console: Console) -> int:
         )
     console.warn(saving.save(result, options.output))
     console.record(output=options.output)
-    console.say(f"{report.summary(outcome)}; wrote {options.output}")
+    console.say(f"{report.summary(outcome, request.input_shapes)}; wrote {options.output}")
     for note in outcome.notes():
         console.say(f"note: {note}")
     return DONE
@@ -98,7 +99,7 @@ def verify(options: Namespace, console: Console) -> int:
 
 
 def grad(options: Namespace, console: Console) -> int:
-    _check_output(options.output)
+    _check_model_output(options.output)
     source = Source.open(options.model)
     request = training.request_of(
         **{name: getattr(options, name) for name in ("of", "wrt", "frozen", "loss", "optimizer")},
@@ -123,7 +124,10 @@ def compile(options: Namespace, console: Console) -> int:
         return _emit_linalg(options, console)
     if options.output is None:
         raise UsageError("compile needs -o OUT.vmfb")
-    _check_options(options, writes_module=True)
+    _check_comparing(options)
+    _check_output(options.output)
+    if not _is_module(options.output):
+        raise UsageError(f"{options.output} is the name of a model; give the module the extension .vmfb")
     source = _opened(options.model, options)
 
     def recompile(model: Model) -> Compiled:
@@ -198,19 +202,22 @@ def _array_as_json(array: Array, *, with_values: bool) -> dict[str, Any]:
 
 
 def _is_module(path: str) -> bool:
-    return Path(path).suffix.lower() != ".onnx" and model_files.format_of(path) == model_files.BINARY
+    return model_files.known_format(path) is None
 
 
-def _check_options(options: Namespace, *, writes_module: bool) -> None:
-    """Refuse now what would otherwise show only after the work is done."""
+def _check_comparing(options: Namespace) -> None:
     if not options.verify and any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--inputs, --rtol and --atol need --verify")
-    _check_output(options.output)
-    if writes_module and not _is_module(options.output):
-        raise UsageError(f"{options.output} is the name of a model; give the module the extension .vmfb")
+
+
+def _check_model_output(path: str) -> None:
+    _check_output(path)
+    if Path(path).suffix.lower() == ".vmfb":
+        raise UsageError(f"{path} is the name of a module; give the model the extension .onnx, or use `compile`")
 
 
 def _check_output(path: str) -> None:
+    """Refuse now what would otherwise show only after the work is done."""
     if path == "-":
         raise UsageError("cannot write this to standard output; give -o the name of a file")
     if Path(path).is_dir():

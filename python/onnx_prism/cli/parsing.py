@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
             if word == "--" or (self.commands() and not word.startswith("-")):
                 break
             flag = word.partition("=")[0]
-            is_long = flag.startswith("--") or f"-{flag}" in known  # -opset is not -o pset
+            is_long = flag.startswith("--") or (flag.startswith("-") and f"-{flag}" in known)  # -opset is not -o pset
             if is_long and flag not in known and " " not in flag:
                 if any(flag in action.option_strings for action in self.arguments()):
                     self.error(f"{flag} goes after the command")
@@ -35,8 +35,8 @@ class Parser(argparse.ArgumentParser):
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:
-            remedy = suggestion(value, action.choices) or f"; choose from {', '.join(action.choices)}"
-            raise argparse.ArgumentError(action, f"invalid choice '{value}'{remedy}")
+            listed = f"invalid choice '{value}' (choose from {', '.join(action.choices)})"
+            raise argparse.ArgumentError(action, listed + suggestion(value, action.choices))
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message if message.endswith("?") else f"{message}; see `{self.prog} --help`")

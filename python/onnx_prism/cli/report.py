@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -130,9 +130,11 @@ def _whole_model_json(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def summary(outcome: Outcome) -> str:
+def summary(outcome: Outcome, fixed_inputs: Collection[str]) -> str:
     replaced, folded = _replaced_and_folded(outcome)
     changes = [f"decomposed {_tally(replaced) or 'nothing'}"]
+    if fixed_inputs:
+        changes.append(f"fixed the sizes of {', '.join(fixed_inputs)}")
     if folded:
         changes.append(f"folded constants at {counted(folded, 'node')}")
     return "; ".join([*changes, *_whole_model_changes(outcome)])
@@ -140,9 +142,11 @@ def summary(outcome: Outcome) -> str:
 
 def gradient_summary(outcome: differentiate.Differentiated, file: str, *, has_optimizer: bool) -> list[str]:
     program = outcome.program
-    inputs = {program.names[value]: program.spelling(value) for value in program.main.body.arguments}
+    inputs = {program.names[value]: program.described_type(value) for value in program.main.body.arguments}
     added = f"added {counted(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
     new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]
+    if outcome.of + differentiate.GRAD in outcome.new_inputs:
+        new_inputs.append(f"note: '{outcome.of}' is no scalar, so its gradient is an input; --loss would attach a loss")
     if has_optimizer:
         state = "the weights and the optimizer's state, which each step returns as NAME.updated"
         new_inputs.append(f"further inputs: '{LEARNING_RATE}', and {state}")

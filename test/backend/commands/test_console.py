@@ -16,7 +16,7 @@ import pytest
 
 from onnx_prism import progress
 from onnx_prism.cli import commands, options
-from support import BFLOAT16, MODELS, declare, model_of
+from support import BFLOAT16, MODELS, declare, model_of, parse
 
 MLP = MODELS / "mlp_dynamo.onnx"
 PRISM = [sys.executable, "-m", "onnx_prism"]
@@ -153,3 +153,25 @@ def test_completion(prism, tmp_path, shell, line, offered):
     }
     offers = subprocess.check_output([shell, "-c", f"source ./script; {press_tab[shell]}"], text=True)
     assert offers.split()[0] == offered
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "words"),
+    [
+        ("decompose m.onnx -o m.vmfb", 2, "is the name of a module"),
+        ("verify module.vmfb m.onnx", 1, "this is a compiled module"),
+        ("decompose m.onnx -o o", 0, "wrote o"),
+        ("compile m.onnx -o m.vmfb --device gpu", 2, "choose from cpu, cuda"),
+        ("decompose m.onnx -o o.onnx --input-shape x=1x3", 2, "is float32 [n, 2], which"),
+        ("decompose m.onnx -o o.onnx --input-shape x=5x2", 1, "check the sizes in --input-shape"),
+        ("decompose m.onnx -o o.onnx --input-shape x=3x2", 0, "fixed the sizes of x"),
+        ("grad m.onnx -o o.onnx", 0, "--loss would attach a loss"),
+        ("verify m.onnx m.pb", 0, ""),
+    ],
+)
+def test_a_new_users_slips(prism, line, status, words):
+    model = parse("g (float[n, 2] x) => (float[3, 2] y) <float[3, 1] w = {1, 2, 3}> { y = Add(x, w) }")
+    for name in "m.onnx", "m.pb", "module.vmfb":
+        onnx.save(model, name)
+    finished = prism(*line.split())
+    assert finished.status == status and words in finished.said

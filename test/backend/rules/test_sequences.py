@@ -76,6 +76,14 @@ def test_a_list_that_a_loop_appends_to_becomes_a_scan_output(name):
         assert_same_outputs(compiled.run(feeds), run_onnxruntime(model, feeds), rtol=0)
 
 
+def test_elements_from_an_if_whose_shape_only_its_branches_show():
+    choice = """If<then_branch = a () => (first) { first = ReduceSum(x, axes) },
+                    else_branch = b () => (second) { second = Identity(next) }>(go)"""
+    model = appending_loop(LOOP_READERS["cat"], element=choice)
+    feeds = {"x": np.arange(12, dtype="f4").reshape(3, 4), "i": np.array(0)}
+    assert_same_outputs(onnx_prism.compile(model).run(feeds), run_onnxruntime(model, feeds), rtol=0)
+
+
 def test_a_list_of_growing_elements_is_refused_by_name():
     model = appending_loop(LOOP_READERS["cat"], element="Slice(x, axes, end)")
     body = model.graph.node[4].attribute[0].g

@@ -72,6 +72,12 @@ def test_input_shapes_unroll_a_recurrence(prism):
     )
 
 
+def test_invented_names_of_an_outputs_sizes_do_not_reach_the_seed():
+    model = parse("g (float[n, m] x) => (float[made_up, made_up] y) { y = Neg(x) }")
+    feeds = {"x": np.ones((2, 3), "f4"), "y_grad": np.ones((2, 3), "f4")}
+    assert (onnx_prism.compile(onnx_prism.grad(model, wrt="x")).run(feeds)[1] == -1).all()
+
+
 def test_a_stale_declaration_in_a_branch_is_not_trusted():
     model = parse(
         """g (float[n, 3] x) => (float y) <float[3] w = {1, 2, 3}> {
