@@ -12,6 +12,7 @@ from prism_passes.rewrite.standard_body import has_standard_body
 from prism_passes.targets.files import load_target, shipped_names
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+MOST_NAMED_EXCEPTIONS = 3
 INTRODUCTION = """# Operators
 
 `python3 tools/dev.py docs` writes this page from the rules and the target files.
@@ -29,13 +30,24 @@ def route(rule: Rule) -> str:
     return f"~{name} (error {rule.error})" if rule.error else name
 
 
-def row(operator: Operator, rules: list[Rule]) -> str:
-    routes = list(dict.fromkeys(map(route, rules))) or ["the standard's body"] * has_standard_body(operator)
-    own = ["G"] * bool(gradient_for(operator)) + ["L"] * bool(lowering_for(operator))
+def routes(operator: Operator, rules: list[Rule]) -> str:
+    if not rules and has_standard_body(operator):
+        return "the standard's body"
+    return ", ".join(dict.fromkeys(map(route, rules)))
+
+
+def missing_on(operator: Operator) -> str:
+    """By the targets that take it, if those are few."""
     missing = [name for name in shipped_names() if not load_target(name).lists(operator)]
     present = sorted(set(shipped_names()) - set(missing))
-    where = ", ".join(missing) if len(present) > 3 else " but ".join(filter(None, ["all", ", ".join(present)]))
-    return f"| {operator} | {', '.join(routes)} | {' '.join(own)} | {where} |"
+    if len(present) > MOST_NAMED_EXCEPTIONS:
+        return ", ".join(missing)
+    return f"all but {', '.join(present)}" if present else "all"
+
+
+def row(operator: Operator, rules: list[Rule]) -> str:
+    own = " ".join(mark for mark, find in (("G", gradient_for), ("L", lowering_for)) if find(operator))
+    return f"| {operator} | {routes(operator, rules)} | {own} | {missing_on(operator)} |"
 
 
 def table(title: str, entries: dict[Operator, list[Rule]]) -> str:

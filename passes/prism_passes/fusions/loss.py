@@ -7,19 +7,30 @@ from prism_passes.matching.fusion import Guess, Probe, fusion
 @fusion("NegativeLogLikelihoodLoss", dynamic_axis=1)
 def likelihood_from_either_form(result: Probe) -> Guess | None:
     loss = result.past("Cast")
-    reduction = "mean" if loss.through("Div") else "sum" if loss.through("ReduceSum") else "none"
     losses = loss.past("Div").past("ReduceSum")
-    product, ignored = losses.through("Where", 1), losses.through("Where", 2).through("Where")
-    picked, class_weight = product.through("Mul").through("Neg"), product.through("Mul", 1).through("Where", 1)
+    product = losses.through("Where", 1)
+    picked = product.through("Mul").through("Neg")
     log_prob = picked.through("Squeeze").through("GatherElements") or picked.through("ReduceSum").through("Where", 1)
     if not log_prob:
         return None
-    in_range = losses.through("Where").through("And") if ignored else losses.through("Where")
-    labels = in_range.through("And").through("Greater")
+    class_weight = product.through("Mul", 1).through("Where", 1)
     weights = class_weight.through("Gather") or class_weight.through("Einsum", 1)
-    index = ignored.through("Equal", 1).constant
-    ignore_index = index.item() if index is not None and index.shape == () and index.dtype == INT64 else None
-    return Guess([log_prob, labels, weights], {"reduction": reduction, "ignore_index": ignore_index})
+    is_counted, is_ignored = losses.through("Where"), losses.through("Where", 2).through("Where")
+    in_range = is_counted.through("And") if is_ignored else is_counted
+    labels = in_range.through("And").through("Greater")
+    attributes = {"reduction": _reduction(loss), "ignore_index": _ignore_index(is_ignored)}
+    return Guess([log_prob, labels, weights], attributes)
+
+
+def _reduction(loss: Probe) -> str:
+    if loss.through("Div"):
+        return "mean"
+    return "sum" if loss.through("ReduceSum") else "none"
+
+
+def _ignore_index(is_ignored: Probe) -> int | None:
+    index = is_ignored.through("Equal", 1).constant
+    return int(index) if index is not None and index.shape == () and index.dtype == INT64 else None
 
 
 @fusion("SoftmaxCrossEntropyLoss")

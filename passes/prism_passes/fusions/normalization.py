@@ -24,7 +24,8 @@ _normalized = x / sqrt(either((x * x).mean() + epsilon, (x * x).mean()))
 
 @formula("LayerNormalization", either(_standardized * scale + bias, _standardized * scale, _standardized))
 def layer_normalization(found: Found) -> Fused:
-    attributes, biases = _attributes(found), [_fitting(bias, found)] if bias.name in found.values else []
+    attributes = _attributes(found)
+    biases = [_fitting(bias, found)] if bias.name in found.values else []
     return Fused("LayerNormalization", [x, _scale(found), *biases], attributes)
 
 

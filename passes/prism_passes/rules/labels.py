@@ -7,6 +7,8 @@ import numpy as np
 from prism_passes.dialect.types import INT64
 from prism_passes.rewrite.tensor import Tensor, op
 
+_LETTERS_OF_FURTHER_AXES = "defghijklmopqrstuvwxyz"
+
 
 class Labels:
     """A graph cannot raise, so a label outside the classes makes its row NaN rather than quietly something else."""
@@ -26,7 +28,8 @@ class Labels:
         """The weight of each row: that of its class, and 0 if it is ignored."""
         if weights is None:
             return self.weights_by_gather(None)
-        rest = "..." if self._log_prob.type.rank is None else "defghijklmopqrstuvwxyz"[: self._log_prob.rank - 2]
+        rank = self._log_prob.type.rank
+        rest = "..." if rank is None else _LETTERS_OF_FURTHER_AXES[: rank - 2]
         picked = op.Einsum(self.one_hot().cast(weights.dtype), weights, equation=f"nc{rest},c->n{rest}")
         return op.Where(self._counted, picked, 0)
 
@@ -40,5 +43,7 @@ class Labels:
         return rows if self.ignored is None else op.Where(self.ignored.unsqueeze(1), 0, rows)
 
     def masked(self, rows: Tensor) -> Tensor:
+        """0 in a row that is ignored, and NaN in one whose label is not a class."""
         nan = np.array(math.nan, rows.dtype)
-        return op.Where(self._counted, rows, nan if self.ignored is None else op.Where(self.ignored, 0, nan))
+        uncounted = nan if self.ignored is None else op.Where(self.ignored, 0, nan)
+        return op.Where(self._counted, rows, uncounted)

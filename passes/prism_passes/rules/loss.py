@@ -1,27 +1,13 @@
-"""SoftmaxCrossEntropyLoss and NegativeLogLikelihoodLoss."""
+"""SoftmaxCrossEntropyLoss and NegativeLogLikelihoodLoss: each row's loss is -log_prob[label] * weights[label]."""
 
 from prism_passes.dialect.types import BOOL
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.labels import Labels
 
 CROSS_ENTROPY, LIKELIHOOD = LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 LOSS_FORMS = ("onehot", "gather")
-
-
-def checked_reduction(reduction: str) -> str:
-    if reduction not in ("none", "sum", "mean"):
-        raise Refusal(f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'")
-    return reduction
-
-
-def reduced(losses: Tensor, weight: Tensor, reduction: str) -> Tensor:
-    """The mean divides by the sum of the weights."""
-    if checked_reduction(reduction) == "none":
-        return losses
-    total = losses.sum(keepdims=False)
-    return total if reduction == "sum" else total / weight.sum(keepdims=False)
 
 
 @decomposition(CROSS_ENTROPY, widen=True)
@@ -51,3 +37,16 @@ def by_gather(
     picked = op.GatherElements(log_prob, rows.index.unsqueeze(1), axis=1).squeeze(1)
     weight = rows.weights_by_gather(weights)
     return reduced(rows.masked(-picked * weight), weight, reduction)
+
+
+def reduced(losses: Tensor, weight: Tensor, reduction: str) -> Tensor:
+    """The mean divides by the sum of the weights."""
+    if checked_reduction(reduction) == "none":
+        return losses
+    total = losses.sum(keepdims=False)
+    return total if reduction == "sum" else total / weight.sum(keepdims=False)
+
+
+def checked_reduction(reduction: str) -> str:
+    require(reduction in ("none", "sum", "mean"), f"reduction is '{reduction}', but must be 'none', 'sum' or 'mean'")
+    return reduction

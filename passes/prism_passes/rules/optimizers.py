@@ -60,7 +60,8 @@ def scaled_by_moments(
 
     def update(x: Tensor, gradient: Tensor, mean: Tensor, square: Tensor) -> list[Tensor]:
         gradient = norm_coefficient * x + gradient
-        mean, square = alpha * mean + (1 - alpha) * gradient, beta * square + (1 - beta) * (gradient * gradient)
+        mean = alpha * mean + (1 - alpha) * gradient
+        square = beta * square + (1 - beta) * (gradient * gradient)
         moved = x - rate.cast(x.dtype) * correction.cast(x.dtype) * (mean / (op.Sqrt(square) + epsilon))
         return [(1 - norm_coefficient_post) * moved, mean, square]
 

@@ -8,16 +8,12 @@ import onnx
 import pytest
 
 import onnx_prism
-from samples import Sample, ints, normal
+from samples import Sample, floats, ints, normal
 from support import assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(assumes|approximates)")
 
 GOALS = [{"target": name} for name in ("core", "rknn", "qnn", "coreml", "onnx-mlir")] + [{"opset": 11}, {"opset": 10}]
-
-
-def floats(*values):
-    return np.array(values, "f4")
 
 
 def decomposed_results(sample, **options):
@@ -47,6 +43,14 @@ def test_routes_are_stable(kind, inputs, expected, goal):
 def test_softmax_keeps_its_meaning_across_opset_13(before, after, share):
     sample = Sample("Softmax", [np.zeros((2, 3, 4), "f4")], {"axis": 1}, opset=before, is_dynamic=True)
     assert_close(decomposed_results(sample, opset=after)[0], np.full((2, 3, 4), share), rtol=1e-6)
+
+
+def test_an_axis_that_is_named_twice_counts_once_in_the_gradient_of_a_mean():
+    sample = Sample("ReduceMean", [np.ones((1, 4), "f4"), ints(1, -1)], constants=(1,))
+    mean, gradient = run_onnxruntime(
+        onnx_prism.grad(sample.model(), wrt="x0"), sample.feeds() | {"y0_grad": floats([1])}
+    )
+    assert (mean.tolist(), gradient.tolist()) == ([[1]], [[0.25] * 4])
 
 
 def test_erf_is_approximated_only_on_request_and_within_its_stated_error():

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from dataclasses import replace
 from typing import get_args
 
 import numpy as np
@@ -13,8 +14,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 import onnx_prism
 from prism_passes.dialect.attributes import python_value
 from prism_passes.rewrite.rule import all_rules
-from samples import normal
-from samples.quantization import codes, scales
+from samples import codes, normal, samples_of, scales
 from support import MODELS, assert_same_outputs, operators_in, parse, run_onnxruntime
 
 RULES = [rule for rule in all_rules() if rule.binding.function.__module__.split(".")[-2] == "onnxruntime"]
@@ -49,6 +49,24 @@ def test_optimised_model_becomes_standard(name, tmp_path):
     assert all(onnx.defs.has(node.op_type, node.domain) for node in decomposed.graph.node)
     feeds = {info.name: np.load(MODELS / f"{name}.npz")[info.name] for info in session.get_inputs()}
     assert_same_outputs(run_onnxruntime(decomposed, feeds), session.run(None, feeds), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changed_inputs", "attributes", "reason"),
+    [
+        ("GroupQueryAttention", {}, {"local_window_size": 0}, "hides every key"),
+        ("GroupQueryAttention", {14: np.ones(32, "f4")}, {}, "q_norm_weight and k_norm_weight go together"),
+        ("GroupQueryAttention", {4: None}, {}, "past_key and past_value go together"),
+        ("MultiHeadAttention", {6: np.ones((2, 2, 1, 4), "f4")}, {}, "past_key and past_value go together"),
+    ],
+)
+def test_what_a_rule_would_have_to_ignore_is_refused(kind, changed_inputs, attributes, reason):
+    sample = samples_of(kind)[0]
+    by_position = dict(enumerate(sample.inputs)) | changed_inputs
+    inputs = [by_position.get(index) for index in range(max(by_position) + 1)]
+    model = replace(sample, inputs=inputs, attributes=sample.attributes | attributes).model()
+    with pytest.raises(onnx_prism.Error, match=reason):
+        onnx_prism.decompose(model, ops=[kind])
 
 
 DECODER = """

@@ -5,13 +5,13 @@ import importlib
 import pkgutil
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from support import data_of, declare, model_of, onnx_cases
+from support import data_of, declare, model_of, onnx_cases, run_onnxruntime
 
 _GENERATORS = defaultdict(list)
 
@@ -85,6 +85,31 @@ def normal(random, *shape, dtype="f4"):
 
 def ints(*values):
     return np.array(values, "i8")
+
+
+def floats(*values):
+    return np.array(values, "f4")
+
+
+def codes(random, *shape, dtype="u1"):
+    limits = np.iinfo(dtype)
+    return np.asarray(random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
+
+
+def scales(random, *shape, around=0.05):
+    return np.asarray(random.uniform(around / 2, around, shape), "f4")
+
+
+def microsoft(kind, inputs, attributes=None, **options):
+    return Sample(kind, inputs, attributes or {}, domain="com.microsoft", **{"atol": 1e-5} | options)
+
+
+def same_as(sample, inputs=None):
+    """The sample, or its node on other inputs, expecting what onnxruntime gives for the sample."""
+    model = sample.model()
+    for output in model.graph.output[3:]:  # onnxruntime cannot infer the type of attention's scores
+        output.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    return replace(sample, inputs=inputs or sample.inputs, expected=run_onnxruntime(model, sample.feeds()))
 
 
 def samples_of(kind):

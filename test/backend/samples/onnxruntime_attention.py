@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from samples import normal, sampler
-from samples.onnxruntime_layers import microsoft, same_as
+from samples import microsoft, normal, same_as, sampler
 
 
 def int32(*values):

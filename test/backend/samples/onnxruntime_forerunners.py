@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from samples import Sample, normal, sampler
-from samples.onnxruntime_layers import microsoft
+from samples import Sample, microsoft, normal, sampler
 
 
 @sampler("TransposeMatMul")

@@ -1,25 +1,10 @@
 """onnxruntime gives the expected results, except of the operators that it has only on a GPU."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto
 
-from samples import Sample, normal, sampler
-from support import run_onnxruntime
-
-
-def microsoft(kind, inputs, attributes=None, **options):
-    return Sample(kind, inputs, attributes or {}, domain="com.microsoft", **{"atol": 1e-5} | options)
-
-
-def same_as(sample, inputs=None):
-    """The sample, or its node on other inputs, expecting what onnxruntime gives for the sample."""
-    model = sample.model()
-    for output in model.graph.output[3:]:  # onnxruntime cannot infer the type of attention's scores
-        output.type.tensor_type.elem_type = TensorProto.FLOAT
-    return replace(sample, inputs=inputs or sample.inputs, expected=run_onnxruntime(model, sample.feeds()))
+from samples import Sample, microsoft, normal, sampler
 
 
 @sampler("Gelu", "FastGelu", "QuickGelu", "BiasGelu")

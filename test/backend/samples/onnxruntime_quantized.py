@@ -3,9 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from samples import normal, sampler
-from samples.onnxruntime_layers import microsoft, same_as
-from samples.quantization import codes, scales
+from samples import codes, microsoft, normal, same_as, sampler, scales
 
 
 def quantized(random, *shape, dtype="u1"):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from samples import Sample, ints, normal, sampler
+from samples import Sample, floats, ints, normal, sampler
 
 
 @sampler("TopK")
@@ -11,6 +11,13 @@ def ties_among_infinities(kind, random):
     for largest in 0, 1:
         yield Sample(kind, [x, ints(5)], {"largest": largest}, outputs=2)
         yield Sample(kind, [ints([-(2**63), 3], [2**63 - 1, 3]), ints(2)], {"largest": largest, "axis": 0}, outputs=2)
+
+
+@sampler("TopK")
+def nan_is_the_largest(kind, random):
+    x = floats([3, 0], [np.nan, 2], [1, np.nan])
+    expected = [floats([1, 0], [3, 2]), ints([2, 0], [0, 1])]
+    yield Sample(kind, [x, ints(2)], {"largest": 0, "axis": 0}, outputs=2, expected=expected)
 
 
 @sampler("Unique")

@@ -1,8 +1,7 @@
 import numpy as np
 
 from prism_passes.rules.quantization.gguf import _FORMATS
-from samples import Sample, sampler
-from samples.quantization import codes
+from samples import Sample, codes, sampler
 
 
 @sampler("DequantizePacked")

@@ -1,16 +1,7 @@
 import numpy as np
 from onnx import TensorProto
 
-from samples import Sample, normal, sampler
-
-
-def codes(random, *shape, dtype="u1"):
-    limits = np.iinfo(dtype)
-    return np.asarray(random.integers(limits.min, limits.max, shape, dtype, endpoint=True))
-
-
-def scales(random, *shape, around=0.05):
-    return np.asarray(random.uniform(around / 2, around, shape), "f4")
+from samples import Sample, codes, normal, sampler, scales
 
 
 @sampler("QuantizeLinear")

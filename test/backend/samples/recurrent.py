@@ -4,8 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from samples import Sample, normal, sampler
-from samples.onnxruntime_layers import same_as
+from samples import Sample, normal, same_as, sampler
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 UNUSUAL = {

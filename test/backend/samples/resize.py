@@ -1,12 +1,8 @@
 import numpy as np
 
-from samples import Sample, ints, normal, sampler
+from samples import Sample, floats, ints, normal, sampler
 
 TRANSFORMATION = "coordinate_transformation_mode"
-
-
-def floats(*values):
-    return np.array(values, "f4")
 
 
 @sampler("Resize")

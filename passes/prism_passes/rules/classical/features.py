@@ -11,8 +11,10 @@ from prism_passes.rules.idioms.axes import flat
 from prism_passes.rules.idioms.element_types import is_integral
 from prism_passes.rules.idioms.refusals import require
 
+_NORMS = {"MAX": op.ReduceMax, "L1": op.ReduceL1, "L2": op.ReduceL2}
 
-def _as_rows(x: Tensor) -> Tensor:
+
+def with_batch_axis(x: Tensor) -> Tensor:
     return x.unsqueeze(0) if x.rank == 1 else x
 
 
@@ -32,7 +34,7 @@ def above_threshold(x: Tensor, *, threshold: float) -> Tensor:
 
 @decomposition("ArrayFeatureExtractor")
 def gathered_columns(x: Tensor, indices: Tensor) -> Tensor:
-    return op.Gather(_as_rows(x), flat(indices), axis=-1)
+    return op.Gather(with_batch_axis(x), flat(indices), axis=-1)
 
 
 @decomposition("FeatureVectorizer")
@@ -40,12 +42,11 @@ def joined_columns(*parts: Tensor, inputdimensions: list[int] | None) -> Tensor:
     """Each part is cut or filled with zeros to its stated width."""
     require(len(inputdimensions or ()) == len(parts), "it does not state the width of each input")
     fitted = []
-    for part, width in zip(map(_as_rows, parts), inputdimensions or (), strict=True):
+    for part, width in zip(map(with_batch_axis, parts), inputdimensions or (), strict=True):
         rows = op.Flatten(part, axis=1).cast(FLOAT32)
-        is_exact = rows.type.size(1) == width
-        fitted.append(
-            rows if is_exact else concat([rows, full([rows.size(0), width], 0, FLOAT32)], 1).slice(1, 0, width)
-        )
+        if rows.type.size(1) != width:
+            rows = concat([rows, full([rows.size(0), width], 0, FLOAT32)], 1).slice(1, 0, width)
+        fitted.append(rows)
     return concat(fitted, 1)
 
 
@@ -66,9 +67,9 @@ def replaced_where_missing(
 
 @decomposition("Normalizer")
 def over_norm_of_row(x: Tensor, *, norm: str) -> Tensor:
-    require(norm in ("MAX", "L1", "L2"), f"'{norm}' is not a norm that it has")
+    require(norm in _NORMS, f"'{norm}' is not a norm that it has")
     x = x if x.dtype == FLOAT64 else x.cast(FLOAT32)
-    divisor = getattr(op, "ReduceMax" if norm == "MAX" else f"Reduce{norm}")(x, [x.rank - 1])
+    divisor = _NORMS[norm](x, [x.rank - 1])
     return x / op.Where(op.Equal(divisor, 0), 1, divisor)
 
 
@@ -78,7 +79,7 @@ def product_plus_intercepts(
 ) -> Tensor:
     require(post_transform == "NONE", "runtimes disagree on its post_transform")
     require(targets > 0 and coefficients and len(coefficients) % targets == 0, "it lacks coefficients for some target")
-    scores = _as_rows(x).cast(FLOAT32) @ np.reshape(coefficients or [], (targets, -1)).T
+    scores = with_batch_axis(x).cast(FLOAT32) @ np.reshape(coefficients or [], (targets, -1)).T
     return scores + np.array(intercepts) if intercepts else scores
 
 
@@ -110,13 +111,13 @@ def value_of_last_equal_key(
     values_strings: list[str] | None,
     values_tensor: Array | None,
 ) -> Tensor:
-    keys, values = _listed(keys_tensor, keys_floats, keys_int64s), _listed(values_tensor, values_floats, values_int64s)
+    keys = _listed(keys_tensor, keys_floats, keys_int64s)
+    values = _listed(values_tensor, values_floats, values_int64s)
     require(keys.size and values.size and "O" not in (keys.dtype.kind, values.dtype.kind), "it maps strings")
     require(keys.size == values.size, "it does not have one value for each key")
     default = default_float if values.dtype.kind == "f" else default_int64
-    table = np.concatenate(
-        [np.ravel(default if default_tensor is None else default_tensor).astype(values.dtype), values]
-    )
+    fallback = np.ravel(default if default_tensor is None else default_tensor).astype(values.dtype)
+    table = np.concatenate([fallback, values])
     is_key = op.Equal(x.unsqueeze(x.rank), keys)
     if np.isnan(keys).any():
         is_key = is_key | (op.IsNaN(x).unsqueeze(x.rank) & np.isnan(keys))

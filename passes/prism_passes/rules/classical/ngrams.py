@@ -8,7 +8,7 @@ import numpy as np
 from prism_passes.dialect.types import FLOAT32, INT64, Array
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, full, op
-from prism_passes.rules.classical.features import _as_rows
+from prism_passes.rules.classical.features import with_batch_axis
 from prism_passes.rules.idioms.element_types import is_integral
 from prism_passes.rules.idioms.refusals import require
 
@@ -30,13 +30,16 @@ def counted_matches(
     """Every n-gram of the pool is compared with every place of the input."""
     require(pool_int64s and is_integral(x), "it counts strings")
     require(mode in ("TF", "IDF", "TFIDF"), f"'{mode}' is not a mode that it has")
-    tokens, counts = _as_rows(x).cast(INT64).unsqueeze(2), []
+    tokens = with_batch_axis(x).cast(INT64).unsqueeze(2)
+    counts = []
     for length, pool in enumerate(np.split(np.array(pool_int64s), ngram_counts[1:]), 1):
         require(pool.size % length == 0, f"its pool ends within a {length}-gram")
         grams = pool.reshape(-1, length)
-        strides = range(1, 2 + max_skip_count * (length > 1)) if min_gram_length <= length <= max_gram_length else ()
-        none = full([tokens.size(0), len(grams)], 0, FLOAT32)
-        counts.append(sum((_occurrences(tokens, grams, stride) for stride in strides if grams.size), none))
+        count = full([tokens.size(0), len(grams)], 0, FLOAT32)
+        if grams.size and min_gram_length <= length <= max_gram_length:
+            for skipped in range(max_skip_count + 1 if length > 1 else 1):
+                count += _occurrences(tokens, grams, skipped + 1)
+        counts.append(count)
     found = concat([*counts, full([tokens.size(0), 1], 0, FLOAT32)], 1)
     source = np.full(max(ngram_indexes) + 1, len(ngram_indexes))
     source[ngram_indexes] = range(len(ngram_indexes))

@@ -12,9 +12,14 @@ from prism_passes.rewrite.tensor import Tensor, constant, op
 from prism_passes.rules.idioms.element_types import select
 from prism_passes.rules.idioms.refusals import require
 
+# By the number of a node's mode. The next one tests for membership.
 _COMPARISONS: list[Callable[[Tensor, Tensor], Tensor]] = [
-    *(operator.le, operator.lt, operator.ge, operator.gt),
-    *(lambda a, b: op.Equal(a, b), lambda a, b: ~op.Equal(a, b)),
+    operator.le,
+    operator.lt,
+    operator.ge,
+    operator.gt,
+    op.Equal,
+    lambda a, b: ~op.Equal(a, b),
 ]
 _MEMBER = len(_COMPARISONS)
 _AVERAGE, _SUM, _MIN, _MAX = range(4)
@@ -52,9 +57,8 @@ def walked_level_by_level(
     )
 
     def at(table: Array, nodes: Tensor) -> Tensor:
-        return op.Gather(
-            constant(np.concatenate([table, np.zeros((leaves.size, *table.shape[1:]), table.dtype)])), nodes
-        )
+        for_leaves = np.zeros((leaves.size, *table.shape[1:]), table.dtype)
+        return op.Gather(constant(np.concatenate([table, for_leaves])), nodes)
 
     def passes(value: Tensor, nodes: Tensor, mode: int) -> Tensor:
         if mode != _MEMBER:

@@ -9,6 +9,9 @@ from prism_passes.rules.elementwise.exponential import log1p_of_finite
 from prism_passes.rules.idioms.element_types import common, is_integral
 from prism_passes.rules.idioms.refusals import require
 
+GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+"""The coefficients inside Gelu's tanh."""
+
 
 @decomposition("Relu")
 def max_with_zero(x: Tensor) -> Tensor:
@@ -107,7 +110,7 @@ def sigmoid_gate(x: Tensor, *, alpha: float) -> Tensor:
 @decomposition("Gelu", widen=True)
 def gaussian_gate(x: Tensor, *, approximate: str) -> Tensor:
     if approximate == "tanh":
-        return 0.5 * x * (1 + op.Tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+        return 0.5 * x * (1 + op.Tanh(GELU_SLOPE * (x + GELU_CUBIC * (x * x * x))))
     require(approximate == "none", f"'{approximate}' is not an approximation that it has")
     return 0.5 * x * (1 + op.Erf(x / math.sqrt(2)))
 

@@ -102,7 +102,8 @@ def mirrored_ceil(x: Tensor) -> Tensor:
 def half_to_even(x: Tensor) -> Tensor:
     """Floor(x + 0.5) would round twice."""
     below = op.Floor(x)
-    fraction, is_odd = x - below, op.Floor(below * 0.5) * 2 < below
+    fraction = x - below
+    is_odd = op.Floor(below * 0.5) * 2 < below
     return op.Where((fraction > 0.5) | (is_odd & ~(fraction < 0.5)), op.Ceil(x), below)
 
 
@@ -110,7 +111,9 @@ def half_to_even(x: Tensor) -> Tensor:
 def minus_whole_multiples(a: Tensor, b: Tensor, *, fmod: int) -> Tensor:
     """For integers, whose Div rounds towards zero."""
     only_if(is_integral(a), "a - trunc(a / b) * b is not exact in floats")
-    is_unsigned, a, b = a.dtype.kind == "u", common(a), common(b)
+    is_unsigned = a.dtype.kind == "u"
+    a = common(a)
+    b = common(b)
     if not is_unsigned:  # the lowest integer over -1 overflows
         b = op.Where(op.Equal(b, -1), 1, b)
     remainder = a - a / b * b

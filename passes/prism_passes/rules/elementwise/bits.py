@@ -58,8 +58,9 @@ def by_power_of_two(x: Tensor, places: Tensor, *, direction: str) -> Tensor:
     """A shift by less than 0, or by all the bits, leaves only the sign."""
     require(direction in ("LEFT", "RIGHT"), f"'{direction}' is not a direction")
     width, is_signed = 8 * x.dtype.itemsize, x.dtype.kind == "i"
-    usable = width - (is_signed and direction == "RIGHT")
-    x, places = x if x.dtype == np.uint64 else x.cast(INT64), places.cast(INT64)
+    usable = width - 1 if is_signed and direction == "RIGHT" else width
+    x = x if x.dtype == np.uint64 else x.cast(INT64)
+    places = places.cast(INT64)
     is_usable = (places > -1) & (places < usable)
     powers = constant((1 << np.arange(usable, dtype=np.uint64)).astype(x.dtype))
     power = op.Gather(powers, op.Where(is_usable, places, 0))

@@ -11,6 +11,7 @@ import numpy as np
 from prism_passes.dialect.types import FLOAT64
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.idioms.element_types import as_float
 
 _LOG_2 = math.log(2)
 
@@ -128,14 +129,10 @@ def half_log_of_ratio(x: Tensor) -> Tensor:
 @decomposition("Erf", since=9, widen=True)
 def from_gelu(x: Tensor) -> Tensor:
     """erf(x) is 2 Gelu(z) / z - 1 for z = x sqrt(2). That cancels near zero, where the series serves."""
-    sign, magnitude = sign_and_magnitude(_as_float(x))
+    sign, magnitude = sign_and_magnitude(as_float(x))
     is_small = magnitude < 0.5
     z = math.sqrt(2) * op.Clip(magnitude, 0.5, 6)
     return sign * op.Where(is_small, _erf_series(op.Where(is_small, magnitude, 0)), 2 * op.Gelu(z) / z - 1)
-
-
-def _as_float(x: Tensor) -> Tensor:
-    return x if x.dtype.kind == "f" else x.cast(FLOAT64)
 
 
 def _erf_series(x: Tensor) -> Tensor:
@@ -147,7 +144,7 @@ def _erf_series(x: Tensor) -> Tensor:
 @decomposition("Erf", since=9, widen=True, error="6e-7 absolute")
 def polynomial_times_gaussian(x: Tensor) -> Tensor:
     """Formula 7.1.26 of Abramowitz and Stegun."""
-    sign, magnitude = sign_and_magnitude(_as_float(x))
+    sign, magnitude = sign_and_magnitude(as_float(x))
     t = 1 / (1 + 0.3275911 * magnitude)
     tail = t * polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
     return sign * (1 - tail * op.Exp(-(magnitude * magnitude)))

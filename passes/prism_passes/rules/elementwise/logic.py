@@ -107,7 +107,9 @@ def beyond_the_largest(x: Tensor, *, detect_negative: int, detect_positive: int)
     largest = float(np.finfo(x.dtype).max)
     if detect_negative and detect_positive:
         return op.Abs(x) > largest
-    return x < -largest if detect_negative else x > (largest if detect_positive else math.inf)
+    if detect_negative:
+        return x < -largest
+    return x > (largest if detect_positive else math.inf)
 
 
 @decomposition("Where")

@@ -18,15 +18,16 @@ _LARGEST_UNROLLED_EXPONENT = 64
 @decomposition("Pow", widen=True)
 def repeated_squaring(x: Tensor, exponent: Tensor) -> Tensor:
     """For a small constant exponent that is a multiple of one half."""
-    is_one_number = exponent.constant is not None and exponent.type.shape in ((), (1,) * min(x.type.rank or 0, 1))
-    only_if(is_one_number, "its exponent is not one constant")
+    adds_no_axis = exponent.type.shape == () or (exponent.type.shape == (1,) and x.type.rank)
+    only_if(exponent.constant is not None and adds_no_axis, "its exponent is not one constant")
     power = np.ravel(exponent.known("the exponent"))[0]
     only_if(0 < abs(power) <= _LARGEST_UNROLLED_EXPONENT and power % 0.5 == 0, "its exponent is not small and simple")
-    if power < 0 or power % 1:
-        only_if(not is_integral(x), "integers have no roots or reciprocals")
+    only_if(not is_integral(x) or (power > 0 and power % 1 == 0), "integers have no roots or reciprocals")
     factors = [op.Sqrt(x)] if power % 1 else []
-    for bit in reversed(f"{int(abs(power)):b}"):
-        factors += [x] * int(bit)
+    whole = int(abs(power))
+    for bit in range(whole.bit_length()):
+        if whole >> bit & 1:
+            factors.append(x)
         x = x * x
     result: Tensor = functools.reduce(operator.mul, factors)
     return result if power > 0 else 1 / result
@@ -38,7 +39,8 @@ def exp_of_scaled_log(x: Tensor, exponent: Tensor) -> Tensor:
     only_if(not is_integral(x), "integers are not approximated")
     y = exponent.cast(x.dtype)
     magnitude = op.Where(op.Equal(y, 0) | op.Equal(op.Abs(x), 1), 1, op.Exp(y * op.Log(op.Abs(x))))
-    sign = op.Where(op.Floor(y) < y, math.nan, op.Where(2 * op.Floor(y / 2) < y, constant(-1, x.dtype), 1))
+    is_fractional, is_odd = op.Floor(y) < y, 2 * op.Floor(y / 2) < y
+    sign = op.Where(is_fractional, math.nan, op.Where(is_odd, constant(-1, x.dtype), 1))
     return op.Where(x < 0, sign, 1) * magnitude
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.elementwise.activation import GELU_CUBIC, GELU_SLOPE
 
 SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Abs": lambda y, x: op.Where(x > 0, 1.0, op.Where(x < 0, -1.0, x * 0)),
@@ -96,9 +97,11 @@ def of_remainder(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, *, fmod: int) -> G
 @gradient("Pow", widen=True)
 def of_power(dy: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Gradients:
     power = exponent.cast(y.dtype)
-    known = exponent.constant.item() if exponent.constant is not None and exponent.constant.size == 1 else None
-    if known in (2, 3):
-        slope = 2 * base if known == 2 else 3 * base * base
+    known = None if exponent.constant is None else exponent.constant.ravel().tolist()
+    if known == [2]:
+        slope = 2 * base
+    elif known == [3]:
+        slope = 3 * base * base
     else:  # x^0 is constant, also at 0
         slope = power * op.Pow(base, op.Where(op.Equal(power, 0), 0, power - 1))
     logarithm = op.Log(op.Where(op.Equal(base, 0), 1, base))
@@ -123,8 +126,11 @@ def to_what_is_returned(dy: Tensor, y: Tensor, x: Tensor, low: Tensor | None, hi
     clipped = op.Where(is_free, 0, dy)
     to_high = None if high is None else op.Where(op.Equal(y, high.cast(y.dtype)), clipped, 0)
     to_low = clipped if to_high is None else clipped - to_high
-    bounds = [None if b is None or d is None else unbroadcast(d, b, y) for d, b in ((to_low, low), (to_high, high))]
-    return op.Where(is_free, dy, 0), *bounds
+    return (
+        op.Where(is_free, dy, 0),
+        None if low is None else unbroadcast(to_low, low, y),
+        None if high is None or to_high is None else unbroadcast(to_high, high, y),
+    )
 
 
 @gradient("Relu")
@@ -170,9 +176,9 @@ def on_the_ramp(dy: Tensor, y: Tensor, x: Tensor, *, alpha: float, beta: float) 
 @gradient("Gelu", widen=True)
 def of_gaussian_gate(dy: Tensor, y: Tensor, x: Tensor, *, approximate: str) -> Tensor:
     if approximate == "tanh":
-        scale = 2 * math.sqrt(2 / math.pi)
-        gate = op.Sigmoid(scale * (x + 0.044715 * (x * x * x)))
-        return dy * (gate + x * gate * (1 - gate) * (scale + 3 * 0.044715 * scale * x * x))
+        scale = 2 * GELU_SLOPE
+        gate = op.Sigmoid(scale * (x + GELU_CUBIC * (x * x * x)))
+        return dy * (gate + x * gate * (1 - gate) * (scale + 3 * GELU_CUBIC * scale * x * x))
     return dy * (0.5 * (1 + op.Erf(x / math.sqrt(2))) + x * op.Exp(-0.5 * x * x) / math.sqrt(2 * math.pi))
 
 

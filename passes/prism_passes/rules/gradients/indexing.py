@@ -1,23 +1,20 @@
 """Gradients of gathers and scatters, and embeddings."""
 
-import math
-
 from prism_passes.dialect.types import INT64
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.tensor import Size, Tensor, arange, current_opset, full, op
 from prism_passes.rules.gradients.layout import FIRST_OPSET_THAT_ADDS, added_at, moved_back
-from prism_passes.rules.idioms.axes import positions
-from prism_passes.rules.idioms.sizes import zeros_like
+from prism_passes.rules.idioms.axes import flat, from_front, positions
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import product, zeros_like
 
 
 def slices_added(dy: Tensor, sizes: list[Size], indices: Tensor, axis: int) -> Tensor:
     axis %= len(sizes)
-    updates = dy.reshape([*sizes[:axis], math.prod(indices.shape), *sizes[axis + 1 :]])
+    updates = dy.reshape([*sizes[:axis], product(indices.shape), *sizes[axis + 1 :]])
     if current_opset() < FIRST_OPSET_THAT_ADDS:
-        rows = op.Reshape(indices, [-1]).cast(INT64)
-        hot = op.Equal(arange(sizes[axis]).unsqueeze(1), op.Where(rows < 0, rows + sizes[axis], rows)).cast(dy.dtype)
-        columns = updates.reshape([math.prod(sizes[:axis]), updates.shape[axis], math.prod(sizes[axis + 1 :])])
+        hot = op.Equal(arange(sizes[axis]).unsqueeze(1), from_front(flat(indices), sizes[axis])).cast(dy.dtype)
+        columns = updates.reshape([product(sizes[:axis]), updates.shape[axis], product(sizes[axis + 1 :])])
         return (hot @ columns).reshape(sizes)
     along_axis = op.Reshape(indices, [-1 if other == axis else 1 for other in range(len(sizes))])
     return added_at(full(sizes, 0, dy.dtype), along_axis.expand_like(updates), updates, axis)
@@ -71,9 +68,8 @@ def to_the_elements_that_stay(
         return dy, None, to_updates
     # Of several updates to one place, only the one that is kept has a gradient.
     numbers = positions(updates, axis).expand_like(updates)
-    kept = op.GatherElements(
-        op.ScatterElements(full(x.shape, 0, INT64), indices, numbers, axis=axis), indices, axis=axis
-    )
+    winners = op.ScatterElements(full(x.shape, 0, INT64), indices, numbers, axis=axis)
+    kept = op.GatherElements(winners, indices, axis=axis)
     dx = op.ScatterElements(dy, indices, zeros_like(updates), axis=axis)
     return dx, None, op.Where(op.Equal(kept, numbers), to_updates, 0)
 
@@ -83,9 +79,9 @@ def to_the_slices_that_stay(
     dy: Tensor, y: Tensor, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str
 ) -> Gradients:
     _require_linear(reduction)
-    return dy if reduction == "add" else op.ScatterND(dy, indices, zeros_like(updates)), None, op.GatherND(dy, indices)
+    dx = dy if reduction == "add" else op.ScatterND(dy, indices, zeros_like(updates))
+    return dx, None, op.GatherND(dy, indices)
 
 
 def _require_linear(reduction: str) -> None:
-    if reduction not in ("none", "add"):
-        raise Refusal(f"the reduction '{reduction}' has no gradient rule")
+    require(reduction in ("none", "add"), f"the reduction '{reduction}' has no gradient rule")

@@ -5,9 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from prism_passes.dialect.types import INT64
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, current_opset, full, op, vector
+from prism_passes.rules.idioms.axes import flat, from_front
+from prism_passes.rules.idioms.element_types import is_known_zero
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import zeros_like
 
 FIRST_OPSET_THAT_ADDS = 16
@@ -15,8 +17,8 @@ FIRST_OPSET_THAT_ADDS = 16
 
 def added_at(zeros: Tensor, indices: Tensor, updates: Tensor, axis: int) -> Tensor:
     """Not by ScatterND, which onnxruntime runs on several threads that lose updates to a repeated index."""
-    if current_opset() < FIRST_OPSET_THAT_ADDS:  # a route around it would take the product of both sizes
-        raise Refusal(f"it needs a scatter that adds, which came with opset {FIRST_OPSET_THAT_ADDS}")
+    can_add = current_opset() >= FIRST_OPSET_THAT_ADDS  # a route around it would take the product of both sizes
+    require(can_add, f"it needs a scatter that adds, which came with opset {FIRST_OPSET_THAT_ADDS}")
     return op.ScatterElements(zeros, indices, updates, axis=axis, reduction="add")
 
 
@@ -24,8 +26,8 @@ def moved_back(dy: Tensor, shape: Tensor, move: Callable[[Tensor], Tensor]) -> T
     """For any operator that only picks elements: applied to their positions, it tells where each came from."""
     count = op.ReduceProd(shape, keepdims=0)
     sources = move(op.Reshape(arange(count), shape, allowzero=1))
-    flat = added_at(full([count], 0, dy.dtype), op.Reshape(sources, [-1]), op.Reshape(dy, [-1]), 0)
-    return op.Reshape(flat, shape, allowzero=1)
+    totals = added_at(full([count], 0, dy.dtype), flat(sources), flat(dy), 0)
+    return op.Reshape(totals, shape, allowzero=1)
 
 
 @gradient("Reshape")
@@ -68,7 +70,9 @@ def summed_over_tiles(dy: Tensor, y: Tensor, x: Tensor, repeats: Tensor) -> Tens
 def cut_apart(dy: Tensor, y: Tensor, *parts: Tensor, axis: int) -> Gradients:
     gradients, start = [], constant(0, INT64)
     for part in parts:
-        gradients.append(dy.slice(axis, start, start := start + part.size(axis)))
+        stop = start + part.size(axis)
+        gradients.append(dy.slice(axis, start, stop))
+        start = stop
     return gradients
 
 
@@ -93,13 +97,14 @@ def unsliced(
     shape, count = shape.cast(INT64), starts.type.size(0)
     is_contiguous = steps is None or (steps.constant is not None and (steps.constant == 1).all())
     if not is_contiguous or count is None or dy.type.rank is None or (axes is not None and axes.constant is None):
-        return moved_back(dy, shape, lambda positions: op.Slice(positions, starts, ends, axes, steps))
+        return moved_back(dy, shape, lambda places: op.Slice(places, starts, ends, axes, steps))
     before: list[Size] = [0] * dy.rank
     after: list[Size] = [0] * dy.rank
     for index, axis in enumerate(range(count) if axes is None else axes.known("the axes")):
-        size, start = op.Gather(shape, axis % dy.rank), op.Gather(starts, index).cast(INT64)
-        if start.constant != 0:
-            start = op.Where(start < 0, start + size, start)
+        size = op.Gather(shape, axis % dy.rank)
+        start = op.Gather(starts, index).cast(INT64)
+        if not is_known_zero(start):
+            start = from_front(start, size)
             before[axis] = op.Where(start < 0, 0, op.Where(start > size, size, start))
         after[axis] = size - dy.size(axis) - before[axis]
     return op.Pad(dy, vector([*before, *after]))
@@ -110,7 +115,7 @@ def unpadded(
     dy: Tensor, y: Tensor, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor | None, *, mode: str
 ) -> Gradients:
     if mode != "constant":
-        return [moved_back(dy, op.Shape(x), lambda positions: op.Pad(positions, pads, None, axes, mode=mode))]
+        return [moved_back(dy, op.Shape(x), lambda places: op.Pad(places, pads, None, axes, mode=mode))]
     dx = op.Pad(dy, 0 - pads, None, axes)
     return dx, None, None if value is None else (dy.sum(keepdims=False) - dx.sum(keepdims=False)).reshape_like(value)
 

@@ -41,7 +41,8 @@ def from_log_prob(
     reduction: str,
     ignore_index: int | None,
 ) -> Tensor:
-    (to_loss, to_log_prob), log_prob = dy, y[1]
+    to_loss, to_log_prob = dy
+    log_prob = y[1]
     terms = [] if to_log_prob is None else [log_softmax_gradient(to_log_prob, log_prob, 1)]
     if to_loss is not None:
         terms.append(by_scatter(to_loss, log_prob, Labels(labels, log_prob, ignore_index), weights, reduction))

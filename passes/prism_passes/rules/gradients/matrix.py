@@ -1,9 +1,9 @@
 """Gradients of matrix products."""
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.idioms.axes import as_rows
+from prism_passes.rules.idioms.refusals import require
 
 
 @gradient("MatMul", widen=True)
@@ -37,12 +37,14 @@ def by_two_more_products(
     transA: int,
     transB: int,
 ) -> Gradients:
-    if (a.type.rank or 2, b.type.rank or 2) != (2, 2):
-        raise Refusal("its operands are not matrices")
+    require((a.type.rank or 2, b.type.rank or 2) == (2, 2), "its operands are not matrices")
 
     def product(left: Tensor, right: Tensor, flip_left: int, flip_right: int) -> Tensor:
         return op.Gemm(left, right, alpha=alpha, transA=flip_left, transB=flip_right)
 
     da = product(b, dy, transB, 1) if transA else product(dy, b, 0, 1 - transB)
     db = product(dy, a, 1, transA) if transB else product(a, dy, 1 - transA, 0)
-    return da, db, None if c is None else unbroadcast(dy, c, y) if beta == 1 else unbroadcast(dy, c, y) * beta
+    if c is None:
+        return da, db
+    dc = unbroadcast(dy, c, y)
+    return da, db, dc if beta == 1 else dc * beta

@@ -8,7 +8,7 @@ from prism_passes.rules.gradients.layout import added_at
 from prism_passes.rules.idioms.axes import flat
 from prism_passes.rules.idioms.sizes import is_exactly, product
 from prism_passes.rules.spatial.pooling import divisor, pool_windows, window_sums
-from prism_passes.rules.spatial.windows import mirrored, repeated, spread, without_margins
+from prism_passes.rules.spatial.windows import mirrored_windows, repeated, spread_by_strides, without_margins
 
 
 def to_the_maxima(dy: Tensor, indices: Tensor, sizes: list[Size], storage_order: int) -> Tensor:
@@ -28,7 +28,7 @@ def shared_out(dy: Tensor, sizes: list[Size], count_include_pad: int, geometry: 
     shares = dy / divisor(sizes[2:], dy.dtype, count_include_pad, geometry)
     if all(is_exactly(window.kernel, window.stride) and window.dilation == 1 for window in windows):
         return without_margins(repeated(shares, [window.stride for window in windows]), windows)
-    return window_sums(spread(shares, windows), mirrored(windows)).sized(sizes)
+    return window_sums(spread_by_strides(shares, windows), mirrored_windows(windows)).sized(sizes)
 
 
 @gradient("AveragePool", widen=True)

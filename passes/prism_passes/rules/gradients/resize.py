@@ -6,7 +6,8 @@ from typing import Any
 from prism_passes.rewrite.gradient import gradient
 from prism_passes.rewrite.tensor import Tensor, arange, full, op
 from prism_passes.rules.gradients.layout import added_at
-from prism_passes.rules.idioms.axes import along, flat, given
+from prism_passes.rules.idioms.axes import along, flat
+from prism_passes.rules.idioms.optional import given
 from prism_passes.rules.idioms.sizes import product, with_size
 from prism_passes.rules.spatial.interpolation import Taps
 from prism_passes.rules.spatial.resize import Filter, is_outside, moved_axes
@@ -22,7 +23,8 @@ def _by_matrix(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
         hot = op.Equal(index.unsqueeze(index.rank), arange(stretch.size)).cast(dy.dtype)
         term = hot if weight is None else hot * weight.unsqueeze(weight.rank)
         terms.append(term if index.rank == 1 else term.sum(0, keepdims=False))
-    matrix, axis = functools.reduce(op.Add, terms), stretch.axis
+    matrix = functools.reduce(op.Add, terms)
+    axis = stretch.axis
     if axis == dy.rank - 1:
         return dy @ matrix
     columns = dy.reshape([product(dy.shape[:axis]), dy.shape[axis], product(dy.shape[axis + 1 :])])
@@ -72,5 +74,6 @@ def back_along_each_axis(
             dy = op.Where(along(is_outside(positions[stretch], stretch), stretch.axis, x.rank), 0, dy)
         # A signal may be of any length, and the matrix would grow with its square.
         is_short = stretch.size <= _LONGEST_AXIS_BY_MATRIX if isinstance(stretch.size, int) else x.rank > 3
-        dy = (_by_matrix if is_short else _by_scatter)(dy, stretch, sampler.taps(stretch, positions[stretch]))
+        taps = sampler.taps(stretch, positions[stretch])
+        dy = _by_matrix(dy, stretch, taps) if is_short else _by_scatter(dy, stretch, taps)
     return dy.sized(x.shape) if moved else op.Identity(dy)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from prism_passes.rewrite.gradient import gradient
 from prism_passes.rewrite.tensor import Axes, Tensor, op
+from prism_passes.rules.idioms.axes import axes_from
 
 
 def softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
@@ -15,7 +16,7 @@ def log_softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
 
 
 def _softmax_axes(y: Tensor, axis: int, opset: int) -> Sequence[int]:
-    return [axis] if opset >= 13 else range(axis % y.rank, y.rank)
+    return [axis] if opset >= 13 else axes_from(y, axis)
 
 
 @gradient("Softmax", widen=True)

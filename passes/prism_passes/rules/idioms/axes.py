@@ -1,9 +1,12 @@
 """Laying values out along the axes of a tensor."""
 
-import math
+import itertools
+import operator
+from collections.abc import Sequence
 
 from prism_passes.dialect.types import INT64
-from prism_passes.rewrite.tensor import Size, Tensor, arange, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, op, vector
+from prism_passes.rules.idioms.sizes import product
 
 
 def scalar(x: Tensor) -> Tensor:
@@ -35,31 +38,40 @@ def flipped(x: Tensor, axis: int) -> Tensor:
     return x.slice(axis % x.rank, -1, None, -1).sized([-1 if size is None else size for size in x.type.shape or ()])
 
 
-def hits(axes: Tensor, rank: int) -> Tensor:
+def _hits(axes: Tensor, rank: int) -> Tensor:
     """A matrix that says, for each axis of a tensor, which entry of `axes` names it."""
     return op.Equal(arange(rank).unsqueeze(1), from_front(axes, rank))
 
 
 def per_axis(values: Tensor, axes: Tensor, rank: int, default: int) -> Tensor:
     """Values that are given for some axes, as a vector with an entry for every axis."""
-    rows, given = hits(axes, rank), values.cast(INT64)
+    values = values.cast(INT64)
     # ReduceSum would round the large numbers that stand for the end of an axis, on runtimes that sum in float64.
-    entry = op.Where(rows, arange(given.size(0)) + 1, 0).sum(1, keepdims=False)
-    return op.Gather(op.Concat([default], given, axis=0), entry)
+    entry = op.Where(_hits(axes, rank), arange(values.size(0)) + 1, 0).sum(1, keepdims=False)
+    return op.Gather(op.Concat([default], values, axis=0), entry)
 
 
 def is_among(axes: Tensor, rank: int) -> Tensor:
-    return hits(axes, rank).cast(INT64).sum(1, keepdims=False) > 0
-
-
-def given(operand: Tensor | None) -> Tensor | None:
-    """Older opsets write an absent operand as an empty one."""
-    return None if operand is None or operand.type.shape == (0,) else operand
+    return _hits(axes, rank).cast(INT64).sum(1, keepdims=False) > 0
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x if x.rank == 2 else x.reshape([math.prod(x.shape[:-1]), x.shape[-1]])
+    """A matrix with the same last axis."""
+    return x if x.rank == 2 else x.reshape([product(x.shape[:-1]), x.shape[-1]])
 
 
 def axes_from(x: Tensor, axis: int) -> range:
-    return range(axis % x.rank, x.rank)
+    """An axis and every one after it. A negative one needs no rank."""
+    return range(axis, 0 if axis < 0 else x.rank)
+
+
+def consecutive_parts(x: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
+    """Stretches of the last axis."""
+    bounds = itertools.accumulate([0, *sizes], operator.add)
+    return [x.slice(-1, start, stop) for start, stop in itertools.pairwise(bounds)]
+
+
+def padded_at_end(x: Tensor, axis: int, count: Size, value: float | None = None) -> Tensor:
+    pads: list[Size] = [0] * (2 * x.rank)
+    pads[x.rank + axis % x.rank] = count
+    return op.Pad(x, vector(pads), value)

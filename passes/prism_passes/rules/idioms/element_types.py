@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.dialect.types import INT32, INT64, DType
+from prism_passes.dialect.types import FLOAT32, FLOAT64, INT32, INT64, DType
 from prism_passes.rewrite.tensor import Like, Tensor, constant, op
 
 
@@ -31,6 +31,10 @@ def zero(dtype: DType) -> Tensor:
     return constant("" if dtype.kind == "O" else 0, dtype)
 
 
+def is_known_zero(x: Tensor) -> bool:
+    return x.constant is not None and not x.constant.astype(FLOAT64).any()
+
+
 def lowest(dtype: DType) -> Tensor:
     return constant(np.iinfo(dtype).min if dtype.kind in "iu" else -math.inf, dtype)
 
@@ -39,14 +43,18 @@ def mirrored(x: Tensor) -> Tensor:
     """Reverses the order of all values of a type, and is its own inverse. Neg fails the lowest integer."""
     if x.dtype == types.BOOL:
         return ~x
-    return -x if not is_integral(x) else constant(~np.zeros((), x.dtype)) - x
+    if is_integral(x):
+        all_ones = ~np.zeros((), x.dtype)
+        return constant(all_ones) - x
+    return -x
 
 
-def plus(x: Tensor, *terms: Tensor | None) -> Tensor:
-    for term in terms:
-        x = x if term is None else x + term.cast(x.dtype)
-    return x
-
-
-def wide(x: Tensor) -> Tensor:
+def at_least_float32(x: Tensor) -> Tensor:
     return x.cast(types.widened(x.dtype))
+
+
+def as_float(x: Tensor) -> Tensor:
+    """Integers become the narrowest float that holds them, or float64."""
+    if not is_integral(x):
+        return x
+    return x.cast(FLOAT32 if x.dtype.itemsize < 4 else FLOAT64)

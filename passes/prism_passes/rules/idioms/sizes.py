@@ -32,7 +32,7 @@ def with_size(x: Tensor, axis: int, *sizes: Size) -> list[Size]:
     return [*x.shape[: axis % x.rank], *sizes, *x.shape[axis % x.rank + 1 :]]
 
 
-def number(size: Size, dtype: DType) -> Tensor:
+def size_as(size: Size, dtype: DType) -> Tensor:
     return size.cast(dtype) if isinstance(size, Tensor) else constant(size, dtype)
 
 

@@ -10,7 +10,11 @@ import numpy as np
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
+from prism_passes.rules.idioms.axes import padded_at_end
+from prism_passes.rules.idioms.optional import plus
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import size_as
 
 
 def split_heads(x: Tensor, heads: "Size | None") -> Tensor:
@@ -28,14 +32,15 @@ def merge_heads(x: Tensor) -> Tensor:
 
 def grouped_product(a: Tensor, b: Tensor) -> Tensor:
     """The heads of `a` that share a head of `b` are stacked as rows, so that `b` is not copied."""
-    (_, heads, length, _), shared = a.shape, b.shape[1]
+    _, heads, length, _ = a.shape
+    shared = b.shape[1]
     if isinstance(shared, int) and (shared == 1 or (isinstance(heads, int) and heads == shared)):
         return a @ b
     return (a.resized([None, shared, heads // shared * length, None]) @ b).resized([None, heads, length, None])
 
 
 def default_scale(head_size: Size, dtype: types.DType) -> Tensor:
-    return 1 / op.Sqrt(constant(head_size, dtype) if isinstance(head_size, int) else head_size.cast(dtype))
+    return 1 / op.Sqrt(size_as(head_size, dtype))
 
 
 def scaled_scores(query: Tensor, key: Tensor, scale: float | None) -> Tensor:
@@ -54,17 +59,22 @@ def per_batch(values: Tensor) -> Tensor:
 
 def within_window(queries: Size, keys: Size, offset: Size, before: int, after: int) -> list[Tensor]:
     """Conditions for query i to see key j, which is at most so far from i + offset. A negative bound is none."""
-    position, key = arange(queries).unsqueeze(1) + offset, arange(keys)
-    return [position - (before + 1) < key] * (before >= 0) + [key < position + (after + 1)] * (after >= 0)
+    position = arange(queries).unsqueeze(1) + offset
+    key = arange(keys)
+    conditions = []
+    if before >= 0:
+        conditions.append(position - (before + 1) < key)
+    if after >= 0:
+        conditions.append(key < position + (after + 1))
+    return conditions
 
 
 def as_bias(conditions: Sequence[Tensor], bias: Tensor | None, dtype: types.DType) -> Tensor | None:
     """The bias where every condition holds, and minus infinity elsewhere."""
     if not conditions:
         return bias
-    return op.Where(
-        functools.reduce(operator.and_, conditions), constant(0, dtype) if bias is None else bias, -math.inf
-    )
+    is_visible = functools.reduce(operator.and_, conditions)
+    return op.Where(is_visible, constant(0, dtype) if bias is None else bias, -math.inf)
 
 
 def softmax_or_zeros(scores: Tensor, bias: Tensor) -> Tensor:
@@ -83,7 +93,7 @@ def _mask_as_bias(mask: Tensor, keys: Size, dtype: types.DType, *, may_be_short:
         may_be_short = missing > 0 and (may_be_short or bias.type.size(-1) != 1)
     if not may_be_short:
         return bias
-    return op.Pad(bias, vector([0] * (2 * bias.rank - 1) + [missing]), -math.inf).sized([*bias.shape[:-1], keys])
+    return padded_at_end(bias, -1, missing, -math.inf).sized([*bias.shape[:-1], keys])
 
 
 @decomposition("Attention", since=23, widen=True)
@@ -108,12 +118,16 @@ def softmax_of_scaled_products(
     opset: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """softmax(Q K' * scale + masks) V, and zeros for a query that sees no key."""
-    if (past_key is None) != (past_value is None) or (past_key is not None and valid_keys is not None):
-        raise Refusal("past_key and past_value go together, and not with nonpad_kv_seqlen")
-    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    require(past_key is None or valid_keys is None, "past_key and past_value do not go with nonpad_kv_seqlen")
+    q = split_heads(query, q_num_heads)
+    k = split_heads(key, kv_num_heads)
+    v = split_heads(value, kv_num_heads)
     offset: Size = 0 if valid_keys is None else per_batch(valid_keys) - q.shape[2]
     if past_key is not None and past_value is not None:
-        k, v, offset = concat([past_key, k], 2), concat([past_value, v], 2), past_key.shape[2]
+        k = concat([past_key, k], 2)
+        v = concat([past_value, v], 2)
+        offset = past_key.shape[2]
     raw = scaled_scores(q, k, scale)
     limited = capped(raw, softcap)
     scores = limited.cast(types.FLOAT64) if softmax_precision == types.code_of(types.FLOAT64) else limited
@@ -122,9 +136,9 @@ def softmax_of_scaled_products(
     visible = within_window(q.shape[2], keys, offset, left_window_size, 0 if is_causal else right_window_size)
     if valid_keys is not None and not is_causal:
         visible.append(arange(keys) < per_batch(valid_keys))
-    given = None if mask is None else _mask_as_bias(mask, keys, scores.dtype, may_be_short=opset >= 24)
-    bias = as_bias(visible, given, scores.dtype)
-    biased = scores if bias is None else scores + bias
+    stated = None if mask is None else _mask_as_bias(mask, keys, scores.dtype, may_be_short=opset >= 24)
+    bias = as_bias(visible, stated, scores.dtype)
+    biased = plus(scores, bias)
     if bias is None or (mask is None and valid_keys is None and left_window_size < 0):  # all see the first key
         probabilities = op.Softmax(biased, axis=3)
     else:

@@ -3,6 +3,7 @@
 from prism_passes.dialect.types import BOOL
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, op
+from prism_passes.rules.idioms.element_types import is_known_zero
 from prism_passes.rules.idioms.refusals import require
 
 
@@ -11,8 +12,6 @@ def nothing_dropped(
     x: Tensor, ratio: Tensor | None, training_mode: Tensor | None, *, seed: int | None
 ) -> tuple[Tensor, Tensor]:
     """In inference mode, or with a ratio of 0."""
-    is_off = training_mode is None or any(
-        y is not None and y.constant is not None and not y.constant.any() for y in (ratio, training_mode)
-    )
+    is_off = training_mode is None or is_known_zero(training_mode) or (ratio is not None and is_known_zero(ratio))
     require(is_off, "it may drop elements at random; export the model in eval mode")
     return x, op.Expand(constant(True, BOOL), op.Shape(x))

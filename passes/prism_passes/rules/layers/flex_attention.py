@@ -3,12 +3,12 @@
 from prism_passes.dialect import types
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.idioms.element_types import at_least_float32
 from prism_passes.rules.layers.attention import grouped_product, scaled_scores
 
 
 def scores_of(query: Tensor, key: Tensor, scale: float | None, softmax_precision: int | None) -> Tensor:
-    wide = types.widened(query.dtype)
-    scores = scaled_scores(query.cast(wide), key.cast(wide), scale)
+    scores = scaled_scores(at_least_float32(query), at_least_float32(key), scale)
     return scores.cast(types.dtype_of(softmax_precision)) if softmax_precision else scores
 
 

@@ -7,8 +7,14 @@ from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, full, op
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.layers.attention import default_scale
+from prism_passes.rules.spatial.convolution import biased
 
-_UPDATE_RULES = {"linear": (False, False), "gated": (True, False), "delta": (False, True), "gated_delta": (True, True)}
+_HAS_DECAY_AND_BETA = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
 
 
 @decomposition("LinearAttention", since=27, widen=True)
@@ -29,8 +35,11 @@ def state_updated_by_each_token(
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """Each head's matrix decays, gains the outer product of a key and a value, and is read by the queries."""
-    given = (decay is not None, beta is not None)
-    require(_UPDATE_RULES.get(update_rule) == given, f"its decay and beta do not fit the update rule '{update_rule}'")
+    present = (decay is not None, beta is not None)
+    require(
+        _HAS_DECAY_AND_BETA.get(update_rule) == present,
+        f"its decay and beta do not fit the update rule '{update_rule}'",
+    )
     batch, tokens, _ = query.shape
     heads, readers = v_num_heads or kv_num_heads, q_num_heads // kv_num_heads
     key_size, value_size = key.shape[2] // kv_num_heads, value.shape[2] // heads
@@ -44,7 +53,8 @@ def state_updated_by_each_token(
         q, k = (op.Gather(x, [head * kv_num_heads // heads for head in range(heads)], axis=2) for x in (q, k))
     kept = None if decay is None else by_head(op.Exp(decay), heads, decay.shape[2] // heads, 1)
     rate = None if beta is None else by_head(beta, beta.shape[2], 1, 1)
-    state_shape, keeps_states = [batch, heads, key_size, value_size], any(wanted[2:])
+    state_shape = [batch, heads, key_size, value_size]
+    keeps_states = any(wanted[2:])
 
     def turn(time: Size, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         matrix = state[0] if kept is None else state[0] * op.Gather(kept, time)
@@ -52,10 +62,12 @@ def state_updated_by_each_token(
         if rate is not None:
             update = op.Gather(rate, time) * (update - row @ matrix)
         matrix += row.swap(2, 3) * update
-        return [matrix], [op.Gather(q, time) @ matrix, *[matrix] * keeps_states]
+        output = op.Gather(q, time) @ matrix
+        return [matrix], [output, matrix] if keeps_states else [output]
 
     first = full(state_shape, 0, query.dtype) if past_state is None else past_state
-    shapes = [[batch, heads, readers, value_size], *[state_shape] * keeps_states]
+    output_shape = [batch, heads, readers, value_size]
+    shapes = [output_shape, state_shape] if keeps_states else [output_shape]
     (last,), stacks = recur(tokens, [first], turn, shapes)
     output, *states = (x.swap(0, 1) for x in stacks)
     return [output.resized([None, None, heads * readers * value_size]), last, *states]
@@ -67,17 +79,17 @@ def convolution_after_history(
 ) -> tuple[Tensor, Tensor]:
     """One spare sample at the end keeps the convolution valid for an input without any."""
     require(activation in ("none", "silu", "swish"), f"its activation '{activation}' is not none, silu or swish")
-    batch, channels, length = x.shape[0], weight.type.size(0) or x.shape[1], x.shape[2]
-    history = (
-        full([batch, channels, (weight.shape[2] - 1) * dilation], 0, x.dtype) if past_state is None else past_state
-    )
-    whole = concat([history, x], 2)
+    batch = x.shape[0]
+    channels = weight.type.size(0) or x.shape[1]
+    length = x.shape[2]
+    if past_state is None:
+        past_state = full([batch, channels, (weight.shape[2] - 1) * dilation], 0, x.dtype)
+    whole = concat([past_state, x], 2)
     if isinstance(channels, int):
         spare = int(not x.type.size(2))
         total = op.Conv(whole, weight, bias, dilations=[dilation], group=channels, pads=[0, spare]).sized([-1] * 3)
         total = total.slice(2, 0, -1) if spare else total
-    else:
+    else:  # the number of a Conv's groups is an attribute
         taps = op.Gather(whole, arange(length).unsqueeze(1) + arange(weight.shape[2]) * dilation, axis=2)
-        total = (taps * weight).sum(3, keepdims=False)
-        total = total if bias is None else total + bias.unsqueeze(1)
+        total = biased((taps * weight).sum(3, keepdims=False), bias)
     return total if activation == "none" else total * op.Sigmoid(total), whole.slice(2, length)

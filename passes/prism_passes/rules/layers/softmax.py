@@ -5,7 +5,7 @@ from collections.abc import Callable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.elementwise.exponential import log1p_of_finite
-from prism_passes.rules.idioms.axes import positions
+from prism_passes.rules.idioms.axes import axes_from, positions
 from prism_passes.rules.idioms.refusals import only_if
 from prism_passes.rules.idioms.sizes import product
 from prism_passes.rules.reductions.arg_max import first_position_of_maximum
@@ -45,7 +45,7 @@ def shifted_by_max_of_flattened(x: Tensor, *, axis: int) -> Tensor:
 
 def _over_trailing_axes(rule: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
     """Before opset 13, the softmax family spans `axis` and every axis after it."""
-    return rule(x, axis=list(range(axis % x.rank, x.rank)))
+    return rule(x, axis=axes_from(x, axis))
 
 
 def _register_other_layouts(kind: str) -> None:

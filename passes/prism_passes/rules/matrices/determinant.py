@@ -11,7 +11,8 @@ _LARGEST_ORDER = 64
 @decomposition("Det", widen=True)
 def product_of_pivots(x: Tensor) -> Tensor:
     """Gaussian elimination with partial pivoting. Each step leaves a matrix with one row and one column fewer."""
-    order, rows = x.static_size(-1, "the order of its matrices"), x.rank - 2
+    order = x.static_size(-1, "the order of its matrices")
+    rows = x.rank - 2
     require(order <= _LARGEST_ORDER, f"its matrices have more than {_LARGEST_ORDER} rows")
     determinant = full([*x.shape[:-2], 1, 1], 1, x.dtype)
     for _ in range(order - 1):

@@ -5,9 +5,10 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, op
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import product
 
 _ELLIPSIS = "..."
 _GUESS_AT_A_DYNAMIC_SIZE = 64
@@ -39,7 +40,7 @@ class _Term:
     def matrices(self, batch: Sequence[str], rows: Sequence[str], columns: Sequence[str]) -> Tensor:
         if len(rows) <= 1 and len(columns) <= 1:
             return self.arranged([*batch, *(rows or ["no row"]), *(columns or ["no column"])])
-        sizes = [*self.sizes(batch), math.prod(self.sizes(rows)), math.prod(self.sizes(columns))]
+        sizes = [*self.sizes(batch), product(self.sizes(rows)), product(self.sizes(columns))]
         return self.arranged([*batch, *rows, *columns]).reshape(sizes)
 
 
@@ -55,8 +56,8 @@ def pairwise_products(*operands: Tensor, equation: str) -> Tensor:
     terms = [term.summed_except(needed_without(term)) for term in terms]
     while len(terms) > 1:
         a, b = min(itertools.combinations(terms, 2), key=lambda pair: _result_size(pair, needed_without(*pair)))
-        product = _product(a, b, needed_without(a, b), output)
-        terms = [product, *(term for term in terms if term is not a and term is not b)]
+        paired = _product(a, b, needed_without(a, b), output)
+        terms = [paired, *(term for term in terms if term is not a and term is not b)]
     return terms[0].arranged(output)
 
 
@@ -64,8 +65,7 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
     """The labels of each operand and of the result. An ellipsis becomes numbers, which count from its end."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     texts = left.split(",")
-    if len(texts) != len(ranks):
-        raise Refusal(f"its equation has {len(texts)} terms for {len(ranks)} inputs")
+    require(len(texts) == len(ranks), f"its equation has {len(texts)} terms for {len(ranks)} inputs")
     spans = [rank - len(text.replace(_ELLIPSIS, "")) for text, rank in zip(texts, ranks, strict=True)]
 
     def spelled(text: str, span: int) -> list[str]:
@@ -74,9 +74,11 @@ def _parse(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[s
 
     if not arrow:
         right = _ELLIPSIS + "".join(sorted(letter for letter in left if letter.isalpha() and left.count(letter) == 1))
-    labels, output = list(map(spelled, texts, spans)), spelled(right, max(spans))
-    if list(map(len, labels)) != list(ranks) or len(set(output) & set().union(*labels)) != len(output):
-        raise Refusal(f"its equation '{equation}' does not fit inputs of ranks {list(ranks)}")
+    labels = list(map(spelled, texts, spans))
+    output = spelled(right, max(spans))
+    has_ranks = list(map(len, labels)) == list(ranks)
+    is_output_known = len(set(output) & set().union(*labels)) == len(output)  # and has no label twice
+    require(has_ranks and is_output_known, f"its equation '{equation}' does not fit inputs of ranks {list(ranks)}")
     return labels, output
 
 
@@ -123,8 +125,9 @@ def _product(a: _Term, b: _Term, needed: Collection[str], output: Sequence[str])
     # MatMul broadcasts its second operand over leading axes, so rows need no merging.
     outer, row = rows[:-1], rows[-1:]
     right = b.matrices(batch, summed, columns).unsqueeze(range(len(batch), len(batch) + len(outer)) if batch else [])
-    product = a.matrices([*batch, *outer], row, summed) @ right
+    result = a.matrices([*batch, *outer], row, summed) @ right
     if len(columns) > 1:
-        product = product.reshape([*product.shape[:-1], *b.sizes(columns)])
-    at = len(batch) + len(outer)
-    return _Term(product.squeeze([at] * (not row) + [at + 1] * (not columns)), [*batch, *rows, *columns])
+        result = result.reshape([*result.shape[:-1], *b.sizes(columns)])
+    row_axis = len(batch) + len(outer)
+    added = [axis for axis, labels in ((row_axis, row), (row_axis + 1, columns)) if not labels]
+    return _Term(result.squeeze(added), [*batch, *rows, *columns])

@@ -1,19 +1,18 @@
 """Gemm and MatMul."""
 
 from prism_passes.dialect import types
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, op
 from prism_passes.rules.idioms.element_types import is_integral
-from prism_passes.rules.idioms.refusals import only_if
+from prism_passes.rules.idioms.refusals import only_if, require
 
 
 @decomposition("Gemm", widen=True)
 def scaled_product_plus_bias(
     a: Tensor, b: Tensor, c: Tensor | None, *, alpha: float, beta: float, transA: int, transB: int, opset: int
 ) -> Tensor:
-    if a.dtype not in types.FLOATS and (alpha % 1 or beta % 1):
-        raise Refusal("the standard does not say how a fractional alpha or beta rounds for integers")
+    is_exact = a.dtype in types.FLOATS or (alpha % 1 == 0 and beta % 1 == 0)
+    require(is_exact, "the standard does not say how a fractional alpha or beta rounds for integers")
     product = op.MatMul(_transposed(a, opset) if transA else a, _transposed(b, opset) if transB else b)
     scaled = product if alpha == 1 else product * alpha
     return scaled if c is None or beta == 0 else scaled + (c if beta == 1 else c * beta)
@@ -54,8 +53,9 @@ def of_expanded_batches(a: Tensor, b: Tensor) -> Tensor:
 
     def expanded(x: Tensor, other: Tensor) -> Tensor:
         shared = range(-min(x.rank, other.rank), -2)
-        axes = [axis for axis in shared if x.type.size(axis) == 1 != other.type.size(axis)]
-        return x.expand([(other if axis in axes else x).shape[axis] for axis in range(-x.rank, 0)]) if axes else x
+        axes = [axis for axis in shared if x.type.size(axis) == 1 and other.type.size(axis) != 1]
+        sizes = [other.shape[axis] if axis in axes else x.shape[axis] for axis in range(-x.rank, 0)]
+        return x.expand(sizes) if axes else x
 
     left, right = expanded(a, b), expanded(b, a)
     only_if(left is not a or right is not b, "it broadcasts no batch axis")

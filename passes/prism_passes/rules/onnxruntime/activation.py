@@ -2,7 +2,8 @@
 
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op
-from prism_passes.rules.idioms.element_types import plus
+from prism_passes.rules.elementwise.activation import sigmoid_gate
+from prism_passes.rules.idioms.optional import plus
 
 
 @decomposition("Gelu", domain=MICROSOFT)
@@ -21,8 +22,8 @@ def tanh_gelu_of_sum(x: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @decomposition("QuickGelu", domain=MICROSOFT, widen=True)
-def sigmoid_gate(x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return x * op.Sigmoid(x if alpha == 1 else alpha * x)
+def standard_swish(x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return sigmoid_gate(x, alpha=alpha)
 
 
 @decomposition("BiasSplitGelu", domain=MICROSOFT, widen=True)

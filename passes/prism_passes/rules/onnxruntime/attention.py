@@ -8,21 +8,18 @@ from prism_passes.dialect.types import INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
+from prism_passes.rules.idioms.axes import consecutive_parts
+from prism_passes.rules.idioms.optional import plus
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.layers.attention import merge_heads, per_batch, scaled_scores, split_heads
 from prism_passes.rules.layers.rotary import rotated
 
 MASKED = -10000.0
 
 
-def consecutive_parts(x: Tensor, sizes: Sequence[Size]) -> list[Tensor]:
-    """Consecutive stretches of the last axis."""
-    return [x.slice(-1, sum(sizes[:index]), sum(sizes[: index + 1])) for index in range(len(sizes))]
-
-
 def _padding_bias(mask: Tensor, batch: Size, keys: Size, masked: float, dtype: DType) -> Tensor:
     """A mask holds a flag for each key, or else the end of each sample's keys, and then perhaps their start."""
-    if mask.rank > 3:
-        raise Refusal("a mask of rank 4 has no rule")
+    require(mask.rank <= 3, "a mask of rank 4 has no rule")
     if mask.rank > 1:
         is_kept = (mask > 0).unsqueeze([1, 2] if mask.rank == 2 else [1])
         return op.Where(is_kept, constant(0, dtype), masked)
@@ -46,9 +43,7 @@ def _masked_scores(
         row = arange(queries).unsqueeze(1)
         is_earlier = arange(keys) < op.Where(row < queries - 1, row + (past + 1), keys)
         total = op.Where(is_earlier, constant(0, scores.dtype) if total is None else total, np.finfo("f4").min.item())
-    if bias is not None:
-        total = bias if total is None else total + bias
-    return scores if total is None else scores + total
+    return plus(scores, bias if total is None else plus(total, bias))
 
 
 @decomposition("MultiHeadAttention", domain=MICROSOFT, widen=True)
@@ -70,8 +65,9 @@ def attention_of_projections(
     unidirectional: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Attention over separate or packed projections, with a key-value cache that grows."""
-    if past_sequence_length is not None or cache_indirection is not None:
-        raise Refusal("a cache that is updated in place has no rule; export without past_present_share_buffer")
+    grows = past_sequence_length is None and cache_indirection is None
+    require(grows, "a cache that is updated in place has no rule; export without past_present_share_buffer")
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
     q, k, v = _unpacked(query, key, value, num_heads)
     if bias is not None:
         biases = consecutive_parts(bias, [num_heads * x.shape[3] for x in (q, k, v)])
@@ -80,7 +76,9 @@ def attention_of_projections(
         q, k, v = (q + bq, k, v) if is_projected else (q + bq, k + bk, v + bv)
     past: Size = 0
     if past_key is not None and past_value is not None:
-        k, v, past = concat([past_key, k], 2), concat([past_value, v], 2), past_key.shape[2]
+        k = concat([past_key, k], 2)
+        v = concat([past_value, v], 2)
+        past = past_key.shape[2]
     raw = scaled_scores(q, k, scale or None)
     scores = _masked_scores(
         raw, key_padding_mask, mask_filter_value, attention_bias, past=past, unidirectional=unidirectional
@@ -122,13 +120,18 @@ def projected_self_attention(
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor | None]:
     """One projection to queries, keys and values, and then attention."""
-    if do_rotary or past_present_share_buffer:
-        raise Refusal("do_rotary and past_present_share_buffer have no rule")
-    projected = x @ weights if bias is None else x @ weights + bias
+    require(not do_rotary and not past_present_share_buffer, "do_rotary and past_present_share_buffer have no rule")
+    projected = plus(x @ weights, bias)
     query, key, value = consecutive_parts(projected, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     past_key, past_value = (None if past is None else op.Gather(past, index) for index in (0, 1))
     result, k, v, _ = attention_of_projections(
-        *(query, key, value, None, mask_index, attention_bias, past_key, past_value),
+        query,
+        key,
+        value,
+        key_padding_mask=mask_index,
+        attention_bias=attention_bias,
+        past_key=past_key,
+        past_value=past_value,
         num_heads=num_heads,
         scale=scale,
         mask_filter_value=mask_filter_value,
@@ -157,10 +160,9 @@ def rotated_pairs_at_positions(
     scale: float = 1.0,
 ) -> Tensor:
     """A single position is that of the first token."""
-    if scale != 1:
-        raise Refusal("onnxruntime ignores its scale, whose meaning is therefore unknown")
-    if rotary_embedding_dim and cos_cache.type.size(1) not in (None, rotary_embedding_dim // 2):
-        raise Refusal("its tables must be half as wide as rotary_embedding_dim")
+    require(scale == 1, "onnxruntime ignores its scale, whose meaning is therefore unknown")
+    fits = not rotary_embedding_dim or cos_cache.type.size(1) in (None, rotary_embedding_dim // 2)
+    require(fits, "its tables must be half as wide as rotary_embedding_dim")
     heads = split_heads(x, num_heads or x.shape[-1] // (2 * cos_cache.shape[1]))
     positions = position_ids if position_ids.rank == 2 else arange(heads.shape[2]).unsqueeze(0) + position_ids
     result = rotated_at(heads, positions, cos_cache, sin_cache, interleaved)

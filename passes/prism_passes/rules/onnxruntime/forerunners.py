@@ -49,9 +49,15 @@ def standard_linear_attention(
         repeated = op.Gather(x.resized([None, None, heads, key_size]), sources, axis=2)
         return repeated.resized([None, None, kv_num_heads * key_size])
 
-    q, k = for_each_value_head(query, q_num_heads), for_each_value_head(key, key_width // key_size)
+    q = for_each_value_head(query, q_num_heads)
+    k = for_each_value_head(key, key_width // key_size)
     output, state = state_updated_by_each_token(
-        *(q, k, value, past_state, decay, beta),
+        q,
+        k,
+        value,
+        past_state,
+        decay,
+        beta,
         q_num_heads=max(q_num_heads, kv_num_heads),
         kv_num_heads=kv_num_heads,
         v_num_heads=0,
@@ -81,15 +87,9 @@ def standard_causal_convolution(
     state_update_capacity: int = 0,
     state_window: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    extensions = (
-        channels_last,
-        input_channels,
-        input_channel_offset,
-        state_length,
-        state_update_capacity,
-        state_window,
-    )
-    require(ndim == 1 and state_channels_last < 1 and not any(extensions), "only the standard's layout has a rule")
+    is_rearranged = channels_last or state_channels_last > 0 or input_channels or input_channel_offset
+    has_other_state = state_length or state_update_capacity or state_window
+    require(ndim == 1 and not is_rearranged and not has_other_state, "only the standard's layout has a rule")
     return convolution_after_history(x, weight, bias, past_state, activation=activation, dilation=dilation)
 
 

@@ -4,6 +4,8 @@ from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, full, op
+from prism_passes.rules.idioms.axes import consecutive_parts, scalar
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.layers.attention import (
     as_bias,
     capped,
@@ -15,23 +17,33 @@ from prism_passes.rules.layers.attention import (
     split_heads,
     within_window,
 )
-from prism_passes.rules.onnxruntime.attention import consecutive_parts, rotated_at
+from prism_passes.rules.onnxruntime.attention import rotated_at
 
 
 def _appended(past: Tensor, new: Tensor, start: Tensor, capacity: Size) -> Tensor:
     """The first `start` rows of each sample's past, then the new rows, then zeros."""
-    (batch, heads, old, size), added = past.shape, new.shape[2]
+    batch, heads, old, size = past.shape
     rows = concat([past, new, full([batch, heads, 1, size], 0, past.dtype)], 2)
-    length, slot = old + added + 1, arange(capacity)
+    added = new.shape[2]
+    length = old + added + 1
+    slot = arange(capacity)
     source = op.Where(slot < start, slot, op.Where(slot < start + added, slot - start + old, length - 1))
     first_rows = (arange(batch * heads) * length).reshape([batch, heads, 1])
-    return op.Gather(rows.reshape([batch * heads * length, size]), first_rows + source).sized(
-        [batch, heads, capacity, size]
-    )
+    cache = op.Gather(rows.reshape([batch * heads * length, size]), first_rows + source)
+    return cache.sized([batch, heads, capacity, size])
 
 
-def _not_negative(x: Tensor) -> Tensor:
-    return op.Where(x < 0, 0, x)
+def _counted_from_first_in_a_prompt(position_ids: Tensor, queries: Size, keys: Tensor) -> Tensor:
+    """In a first prompt, onnxruntime reads only the first id."""
+    counted = position_ids.slice(0, 0, 1).slice(1, 0, 1) + arange(queries)
+    return op.Where(op.Equal(keys, queries), counted, position_ids)
+
+
+def _softmax_with_sink(scores: Tensor, head_sink: Tensor | None) -> Tensor:
+    """One more score, 0 unless it is given, takes a share of each row."""
+    sink = constant(0, scores.dtype) if head_sink is None else head_sink.unsqueeze([1, 2])
+    with_sink = concat([scores, sink.expand([*scores.shape[:3], 1])], 3)
+    return op.Softmax(with_sink, axis=3).slice(3, 0, -1)
 
 
 @decomposition("GroupQueryAttention", domain=MICROSOFT, widen=True)
@@ -73,30 +85,37 @@ def attention_over_ragged_cache(
     v_quant_type: str = "NONE",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Each sample appends its keys and values at its own place in the cache, which may have room to spare."""
-    if sliding_window_cache or {k_quant_type, v_quant_type} != {"NONE"}:
-        raise Refusal("a quantised or sliding cache has no rule")
+    is_quantized = {k_quant_type, v_quant_type} != {"NONE"}
+    require(not is_quantized and not sliding_window_cache, "a quantised or sliding cache has no rule")
+    require(local_window_size != 0, "its local_window_size of 0 hides every key; -1 means that there is no window")
+    require((q_norm_weight is None) == (k_norm_weight is None), "q_norm_weight and k_norm_weight go together")
+    require((past_key is None) == (past_value is None), "past_key and past_value go together")
     if key is None or value is None:
         size = query.shape[2] // (num_heads + 2 * kv_num_heads)
         query, key, value = consecutive_parts(query, [num_heads * size, kv_num_heads * size, kv_num_heads * size])
-    q, k, v = split_heads(query, num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    q = split_heads(query, num_heads)
+    k = split_heads(key, kv_num_heads)
+    v = split_heads(value, kv_num_heads)
     if q_norm_weight is not None and k_norm_weight is not None:
         q = op.RMSNormalization(q, q_norm_weight, epsilon=q_norm_epsilon or qk_norm_epsilon)
         k = op.RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
-    queries, keys = q.shape[2], total_sequence_length.cast(INT64).reshape([])
+    queries = q.shape[2]
+    keys = scalar(total_sequence_length.cast(INT64))
     ends = per_batch(seqlens_k) + 1
-    offset = _not_negative(ends - (queries if query_seqlens is None else per_batch(query_seqlens)))
+    offset = op.Max(ends - (queries if query_seqlens is None else per_batch(query_seqlens)), 0)
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise Refusal("do_rotary needs cos_cache and sin_cache")
         positions = offset.squeeze([2, 3]) + arange(queries) if position_ids is None else position_ids
-        if position_ids is not None and query_seqlens is None:  # a first prompt counts on from the first id
-            counted = position_ids.slice(0, 0, 1).slice(1, 0, 1) + arange(queries)
-            positions = op.Where(op.Equal(keys, queries), counted, position_ids)
+        if position_ids is not None and query_seqlens is None:
+            positions = _counted_from_first_in_a_prompt(position_ids, queries, keys)
         q, k = (rotated_at(x, positions, cos_cache, sin_cache, rotary_interleaved) for x in (q, k))
     if past_key is not None and past_value is not None:
-        capacity = past_key.shape[2] + _not_negative(keys - past_key.shape[2])
-        k, v = (_appended(past, new, offset.squeeze(3), capacity) for past, new in ((past_key, k), (past_value, v)))
+        start = offset.squeeze(3)
+        capacity = op.Max(keys, past_key.shape[2])
+        k = _appended(past_key, k, start, capacity)
+        v = _appended(past_value, v, start, capacity)
 
     scores = capped(scaled_scores(q, k.slice(2, 0, keys), scale or None), softcap)
     if attention_bias is not None:
@@ -105,10 +124,10 @@ def attention_over_ragged_cache(
     bias = as_bias([*visible, arange(keys) < ends], None, scores.dtype)
     assert bias is not None
     if head_sink is not None or smooth_softmax == 1:
-        sink = constant(0, scores.dtype) if head_sink is None else head_sink.unsqueeze([1, 2])
-        with_sink = concat([scores + bias, sink.expand([*scores.shape[:3], 1])], 3)
-        probabilities = op.Softmax(with_sink, axis=3).slice(3, 0, -1)
+        probabilities = _softmax_with_sink(scores + bias, head_sink)
+    elif local_window_size > 0:
+        probabilities = softmax_or_zeros(scores, bias)
     else:
-        probabilities = softmax_or_zeros(scores, bias) if local_window_size > 0 else op.Softmax(scores + bias, axis=3)
+        probabilities = op.Softmax(scores + bias, axis=3)
     result = merge_heads(grouped_product(probabilities, v.slice(2, 0, keys)))
     return result, k, v, probabilities if qk_output == 2 else None

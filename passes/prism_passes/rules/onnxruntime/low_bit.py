@@ -5,11 +5,12 @@ import numpy as np
 from prism_passes.dialect.types import FLOAT32, INT32, INT64
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, full, op
-from prism_passes.rules.idioms.axes import along, flat
+from prism_passes.rules.idioms.axes import along, flat, from_front
+from prism_passes.rules.idioms.optional import plus
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import with_size
 from prism_passes.rules.quantization.gguf import unpacked
-from prism_passes.rules.quantization.linear import spread
+from prism_passes.rules.quantization.linear import broadcastable
 
 # The value of each code in bitsandbytes' two formats. The second is made of quantiles of the normal distribution.
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]
@@ -56,9 +57,10 @@ def product_with_dequantized_blocks(
             zero_points = unpacked(zero_points.reshape([N, -(-blocks * bits // 8)]), bits).slice(1, 0, blocks)
         codes = unpacked(b.reshape([N, blocks, block_size * bits // 8]), bits)
         codes = codes if block_of_row is None else by_column(codes)
-        weights = (codes - (2 ** (bits - 1) if zero_points is None else per_weight(zero_points))) * per_weight(scales)
+        zero = 2 ** (bits - 1) if zero_points is None else per_weight(zero_points)
+        weights = (codes - zero) * per_weight(scales)
         result = a @ (by_column(weights) if block_of_row is None else weights).swap(0, 1)
-    return result if bias is None else result + bias
+    return plus(result, bias)
 
 
 @decomposition("GatherBlockQuantized", domain=MICROSOFT, widen=True)
@@ -74,10 +76,13 @@ def dequantized_rows(
     quantize_axis: int = 1,
 ) -> Tensor:
     """Only the chosen rows are dequantised. An index out of range gives zeros."""
-    axis, blocked, is_packed = gather_axis % data.rank, quantize_axis % data.rank, data.dtype == np.uint8
-    listed, count = flat(indices.cast(INT64)), data.shape[axis]
+    axis = gather_axis % data.rank
+    blocked = quantize_axis % data.rank
+    is_packed = data.dtype == np.uint8
+    listed = flat(indices.cast(INT64))
+    count = data.shape[axis]
     is_valid = (listed < count) & (listed > -1 - count)
-    rows = op.Where(listed < 0, listed + count, listed) * is_valid.cast(INT64)
+    rows = from_front(listed, count) * is_valid.cast(INT64)
 
     def chosen(table: Tensor) -> Tensor:
         if table.dtype == np.uint8:
@@ -91,10 +96,11 @@ def dequantized_rows(
             return op.Gather(table.cast(FLOAT32), rows // (block_size or count), axis=axis)
         if "float" in data.dtype.name:  # whose scales may be shared between rows
             table = table.expand(with_size(table, axis, count))
-        return spread(chosen(table), codes, blocked, block_size)
+        return broadcastable(chosen(table), codes, blocked, block_size)
 
     require(axis != blocked or not is_packed or bits == 8, "packed codes cannot be gathered along their blocks")
-    zero = 2 ** (bits - 1) * is_packed if zero_points is None else per_code(zero_points)
+    middle = 2 ** (bits - 1) if is_packed else 0
+    zero = middle if zero_points is None else per_code(zero_points)
     values = op.Where(along(is_valid, axis, data.rank), (codes - zero) * per_code(scales), 0)
     return values.reshape(with_size(codes, axis, *indices.shape))
 

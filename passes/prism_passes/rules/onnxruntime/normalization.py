@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from prism_passes.dialect import types
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, full, op, outputs_of
-from prism_passes.rules.idioms.element_types import plus, wide
+from prism_passes.rules.idioms.element_types import at_least_float32
+from prism_passes.rules.idioms.optional import plus
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.layers.normalization import groups_as_instances, root_mean_square
 
@@ -13,7 +14,7 @@ _ALSO_DEFAULT = (MICROSOFT, "")
 
 
 def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
-    total = plus(wide(x), skip, bias)
+    total = plus(at_least_float32(x), skip, bias)
     return total if x.type.shape is None else total.sized(x.shape)
 
 
@@ -28,7 +29,8 @@ def layer_norm_of_sum(
     epsilon: float = 1e-12,
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    total, count = _skip_sum(x, skip, bias), 3 if any(wanted[1:3]) else 1
+    total = _skip_sum(x, skip, bias)
+    count = 3 if any(wanted[1:3]) else 1
     affine = [None if each is None else each.cast(total.dtype) for each in (gamma, beta)]
     result, *statistics = outputs_of("LayerNormalization", count, total, *affine, epsilon=epsilon)
     mean, inverse_deviation = statistics if statistics else (None, None)
@@ -41,7 +43,7 @@ def standard_rms_norm(
 ) -> tuple[Tensor, Tensor | None]:
     dtype = x.dtype if x.dtype == scale.dtype else types.widened(x.dtype)
     result = op.RMSNormalization(x.cast(dtype), scale.cast(dtype), axis=axis, epsilon=epsilon, stash_type=stash_type)
-    inverse = 1 / root_mean_square(wide(x), axis, epsilon) if any(wanted[1:]) else None
+    inverse = 1 / root_mean_square(at_least_float32(x), axis, epsilon) if any(wanted[1:]) else None
     return result.cast(scale.dtype), None if inverse is None else inverse.cast(types.dtype_of(stash_type))
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op, outputs_of
-from prism_passes.rules.idioms.element_types import plus, wide
+from prism_passes.rules.idioms.element_types import at_least_float32
+from prism_passes.rules.idioms.optional import plus
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.spatial.windows import with_one_padding
 
 _ACTIVATION_ATTRIBUTES = {
     **dict.fromkeys(("Relu", "Sigmoid", "Tanh", "Softplus", "Softsign", "HardSwish"), ()),
@@ -42,14 +44,13 @@ def scaled_product_of_transposes(
 
     left, right = arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)
     # The product may be too large for half precision until it is scaled.
-    return left @ right if alpha == 1 else (wide(left) @ wide(right) * alpha).cast(a.dtype)
+    return left @ right if alpha == 1 else (at_least_float32(left) @ at_least_float32(right) * alpha).cast(a.dtype)
 
 
 def _activated(x: Tensor, activation: str, values: Sequence[float | None]) -> Tensor:
     if not activation:
         return x
-    if activation not in _ACTIVATION_ATTRIBUTES:
-        raise Refusal(f"its activation {activation} has no rule")
+    require(activation in _ACTIVATION_ATTRIBUTES, f"its activation {activation} has no rule")
     return outputs_of(activation, 1, x, **dict(zip(_ACTIVATION_ATTRIBUTES[activation], values, strict=False)))[0]
 
 
@@ -89,6 +90,8 @@ def activated_convolution(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
-    convolved = op.Conv(x, weights, bias, auto_pad=None if auto_pad == "NOTSET" else auto_pad, group=group, **window)
+    window = with_one_padding(
+        auto_pad=auto_pad, pads=pads, dilations=dilations, kernel_shape=kernel_shape, strides=strides
+    )
+    convolved = op.Conv(x, weights, bias, group=group, **window)
     return _activated(plus(convolved, residual), activation, activation_params)

@@ -7,11 +7,13 @@ from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, constant, op, outputs_of
 from prism_passes.rules.idioms.axes import scalar
+from prism_passes.rules.idioms.optional import plus
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.onnxruntime.attention import MASKED, projected_self_attention
 from prism_passes.rules.onnxruntime.normalization import layer_norm_of_embeddings
-from prism_passes.rules.quantization.linear import centered, rounded_and_saturated, spread
+from prism_passes.rules.quantization.linear import broadcastable, centered, rounded_and_saturated
 from prism_passes.rules.quantization.products import requantized
+from prism_passes.rules.spatial.windows import with_one_padding
 
 
 def _dequantized(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -33,7 +35,7 @@ def standard_quantization(x: Tensor, scale: Tensor, zero_point: Tensor | None = 
 @decomposition("DequantizeLinear", domain=MICROSOFT, widen=True)
 def standard_dequantization(x: Tensor, scale: Tensor, zero_point: Tensor | None = None, *, axis: int = 1) -> Tensor:
     if x.dtype.itemsize == 2:
-        return centered(x, zero_point, axis) * spread(scale, x, axis)
+        return centered(x, zero_point, axis) * broadcastable(scale, x, axis)
     return op.DequantizeLinear(x, scale, zero_point, axis=axis)
 
 
@@ -49,7 +51,7 @@ def scaled_integer_product(
 ) -> Tensor:
     """A vector of scales applies to the columns, whichever operand it is given for."""
     result = op.MatMulInteger(a, b, a_zero_point, b_zero_point).cast(FLOAT32) * (a_scale * b_scale)
-    return result if bias is None else result + bias
+    return plus(result, bias)
 
 
 @decomposition("DynamicQuantizeMatMul", domain=MICROSOFT, widen=True)
@@ -78,7 +80,7 @@ def requantized_gemm(
 ) -> Tensor:
     """Without a scale of its own, the result is in float32."""
     sums = op.MatMulInteger(a.swap(0, 1) if transA else a, b.swap(0, 1) if transB else b, a_zero_point, b_zero_point)
-    sums, scale = sums if c is None else sums + c, alpha * a_scale * b_scale
+    sums, scale = plus(sums, c), alpha * a_scale * b_scale
     return sums.cast(FLOAT32) * scale if y_scale is None else requantized(sums, scale, y_scale, y_zero_point)
 
 
@@ -98,8 +100,8 @@ def _register_binary(kind: str) -> None:
         return _quantized(result, c_scale, c_zero_point, a)
 
 
-_register_binary("Add")
-_register_binary("Mul")
+for _kind in "Add", "Mul":
+    _register_binary(_kind)
 
 
 @decomposition("QLinearSigmoid", domain=MICROSOFT)
@@ -175,7 +177,7 @@ def pooling_in_float32(
         ceil_mode=ceil_mode,
         count_include_pad=count_include_pad,
         strides=strides,
-        **({"pads": pads} if auto_pad == "NOTSET" else {"auto_pad": auto_pad}),
+        **with_one_padding(auto_pad=auto_pad, pads=pads),
     )
     return _quantized(means.move(1, -1) if channels_last else means, y_scale, y_zero_point, x)
 
@@ -224,8 +226,11 @@ def attention_of_integer_projection(
     wanted: Sequence[bool],
 ) -> tuple[Tensor, Tensor | None]:
     return projected_self_attention(
-        *(_dequantized(x, x_scale, x_zero_point), centered(weights, weight_zero_point, 1) * weight_scale),
-        *(bias, mask_index, past),
+        _dequantized(x, x_scale, x_zero_point),
+        centered(weights, weight_zero_point, 1) * weight_scale,
+        bias,
+        mask_index,
+        past,
         num_heads=num_heads,
         scale=scale,
         mask_filter_value=mask_filter_value,
@@ -240,14 +245,12 @@ def attention_of_integer_projection(
 def layer_norm_of_dequantized_embeddings(
     input_ids: Tensor, segment_ids: Tensor | None, *others: Tensor | None, epsilon: float = 1e-12
 ) -> list[Tensor | None]:
-    """The others are five tables, the mask, five scales and five zero points."""
     require(len(others) == 16, "it needs 18 inputs")
+    tables, mask, scales, zero_points = others[:5], others[5], others[6:11], others[11:]
     words, places, segments, gamma, beta = (
         None if table is None or scale is None else _dequantized(table, scale, zero_point)
-        for table, scale, zero_point in zip(others[:5], others[6:11], others[11:], strict=True)
+        for table, scale, zero_point in zip(tables, scales, zero_points, strict=True)
     )
     if words is None or places is None or gamma is None or beta is None:
         raise Refusal("only its segments and its mask are optional")
-    return layer_norm_of_embeddings(
-        input_ids, segment_ids, words, places, segments, gamma, beta, others[5], epsilon=epsilon
-    )
+    return layer_norm_of_embeddings(input_ids, segment_ids, words, places, segments, gamma, beta, mask, epsilon=epsilon)

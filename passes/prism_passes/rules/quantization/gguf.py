@@ -94,12 +94,20 @@ def _q3_k(blocks: _Blocks) -> Tensor:
 
 def _with_six_bit_scales(blocks: _Blocks, codes: Callable[[_Blocks], Tensor]) -> Tensor:
     """Four scales and four minima have a byte each. Its top bits belong to the other four, which share four bytes."""
-    units, own, shared = (blocks.half(), blocks.half()), (blocks.raw(4), blocks.raw(4)), blocks.raw(4)
-    scales, minima = (
-        unit * concat([_looked_up(_BYTES % 64, byte), _looked_up(_BYTES // 64 * 16, byte) + _looked_up(low, shared)], 1)
-        for unit, byte, low in zip(units, own, (_BYTES % 16, _BYTES // 16), strict=True)
-    )
+    scale_unit, minimum_unit = blocks.half(), blocks.half()
+    scale_bytes, minimum_bytes, shared = blocks.raw(4), blocks.raw(4), blocks.raw(4)
+
+    def all_eight(own: Tensor, low_bits: Array) -> Tensor:
+        last_four = _looked_up(_BYTES // 64 * 16, own) + _looked_up(low_bits, shared)
+        return concat([_looked_up(_BYTES % 64, own), last_four], 1)
+
+    scales = scale_unit * all_eight(scale_bytes, _BYTES % 16)
+    minima = minimum_unit * all_eight(minimum_bytes, _BYTES // 16)
     return _scaled(codes(blocks), scales, minima)
+
+
+def _q5_k(blocks: _Blocks) -> Tensor:
+    return _with_six_bit_scales(blocks, lambda b: 16 * b.planes(32, 1, 32) + b.planes(128, 4, 32))
 
 
 def _q6_k(blocks: _Blocks) -> Tensor:
@@ -132,11 +140,7 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
     "gguf:q2_k": (256, 84, _q2_k),
     "gguf:q3_k": (256, 110, _q3_k),
     "gguf:q4_k": (256, 144, lambda b: _with_six_bit_scales(b, lambda b: b.planes(128, 4, 32))),
-    "gguf:q5_k": (
-        256,
-        176,
-        lambda b: _with_six_bit_scales(b, lambda b: 16 * b.planes(32, 1, 32) + b.planes(128, 4, 32)),
-    ),
+    "gguf:q5_k": (256, 176, _q5_k),
     "gguf:q6_k": (256, 210, _q6_k),
     "gguf:iq4_nl": (32, 18, lambda b: b.half() * b.planes(16, 4, 16, _NONLINEAR_LEVELS)),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
@@ -151,5 +155,5 @@ def decoded_blocks(x: Tensor, *, format: str, shape: list[int], output_dtype: in
     require(format in _FORMATS, f"its format {format} has no rule")
     if 0 in shape:
         return constant(np.zeros(shape), FLOAT32)
-    elements, size, decode = _FORMATS[format]
-    return decode(_Blocks(x.reshape([math.prod(shape) // elements, size]))).reshape(shape)
+    length, size, decode = _FORMATS[format]
+    return decode(_Blocks(x.reshape([math.prod(shape) // length, size]))).reshape(shape)

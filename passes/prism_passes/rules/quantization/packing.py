@@ -4,7 +4,8 @@ import numpy as np
 
 from prism_passes.dialect.types import INT64, dtype_of
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op, vector
+from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.idioms.axes import padded_at_end
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import product, with_size
 
@@ -29,7 +30,7 @@ def _joined(digits: Tensor, radix: int, count: int) -> Tensor:
     if count == 1:
         return digits
     length = (digits.shape[-1] + (count - 1)) // count
-    padded = op.Pad(digits, vector([0] * (2 * digits.rank - 1) + [length * count - digits.shape[-1]]))
+    padded = padded_at_end(digits, -1, length * count - digits.shape[-1])
     rows = padded.reshape([product(with_size(digits, -1, length)), count])
     return (rows @ np.array([[radix**place] for place in range(count)])).reshape(with_size(digits, -1, length))
 

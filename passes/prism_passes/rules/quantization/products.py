@@ -6,10 +6,12 @@ from typing import Any
 from prism_passes.dialect.types import FLOAT32, INT32
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, assume, constant, op
-from prism_passes.rules.idioms.axes import along, scalar
+from prism_passes.rules.idioms.axes import scalar
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import product
-from prism_passes.rules.quantization.linear import centered, is_integer_type, spread
+from prism_passes.rules.quantization.linear import broadcastable, centered, is_integer_type
+from prism_passes.rules.spatial.convolution import biased
+from prism_passes.rules.spatial.windows import with_one_padding
 
 _EXACT_IN_FLOAT32 = 2**24
 _LARGEST_DIFFERENCE = 255
@@ -53,19 +55,13 @@ def convolution_in_float32(
     x_zero_point: Tensor | None,
     w_zero_point: Tensor | None,
     *,
-    auto_pad: str,
-    dilations: list[int] | None,
     group: int,
-    kernel_shape: list[int] | None,
-    pads: list[int] | None,
-    strides: list[int] | None,
+    **geometry: Any,
 ) -> Tensor:
     """Centring comes first, so that the padding stands for the zero point."""
-    padding = {"pads": pads} if auto_pad == "NOTSET" else {"auto_pad": auto_pad}
 
-    def convolve(a: Tensor, b: Tensor) -> Tensor:
-        sums = op.Conv(a, b, dilations=dilations, group=group, kernel_shape=kernel_shape, strides=strides, **padding)
-        return sums.sized([-1] * x.rank)
+    def convolve(image: Tensor, kernel: Tensor) -> Tensor:
+        return op.Conv(image, kernel, group=group, **with_one_padding(**geometry)).sized([-1] * x.rank)
 
     operands = centered(x, x_zero_point, 1), centered(weights, w_zero_point, 0)
     return _exact_in_float32(convolve, *operands, product(weights.shape[1:]))
@@ -92,7 +88,7 @@ def requantized_product(
     else:
         sums = centered(a, a_zero_point, -2) @ centered(b, b_zero_point, -1)
     require(y_scale.rank == 0 or y_scale.type.shape in ((1,), (None,)), "its result must have one scale")
-    sum_scale = spread(a_scale, sums, -2) * spread(b_scale, sums, -1)
+    sum_scale = broadcastable(a_scale, sums, -2) * broadcastable(b_scale, sums, -1)
     return requantized(sums, sum_scale, scalar(y_scale), scalar(y_zero_point))
 
 
@@ -108,15 +104,9 @@ def requantized_convolution(
     y_zero_point: Tensor,
     bias: Tensor | None,
     *,
-    auto_pad: str,
-    dilations: list[int] | None,
     group: int,
-    kernel_shape: list[int] | None,
-    pads: list[int] | None,
-    strides: list[int] | None,
+    **geometry: Any,
 ) -> Tensor:
-    window: dict[str, Any] = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     # Not through ConvInteger, which onnxruntime has only with one zero point for all filters.
-    sums = convolution_in_float32(x, weights, x_zero_point, w_zero_point, auto_pad=auto_pad, group=group, **window)
-    sums = sums if bias is None else sums + along(bias, 1, x.rank)
-    return requantized(sums, scalar(x_scale) * spread(w_scale, sums, 1), scalar(y_scale), scalar(y_zero_point))
+    sums = biased(convolution_in_float32(x, weights, x_zero_point, w_zero_point, group=group, **geometry), bias)
+    return requantized(sums, scalar(x_scale) * broadcastable(w_scale, sums, 1), scalar(y_scale), scalar(y_zero_point))

@@ -37,7 +37,7 @@ def _prefixes(x: Tensor, axis: int, neutral: float, exclusive: int = 0, reverse:
     return select(earlier < later + int(not exclusive), x.unsqueeze(axis), neutral)
 
 
-def _register(kind: str, pairwise: str, reduction: str, neutral: int) -> None:
+def _register(kind: str, combine: Callable[..., Tensor], reduce: Callable[..., Tensor], neutral: int) -> None:
     accumulate: Callable[..., Tensor] = getattr(op, kind)
 
     @decomposition(kind)
@@ -47,7 +47,8 @@ def _register(kind: str, pairwise: str, reduction: str, neutral: int) -> None:
         if x.rank == 1:
             return accumulate(x, 0, exclusive=exclusive, reverse=reverse)
         side = op.Sign(arange(x.rank) - from_front(scalar(axis), x.rank))
-        sizes = op.ReduceProd(op.Where(op.Equal(side, [[-1], [0], [1]]), op.Shape(x), 1), [1], keepdims=0)
+        in_block = op.Equal(side, [[-1], [0], [1]])  # the axes before it, itself, and those after it
+        sizes = op.ReduceProd(op.Where(in_block, op.Shape(x), 1), [1], keepdims=0)
         blocks = op.Reshape(x, sizes, allowzero=1).sized([-1] * 3)
         return accumulate(blocks, 1, exclusive=exclusive, reverse=reverse).reshape_like(x)
 
@@ -67,19 +68,16 @@ def _register(kind: str, pairwise: str, reduction: str, neutral: int) -> None:
         known = _known_axis(x, axis)
         if exclusive and x.static_size(known, "the length of its axis"):
             x = _delayed(x, known, 1, neutral, reverse)
-        return _doubled(x, known, getattr(op, pairwise), neutral, reverse)
+        return _doubled(x, known, combine, neutral, reverse)
 
     @decomposition(kind, widen=True)
     def reduced_prefixes(x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
         known = _known_axis(x, axis)
-        reduced: Tensor = getattr(op, reduction)(
-            _prefixes(x, known, neutral, exclusive, reverse), [known + 1], keepdims=0
-        )
-        return reduced
+        return reduce(_prefixes(x, known, neutral, exclusive, reverse), [known + 1], keepdims=0)
 
 
-_register("CumSum", "Add", "ReduceSum", 0)
-_register("CumProd", "Mul", "ReduceProd", 1)
+_register("CumSum", op.Add, op.ReduceSum, 0)
+_register("CumProd", op.Mul, op.ReduceProd, 1)
 
 
 def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:

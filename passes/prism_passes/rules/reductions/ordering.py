@@ -22,7 +22,8 @@ def _keys(x: Tensor, axis: int, largest: int) -> Tensor:
 def first_best(keys: Tensor, is_left: Tensor) -> Tensor:
     """The position on the last axis of the largest key that is left, or the length of the axis if none is."""
     is_best = is_left & op.Equal(keys, op.Where(is_left, keys, lowest(keys.dtype)).max(-1))
-    return keys.size(-1) - op.Max(op.Where(is_best, keys.size(-1) - positions(keys, -1), 0).max(-1), 0)
+    from_the_end = op.Where(is_best, keys.size(-1) - positions(keys, -1), 0).max(-1)
+    return keys.size(-1) - op.Max(from_the_end, 0)
 
 
 def _picked(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -34,7 +35,9 @@ def _picked(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     count = scalar(k).known("its K")
     only_if(0 < count <= _MOST_UNROLLED_STEPS, f"its K is not from 1 to {_MOST_UNROLLED_STEPS}")
-    keys, is_left, found = _keys(x, axis, largest), constant(True), []
+    keys = _keys(x, axis, largest)
+    is_left = constant(True)
+    found = []
     for _ in range(count):
         found.append(first_best(keys, is_left))
         is_left = is_left & ~op.Equal(positions(keys, -1), found[-1])
@@ -44,7 +47,8 @@ def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int)
 @decomposition("TopK", since=10, widen=True)
 def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     """An element's place is the number of those that beat it. This compares all pairs at once."""
-    keys, index = _keys(x, axis, largest), arange(x.size(axis))
+    keys = _keys(x, axis, largest)
+    index = arange(x.size(axis))
     own, rival = keys.unsqueeze(x.rank), keys.unsqueeze(x.rank - 1)
     is_beaten = (own < rival) | (op.Equal(own, rival) & (index < index.unsqueeze(1)))
     places = is_beaten.cast(INT64).sum(-1, keepdims=False).unsqueeze(x.rank - 1)
@@ -56,6 +60,9 @@ def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted:
 def largest_of_mirrored(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     """Before opset 11, it takes only the largest, and always sorts."""
     only_if(not (largest and sorted), "it takes the largest in order already")
+    if not largest and not is_integral(x):  # a mirrored NaN would still count as the largest
+        _, indices = outputs_of("TopK", 2, _keys(x, axis, largest), k, axis=x.rank - 1)
+        return _picked(x, indices, axis)
     values, indices = outputs_of("TopK", 2, common(x) if largest else mirrored(common(x)), k, axis=axis)
     return values if largest else mirrored(values), indices
 
@@ -63,6 +70,19 @@ def largest_of_mirrored(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted
 def _ascending_order(keys: Tensor) -> Tensor:
     """TopK is stable."""
     return outputs_of("TopK", 2, keys, vector([keys.size(0)]), largest=0)[1].sized([keys.size(0)])
+
+
+def _lexicographic_order(rows: Tensor, width: int) -> Tensor:
+    order = arange(rows.size(0))
+    for column in reversed(range(width)):
+        keys = op.Gather(rows, column, axis=1)
+        order = op.Gather(order, _ascending_order(op.Gather(keys, order)))
+    return order
+
+
+def _placed_at(indices: Tensor, values: Tensor) -> Tensor:
+    """For indices that are a permutation."""
+    return op.ScatterElements(indices, indices, values)
 
 
 @decomposition("Unique", widen=True)
@@ -76,17 +96,16 @@ def starts_of_sorted_runs(x: Tensor, *, axis: int | None, sorted: int) -> list[T
     rows = items.reshape([count, product(items.shape[1:])])
     width = rows.static_size(1, "the size of the slices that it compares")
     require(width <= _MOST_UNROLLED_STEPS, f"it compares slices of more than {_MOST_UNROLLED_STEPS} elements")
-    order = arange(count)
-    for column in reversed(range(width)):
-        order = op.Gather(order, _ascending_order(op.Gather(op.Gather(rows, column, axis=1), order)))
+    order = _lexicographic_order(rows, width)
     rows = op.Gather(rows, order)
     changes = (~op.Equal(rows.slice(0, 1), rows.slice(0, 0, -1))).cast(INT64).sum(1, keepdims=False)
     is_start = op.Concat([True], changes > 0, axis=0).slice(0, 0, count)
     starts = op.NonZero(is_start).squeeze(0)
-    firsts, counts = op.Gather(order, starts), concat([starts, vector([count])], 0).slice(0, 1) - starts
-    runs = op.ScatterElements(order, order, op.CumSum(is_start.cast(INT64), 0) - 1)
+    firsts = op.Gather(order, starts)
+    counts = concat([starts, vector([count])], 0).slice(0, 1) - starts
+    runs = _placed_at(order, op.CumSum(is_start.cast(INT64), 0) - 1)
     if not sorted:
         by_first = _ascending_order(firsts)
         firsts, counts = op.Gather(firsts, by_first), op.Gather(counts, by_first)
-        runs = op.Gather(op.ScatterElements(by_first, by_first, arange(by_first.size(0))), runs)
+        runs = op.Gather(_placed_at(by_first, arange(by_first.size(0))), runs)
     return [op.Gather(x, firsts, axis=axis), firsts, runs, counts]

@@ -6,10 +6,10 @@ import numpy as np
 
 from prism_passes.dialect.types import FLOAT32, DType
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op, vector
-from prism_passes.rules.idioms.axes import from_front, scalar
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
+from prism_passes.rules.idioms.axes import from_front, padded_at_end, scalar
 from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import as_size, number, product
+from prism_passes.rules.idioms.sizes import as_size, is_exactly, product, size_as
 
 _LONGEST_DIRECT_TRANSFORM = 1024
 _LARGEST_STORED_MATRIX = 2**21
@@ -18,17 +18,17 @@ _LARGEST_STORED_MATRIX = 2**21
 def _cosine(steps: Tensor, period: Size, dtype: DType, quarters: int = 0) -> Tensor:
     """cos(2 pi (steps / period + quarters / 4)). The angle is reduced in integers, so zeros and ones are exact."""
     folded = op.Abs(op.Mod(4 * steps + quarters * period, 4 * period) - 2 * period) - period
-    return op.Sin(folded.cast(dtype) / number(period, dtype) * (math.pi / 2))
+    return op.Sin(folded.cast(dtype) / size_as(period, dtype) * (math.pi / 2))
 
 
 def _waves(rows: Size, columns: Size, period: Size, dtype: DType, *, inverse: int) -> Tensor:
     """[row, column, 2]: the real and imaginary parts of exp(-2 pi i row column / period), or of its inverse."""
     quarters = (0, 3 if inverse else 1)
-    sizes = [size for size in (rows, columns, period) if isinstance(size, int)]
-    if len(sizes) == 3 and 0 < sizes[0] * sizes[1] <= _LARGEST_STORED_MATRIX:
-        turns = np.outer(np.arange(sizes[0]), np.arange(sizes[1])) % sizes[2] / sizes[2]
-        waves = np.cos(2 * math.pi * (turns[:, :, None] + np.array(quarters) / 4))
-        return constant(np.where(np.abs(waves) < 1e-14, 0, waves), dtype)
+    match rows, columns, period:
+        case int(height), int(width), int(steps) if 0 < height * width <= _LARGEST_STORED_MATRIX:
+            turns = np.outer(np.arange(height), np.arange(width)) % steps / steps
+            waves = np.cos(2 * math.pi * (turns[:, :, None] + np.array(quarters) / 4))
+            return constant(np.where(np.abs(waves) < 1e-14, 0, waves), dtype)
     table = concat([_cosine(arange(period), period, dtype, each).unsqueeze(1) for each in quarters], 1)
     return op.Gather(table, op.Mod(arange(rows).unsqueeze(1) * arange(columns), period)).sized([rows, columns, 2])
 
@@ -39,7 +39,7 @@ def _times_i(z: Tensor) -> Tensor:
 
 def _for_parts(waves: Tensor, parts: Size) -> Tensor:
     """[row, part, column, 2]: what a real part is multiplied by, and an imaginary part if there is one."""
-    if isinstance(parts, int) and parts == 1:
+    if is_exactly(parts, 1):
         return waves.unsqueeze(1)
     both = concat([waves.unsqueeze(1), _times_i(waves).unsqueeze(1)], 1)
     return both if isinstance(parts, int) else both.slice(1, 0, parts)
@@ -47,7 +47,9 @@ def _for_parts(waves: Tensor, parts: Size) -> Tensor:
 
 def _multiplied(x: Tensor, matrix: Tensor) -> Tensor:
     """[..., row, part] by [row, part, column, part], as one real product."""
-    (*_, rows, parts), (*_, columns, result_parts), kept = x.shape, matrix.shape, [None] * (x.rank - 2)
+    *_, rows, parts = x.shape
+    *_, columns, result_parts = matrix.shape
+    kept = [None] * (x.rank - 2)
     flat = x.resized([*kept, rows * parts]) @ matrix.reshape([rows * parts, columns * result_parts])
     return flat.resized([*kept, columns, result_parts])
 
@@ -72,10 +74,11 @@ def _at_most(x: Tensor, count: Size) -> Tensor:
 
 def _in_two_steps(x: Tensor, rows: int, columns: int, *, inverse: int) -> Tensor:
     """Cooley and Tukey's: with the samples in a grid, transform its columns, turn them, and transform its rows."""
-    length, (*batch, _, parts) = rows * columns, x.shape
+    length = rows * columns
+    *batch, _, parts = x.shape
     x = _at_most(x, length)
     if x.type.size(-2) != length:
-        x = op.Pad(x, vector([*[0] * (2 * x.rank - 2), length - x.shape[-2], 0]))
+        x = padded_at_end(x, -2, length - x.shape[-2])
     grid = x.reshape([product(batch), rows, columns, parts]).swap(1, 2)
     first = _transformed(grid, rows, rows, inverse=inverse).swap(1, 2)
     twiddles = _waves(rows, columns, length, x.dtype, inverse=inverse)
@@ -85,16 +88,15 @@ def _in_two_steps(x: Tensor, rows: int, columns: int, *, inverse: int) -> Tensor
 
 def _along_last_signal_axis(x: Tensor, dft_length: Tensor | None, *, inverse: int, onesided: int) -> Tensor:
     is_real = inverse and onesided
-    length = (
-        as_size(scalar(dft_length)) if dft_length is not None else 2 * (x.shape[-2] - 1) if is_real else x.shape[-2]
-    )
+    usual_length = 2 * (x.shape[-2] - 1) if is_real else x.shape[-2]
+    length = usual_length if dft_length is None else as_size(scalar(dft_length))
     if is_real:  # each bin stands for its mirror image too, unless it is its own
         x = _at_most(x, length // 2 + 1)
         doubled = 2 * arange(x.shape[-2]).unsqueeze(1)
         x *= op.Where((doubled > 0) & (doubled < length), constant(2, x.dtype), 1)
     result = _transformed(x, length, length // 2 + 1 if onesided and not inverse else length, inverse=inverse)
     result = result.slice(-1, 0, 1) if is_real else result
-    return result / number(length, x.dtype) if inverse else result
+    return result / size_as(length, x.dtype) if inverse else result
 
 
 @decomposition("DFT", since=17, widen=True)
@@ -106,7 +108,9 @@ def product_with_waves(
         place = -2 if axis is None else int(np.ravel(axis.known("its axis"))[0])
         last = x.move(place, -2)
         return _along_last_signal_axis(last, dft_length, inverse=inverse, onesided=onesided).move(-2, place)
-    sizes, index, axes = op.Shape(x), from_front(scalar(axis), x.rank), arange(x.rank - 1)
+    sizes = op.Shape(x)
+    index = from_front(scalar(axis), x.rank)
+    axes = arange(x.rank - 1)
     signal_sizes = sizes.slice(0, 0, -1)
     before, after = (
         op.ReduceProd(op.Where(side, signal_sizes, 1), keepdims=0) for side in (axes < index, axes > index)
@@ -132,7 +136,8 @@ def _frame_length(signal: Tensor, window: Tensor | None, frame_length: Tensor | 
 def transform_of_frames(
     signal: Tensor, frame_step: Tensor, window: Tensor | None, frame_length: Tensor | None, *, onesided: int
 ) -> Tensor:
-    length, step = _frame_length(signal, window, frame_length), as_size(scalar(frame_step))
+    length = _frame_length(signal, window, frame_length)
+    step = as_size(scalar(frame_step))
     starts = arange((signal.shape[1] - length + step) // step) * step
     frames = op.Gather(_with_parts(signal), starts.unsqueeze(1) + arange(length), axis=1)
     frames = frames if window is None else frames * window.unsqueeze(1)
@@ -145,7 +150,8 @@ def convolution_with_waves(
 ) -> Tensor:
     """Each bin's windowed wave is a filter, so the frames are never stored."""
     signal = _with_parts(signal)
-    length, parts = _frame_length(signal, window, frame_length), signal.static_size(2, "the last axis of its signal")
+    length = _frame_length(signal, window, frame_length)
+    parts = signal.static_size(2, "the last axis of its signal")
     require(signal.dtype == FLOAT32, "runtimes lack a convolution in float64")
     require(isinstance(length, int) and length <= _LONGEST_DIRECT_TRANSFORM, "its frames are not known to be short")
     bins = length // 2 + 1 if onesided else length

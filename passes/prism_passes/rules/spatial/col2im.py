@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, full, op
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import elements, product
 from prism_passes.rules.spatial.windows import Window, reframed, spaced, windows_of, without_margins
 
@@ -20,18 +20,19 @@ def _block_windows(image_shape: Tensor, block_shape: Tensor, steps: dict[str, An
 def scattered_blocks(columns: Tensor, image_shape: Tensor, block_shape: Tensor, **steps: Any) -> Tensor:
     """Each element is added at its place in the padded image."""
     windows = _block_windows(image_shape, block_shape, steps)
-    rank, sizes = len(windows), [window.padded_size for window in windows]
+    rank = len(windows)
+    sizes = [window.padded_size for window in windows]
     places = (
         (window.positions() * product(sizes[axis + 1 :])).unsqueeze([i for i in range(2 * rank) if i % rank != axis])
         for axis, window in enumerate(windows)
     )
-    taps, (batch, rows, blocks) = product([window.kernel for window in windows]), columns.shape
+    taps = product([window.kernel for window in windows])
+    batch, rows, blocks = columns.shape
     planes = [batch, rows // taps]
     updates = columns.reshape([*planes, taps * blocks])
     index = functools.reduce(op.Add, places).reshape([taps * blocks]).expand_like(updates)
-    image = op.ScatterElements(
-        full([*planes, product(sizes)], 0, columns.dtype), index, updates, axis=2, reduction="add"
-    )
+    zeros = full([*planes, product(sizes)], 0, columns.dtype)
+    image = op.ScatterElements(zeros, index, updates, axis=2, reduction="add")
     return without_margins(image.reshape([*planes, *sizes]), windows)
 
 
@@ -39,14 +40,15 @@ def scattered_blocks(columns: Tensor, image_shape: Tensor, block_shape: Tensor, 
 def shifted_blocks(columns: Tensor, image_shape: Tensor, block_shape: Tensor, **steps: Any) -> Tensor:
     """Along each axis, the sum of every tap's elements, moved to their places by padding."""
     kernel = block_shape.known("its block_shape")
-    if max(kernel) > _MOST_SHIFTED_TAPS:
-        raise Refusal("its blocks are too large to add tap by tap")
+    require(max(kernel) <= _MOST_SHIFTED_TAPS, "its blocks are too large to add tap by tap")
     windows = [window.tight() for window in _block_windows(image_shape, block_shape, steps)]
     planes = [columns.shape[0], columns.shape[1] // product(kernel)]
     image = columns.reshape([product(planes), product(kernel), *(window.count for window in windows)])
     for axis, (taps, window) in enumerate(zip(kernel, windows, strict=True), 2):
-        rest, kept = image.shape[1] // taps, [(0, 0)] * (image.rank - axis - 1)
-        wide, last = spaced(image, axis, window.stride), (taps - 1) * window.dilation
+        rest = image.shape[1] // taps
+        kept = [(0, 0)] * (image.rank - axis - 1)
+        wide = spaced(image, axis, window.stride)
+        last = (taps - 1) * window.dilation
         shifted = (
             reframed(wide.slice(1, tap * rest, (tap + 1) * rest), [(shift, last - shift + 1 - window.stride), *kept])
             for tap, shift in enumerate(range(0, last + 1, window.dilation))

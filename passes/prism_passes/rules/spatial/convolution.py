@@ -8,6 +8,7 @@ from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, op
 from prism_passes.rules.idioms.axes import along
+from prism_passes.rules.idioms.refusals import only_if
 from prism_passes.rules.idioms.sizes import product
 from prism_passes.rules.spatial.windows import (
     Window,
@@ -45,8 +46,9 @@ def _as_pad(margin: int | Tensor) -> int:
 
 def weighted_patches(columns: Tensor, w: Tensor, group: int) -> Tensor:
     """From [N, C, taps, *counts] to [N, M, *counts]."""
-    (batch, _, _, *counts), depth = columns.shape, product(w.shape[1:])
-    groups = [group] * (group > 1)
+    batch, _, _, *counts = columns.shape
+    depth = product(w.shape[1:])
+    groups = [group] if group > 1 else []
     matrices = w.reshape([*groups, w.shape[0] // group, depth])
     return (matrices @ columns.reshape([batch, *groups, depth, product(counts)])).reshape([batch, w.shape[0], *counts])
 
@@ -66,10 +68,10 @@ def over_one_row(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geomet
 @decomposition("Conv")
 def over_planes(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """A volume as images: the depth joins the batch, and the kernel's depth the channels."""
-    if x.rank < 5:
-        raise Inapplicable("it has fewer than three spatial axes")
+    only_if(x.rank >= 5, "it has fewer than three spatial axes")
     depth, *plane = conv_windows(x, w, **geometry)
-    (batch, channels, _, *sizes), (maps, inputs, _, *kernel) = x.shape, w.shape
+    batch, channels, _, *sizes = x.shape
+    maps, inputs, _, *kernel = w.shape
     columns = patches(x, [depth, *(Window(size, 1) for size in sizes)])
     images = columns.move(3, 1).reshape([batch * depth.count, channels * depth.kernel, *sizes])
     y = convolved(images, w.reshape([maps, inputs * depth.kernel, *kernel]), b, plane, group)
@@ -79,8 +81,7 @@ def over_planes(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometr
 @decomposition("Conv")
 def with_explicit_pads(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """Without auto_pad."""
-    if geometry["auto_pad"] == "NOTSET":
-        raise Inapplicable("its pads are explicit")
+    only_if(geometry["auto_pad"] != "NOTSET", "its pads are explicit")
     return convolved(x, w, b, conv_windows(x, w, **geometry), group)
 
 
@@ -88,8 +89,7 @@ def with_explicit_pads(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **
 def over_padded_input(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """A Pad, and a Conv without pads."""
     windows = conv_windows(x, w, **geometry)
-    if not any(window.is_padded for window in windows):
-        raise Inapplicable("it has no pads")
+    only_if(any(window.is_padded for window in windows), "it has no pads")
     return convolved(padded(x, windows), w, b, unpadded(windows), group)
 
 
@@ -104,8 +104,7 @@ def with_bias_added(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geo
 @decomposition("Conv")
 def group_by_group(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """One Conv for each group."""
-    if not 1 < group <= _MOST_SEPARATED_GROUPS:
-        raise Inapplicable(f"it does not have 2 to {_MOST_SEPARATED_GROUPS} groups")
+    only_if(1 < group <= _MOST_SEPARATED_GROUPS, f"it does not have 2 to {_MOST_SEPARATED_GROUPS} groups")
 
     def part(whole: Tensor, axis: int, index: int) -> Tensor:
         size = whole.shape[axis] // group

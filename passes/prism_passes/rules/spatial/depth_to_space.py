@@ -1,21 +1,21 @@
 """Moving square blocks of pixels into the channels, and back."""
 
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor
+from prism_passes.rules.idioms.refusals import require
 
 
 def _is_channel_first(x: Tensor, mode: str) -> bool:
     """Whether a block's elements are neighbours among the channels. Five axes then do, which more targets take."""
-    if mode not in ("DCR", "CRD") or x.rank != 4:
-        raise Refusal("it needs an input of rank 4, and the mode DCR or CRD")
+    require(mode in ("DCR", "CRD") and x.rank == 4, "it needs an input of rank 4, and the mode DCR or CRD")
     return mode == "CRD"
 
 
 @decomposition("DepthToSpace")
 def channels_into_blocks(x: Tensor, *, blocksize: int, mode: str) -> Tensor:
     """A Transpose between two Reshapes."""
-    is_channel_first, (batch, depth, height, width) = _is_channel_first(x, mode), x.shape
+    is_channel_first = _is_channel_first(x, mode)
+    batch, depth, height, width = x.shape
     channels = depth // blocksize**2
     if is_channel_first:
         blocks = x.reshape([batch * channels, blocksize, blocksize, height, width]).transpose([0, 3, 1, 4, 2])
@@ -27,7 +27,8 @@ def channels_into_blocks(x: Tensor, *, blocksize: int, mode: str) -> Tensor:
 @decomposition("SpaceToDepth")
 def blocks_into_channels(x: Tensor, *, blocksize: int, mode: str) -> Tensor:
     """A Transpose between two Reshapes."""
-    is_channel_first, (batch, channels, height, width) = _is_channel_first(x, mode), x.shape
+    is_channel_first = _is_channel_first(x, mode)
+    batch, channels, height, width = x.shape
     rows, columns = height // blocksize, width // blocksize
     if is_channel_first:
         blocks = x.reshape([batch * channels, rows, blocksize, columns, blocksize]).transpose([0, 2, 4, 1, 3])

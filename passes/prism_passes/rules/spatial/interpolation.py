@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, op
-from prism_passes.rules.idioms.sizes import number
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import size_as
 
 Taps = Sequence[tuple[Tensor, Tensor | None]]
 """Indices along one axis, each with its weight, or with None for a weight of 1."""
@@ -15,12 +16,12 @@ RADIUS = {"linear": 1, "cubic": 2}
 
 def clamped(position: Tensor, size: Size) -> Tensor:
     """The nearest position within an axis."""
-    return op.Min(op.Max(position, 0), number(size - 1, position.dtype))
+    return op.Min(op.Max(position, 0), size_as(size - 1, position.dtype))
 
 
 def index_of(position: Tensor, size: Size) -> Tensor:
     """Valid whatever the position: NaN becomes 0."""
-    return op.Min(op.Where(position > 0, position, 0), number(size - 1, position.dtype)).cast(types.INT64)
+    return op.Min(op.Where(position > 0, position, 0), size_as(size - 1, position.dtype)).cast(types.INT64)
 
 
 def rounded(position: Tensor, mode: str) -> Tensor:
@@ -57,8 +58,7 @@ def taps_around(position: Tensor, mode: str, index: Callable[[Tensor], Tensor], 
     """`index` turns a whole position, which may lie outside the axis, into an index. Ties go to the even one."""
     if mode == "nearest":
         return [(index(op.Round(position)), None)]
-    if mode not in RADIUS:
-        raise Refusal(f"'{mode}' is not a mode of interpolation")
+    require(mode in RADIUS, f"'{mode}' is not a mode of interpolation")
     base = op.Floor(position)
     weights = _tap_weights(position - base, mode, a)
     return [(index(base + offset if offset else base), weight) for offset, weight in weights.items()]

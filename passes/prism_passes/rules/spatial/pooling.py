@@ -10,10 +10,12 @@ import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-from prism_passes.errors import Inapplicable, Refusal
+from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, full, op
 from prism_passes.rules.idioms.axes import along, flat
+from prism_passes.rules.idioms.element_types import as_float
+from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import elements, larger, product
 from prism_passes.rules.spatial.windows import (
     Window,
@@ -50,18 +52,13 @@ def window_sums(x: Tensor, windows: Sequence[Window]) -> Tensor:
 
 
 def _padded_below_everything(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    return padded(x if x.dtype in types.FLOATS else x.cast(types.FLOAT32), windows, -math.inf)
-
-
-def _require_no_indices(wanted: Sequence[bool]) -> None:
-    if any(wanted[1:]):
-        raise Inapplicable("its Indices are used")
+    return padded(as_float(x), windows, -math.inf)
 
 
 @decomposition("MaxPool", widen=True)
 def largest_tap(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any) -> Tensor:
     """The maximum of strided slices."""
-    _require_no_indices(wanted)
+    only_if(not any(wanted[1:]), "its Indices are used")
     windows = pool_windows(x.shape[2:], **geometry)
     largest = _padded_below_everything(x, windows)
     for axis, window in enumerate(windows, 2):
@@ -74,22 +71,25 @@ def first_largest_tap(
     x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any
 ) -> tuple[Tensor, Tensor]:
     """With Indices, which name the first maximum of each window in row-major order."""
-    if not any(wanted[1:]):
-        raise Inapplicable("its Indices are not used")
-    windows, sizes = pool_windows(x.shape[2:], **geometry), x.shape[2:]
+    only_if(any(wanted[1:]), "its Indices are not used")
+    windows = pool_windows(x.shape[2:], **geometry)
+    sizes = x.shape[2:]
     area = product(sizes)
     # Each pixel carries its distance from the end of the image, so the first has the largest and padding has 0.
-    largest, distance = _padded_below_everything(x, windows), padded((area - arange(area)).reshape(sizes), windows)
+    largest = _padded_below_everything(x, windows)
+    distance = padded((area - arange(area)).reshape(sizes), windows)
     distance = distance.unsqueeze([0, 1])
     for axis, window in enumerate(windows, 2):
         values, distances = (op.Gather(each, window.positions(), axis=axis) for each in (largest, distance))
         top = values.max(axis)
-        largest, distance = top.squeeze(axis), op.Where(values < top, 0, distances).max(axis, keepdims=False)
+        largest = top.squeeze(axis)
+        distance = op.Where(values < top, 0, distances).max(axis, keepdims=False)
     index = area - distance
     if storage_order:
         column_major = arange(area).reshape(sizes[::-1]).transpose(range(len(sizes))[::-1])
         index = op.Gather(column_major.reshape([area]), index)
-    return largest, index + (arange(product(x.shape[:2])) * area).reshape([*x.shape[:2], *[1] * len(sizes)])
+    plane_starts = arange(product(x.shape[:2])) * area
+    return largest, index + plane_starts.reshape([*x.shape[:2], *[1] * len(sizes)])
 
 
 def _pooled(kind: str, x: Tensor, windows: Sequence[Window], **options: Any) -> Tensor:
@@ -100,32 +100,36 @@ def _pooled(kind: str, x: Tensor, windows: Sequence[Window], **options: Any) -> 
     return result
 
 
-def _require_simplification(x: Tensor, windows: Sequence[Window], geometry: dict[str, Any]) -> None:
-    is_padded = any(window.is_padded for window in windows)
-    if x.rank > 3 and not is_padded and geometry["auto_pad"] == "NOTSET" and not geometry["ceil_mode"]:
-        raise Inapplicable("it is as plain as a pool can be")
+def _only_if_simpler(x: Tensor, windows: Sequence[Window], geometry: dict[str, Any]) -> None:
+    has_pads = any(window.is_padded for window in windows) or geometry["auto_pad"] != "NOTSET"
+    only_if(x.rank == 3 or has_pads or geometry["ceil_mode"], "it is as plain as a pool can be")
 
 
 @decomposition("MaxPool")
 def max_of_padded_image(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any) -> Tensor:
     """A MaxPool of two or more axes, without pads, auto_pad or ceil_mode."""
-    _require_no_indices(wanted)
-    _require_simplification(x, windows := pool_windows(x.shape[2:], **geometry), geometry)
+    only_if(not any(wanted[1:]), "its Indices are used")
+    windows = pool_windows(x.shape[2:], **geometry)
+    _only_if_simpler(x, windows, geometry)
     return _pooled("MaxPool", _padded_below_everything(x, windows), unpadded(windows))
 
 
 @decomposition("MaxPool")
 def max_of_one_row(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any) -> Tensor:
     """One spatial axis as two."""
-    _require_no_indices(wanted)
+    only_if(not any(wanted[1:]), "its Indices are used")
     return op.MaxPool(x.unsqueeze(2), **for_one_row(x, geometry)).squeeze(2)
+
+
+def _is_dilated(geometry: dict[str, Any]) -> bool:
+    return any(dilation > 1 for dilation in geometry["dilations"] or ())
 
 
 @decomposition("AveragePool")
 def average_of_one_row(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """One spatial axis as two."""
-    if "SAME" in geometry["auto_pad"] and max(geometry["dilations"] or [1]) > 1:
-        raise Inapplicable("runtimes disagree on the automatic padding of a dilated window")
+    is_disputed = "SAME" in geometry["auto_pad"] and _is_dilated(geometry)
+    only_if(not is_disputed, "runtimes disagree on the automatic padding of a dilated window")
     return op.AveragePool(x.unsqueeze(2), count_include_pad=count_include_pad, **for_one_row(x, geometry)).squeeze(2)
 
 
@@ -134,15 +138,16 @@ def divisor(sizes: Sequence[Size], dtype: DType, count_include_pad: int, geometr
 
     As in PyTorch, ceil_mode's overhang is not counted. ONNX's tests count it in dilated windows, which PyTorch lacks.
     """
-    if count_include_pad and max(geometry["dilations"] or [1]) > 1:
+    if count_include_pad and _is_dilated(geometry):
         return constant(math.prod(geometry["kernel_shape"]), dtype)
     without_overhang: dict[str, Any] = geometry | {"ceil_mode": 0}
-    stated, windows = pool_windows(sizes, **without_overhang), pool_windows(sizes, **geometry)
+    stated = pool_windows(sizes, **without_overhang)
+    windows = pool_windows(sizes, **geometry)
     counts = []
     for axis, (kernel, asked, window) in enumerate(zip(geometry["kernel_shape"], stated, windows, strict=True)):
         overhang = 0 if "SAME" in geometry["auto_pad"] else larger(window.after - asked.after, 0)
-        counted = replace(window, size=window.padded_size - overhang, before=0, after=overhang)
-        counted = counted if count_include_pad else window
+        with_pads_inside = replace(window, size=window.padded_size - overhang, before=0, after=overhang)
+        counted = with_pads_inside if count_include_pad else window
         if counted.is_padded:
             counts.append(along(window_sums(full([counted.size], 1, dtype), [counted]), axis, len(sizes)))
         else:
@@ -153,34 +158,34 @@ def divisor(sizes: Sequence[Size], dtype: DType, count_include_pad: int, geometr
 @decomposition("AveragePool", widen=True)
 def mean_of_taps(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """The sum of strided slices, divided by their number."""
-    return window_sums(x, pool_windows(x.shape[2:], **geometry)) / divisor(
-        x.shape[2:], x.dtype, count_include_pad, geometry
-    )
+    sums = window_sums(x, pool_windows(x.shape[2:], **geometry))
+    return sums / divisor(x.shape[2:], x.dtype, count_include_pad, geometry)
 
 
 @decomposition("AveragePool", widen=True)
 def convolved_with_ones(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """A depthwise convolution sums the windows."""
-    windows, channels = pool_windows(x.shape[2:], **geometry), x.type.size(1)
-    if x.dtype != types.FLOAT32 or not channels or not has_static_pads(windows):  # onnxruntime has no float64 Conv
-        raise Inapplicable("a convolution needs float32, and static channels and pads")
+    windows = pool_windows(x.shape[2:], **geometry)
+    channels = x.type.size(1)
+    only_if(x.dtype == types.FLOAT32, "onnxruntime has no Conv in float64")
+    if not channels or not has_static_pads(windows):
+        raise Inapplicable("a convolution needs static channels and pads")
     ones = constant(np.ones([channels, 1, *geometry["kernel_shape"]]), x.dtype)
-    return op.Conv(x, ones, group=channels, **attributes_of(windows)) / divisor(
-        x.shape[2:], x.dtype, count_include_pad, geometry
-    )
+    sums = op.Conv(x, ones, group=channels, **attributes_of(windows))
+    return sums / divisor(x.shape[2:], x.dtype, count_include_pad, geometry)
 
 
 @decomposition("AveragePool", widen=True)
 def average_of_padded_image(x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
     """An AveragePool of two or more axes, without pads, auto_pad or ceil_mode."""
-    _require_simplification(x, windows := pool_windows(x.shape[2:], **geometry), geometry)
+    windows = pool_windows(x.shape[2:], **geometry)
+    _only_if_simpler(x, windows, geometry)
     correction = math.prod(geometry["kernel_shape"]) / divisor(x.shape[2:], x.dtype, count_include_pad, geometry)
     return _pooled("AveragePool", padded(x, windows), unpadded(windows)) * correction
 
 
 def _norm(x: Tensor, p: float, total: Callable[[Tensor], Tensor]) -> Tensor:
-    if p <= 0:
-        raise Refusal("p must be positive")
+    require(p > 0, "p must be positive")
     if p == 1:
         return total(op.Abs(x))
     powers = total(x * x if p == 2 else op.Pow(op.Abs(x), constant(p, x.dtype)))

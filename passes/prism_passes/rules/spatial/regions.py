@@ -8,11 +8,12 @@ from functools import partial
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.errors import Inapplicable, Refusal
+from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op
-from prism_passes.rules.idioms.axes import along
-from prism_passes.rules.idioms.sizes import as_size, number
+from prism_passes.rules.idioms.axes import along, flat
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import as_size, size_as
 from prism_passes.rules.spatial.interpolation import clamped, index_of, taps_around
 from prism_passes.rules.spatial.sampling import pixels_at
 
@@ -30,7 +31,7 @@ def _bins(count: int, axis: int, like: Tensor) -> Tensor:
 
 def _as_measured(counts: Tensor, usual: Size) -> Size:
     """At least 1, even without any region."""
-    return as_size(concat([op.Reshape(counts, [-1]), constant([1], counts.dtype)], 0).max(keepdims=False))
+    return as_size(concat([flat(counts), constant([1], counts.dtype)], 0).max(keepdims=False))
 
 
 def _as_assumed(counts: Tensor, usual: Size) -> Size:
@@ -68,8 +69,7 @@ def _pooled_samples(
     opset: int,
 ) -> Tensor:
     """As in the standard, `max` compares the weighted neighbours of the samples."""
-    if mode not in ("avg", "max"):
-        raise Refusal(f"'{mode}' is not a way to pool")
+    require(mode in ("avg", "max"), f"'{mode}' is not a way to pool")
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - 0.5 if is_aligned else rois * spatial_scale
     starts, steps, counts = [], [], []
@@ -87,7 +87,7 @@ def _pooled_samples(
         position = start + (op.Min(place, count - 1) + 0.5) * step / op.Max(count, 1)
         axes.append(taps_around(clamped(position, size), "linear", partial(index_of, size=size)))
         unused = count <= (0 if mode == "max" else place)
-        outside.append((position < -1) | (position > number(size, x.dtype)) | unused)
+        outside.append((position < -1) | (position > size_as(size, x.dtype)) | unused)
     samples = pixels_at(x, along(batch_indices, 0, _RANK), axes, op.Max if mode == "max" else op.Add)
     samples = op.Where((outside[0] | outside[1]).unsqueeze(_RANK), 0, samples)
     if mode == "max":
@@ -103,7 +103,8 @@ def _largest_in_each_bin(
     corners = op.Where(scaled < 0, op.Ceil(scaled - 0.5), op.Floor(scaled + 0.5))
     firsts, lengths = [], []
     for axis, (bins, size) in enumerate(zip(pooled_shape, x.shape[2:], strict=True)):
-        start, index = _column(corners, 2 - axis), _bins(bins, axis, x)
+        start = _column(corners, 2 - axis)
+        index = _bins(bins, axis, x)
         step = op.Max(_column(corners, 4 - axis) - start + 1, 1) / bins
         first = clamped(start + op.Floor(index * step), size + 1)
         firsts.append(first)

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, op
-from prism_passes.rules.idioms.axes import along, given
-from prism_passes.rules.idioms.sizes import as_size, number, with_size
+from prism_passes.rules.idioms.axes import along
+from prism_passes.rules.idioms.element_types import as_float, is_known_zero
+from prism_passes.rules.idioms.optional import given
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import as_size, size_as, with_size
 from prism_passes.rules.spatial.interpolation import RADIUS, Taps, index_of, rounded, taps_around, weight_at
 from prism_passes.rules.spatial.resize_axes import CROP, Stretch, stretches_of
 
@@ -30,7 +32,7 @@ class Filter:
         """Each is a vector with an entry for every position, or a table of such rows."""
         if self.mode == "nearest":
             return [(index_of(rounded(position, self.nearest_mode), stretch.size), None)]
-        is_widened = self.antialias and (stretch.up < stretch.down).constant != np.False_
+        is_widened = self.antialias and not is_known_zero(stretch.up < stretch.down)
         if self.mode in RADIUS and (is_widened or self.exclude_outside or _may_be_left_alone(stretch)):
             return [self._table(stretch, position)]
         return taps_around(position, self.mode, lambda index: index_of(index, stretch.size), self.cubic_coeff_a)
@@ -43,7 +45,7 @@ class Filter:
             radius = as_size(op.Ceil(RADIUS[self.mode] / narrowing))
         offsets = arange(2 * radius) - (radius - 1)
         if _may_be_left_alone(stretch):
-            is_moved = op.Where(stretch.is_unscaled(), 0, 1) if stretch.roi is None else _is_cropped(stretch)
+            is_moved = op.Where(_is_left_alone(stretch), 0, 1)
             offsets = op.Range((1 - radius) * is_moved, radius * is_moved + 1, 1)
         taps = op.Floor(position) + offsets.cast(position.dtype).unsqueeze(1)
         distance = op.Abs(taps - position)
@@ -70,14 +72,15 @@ def _may_be_left_alone(stretch: Stretch) -> bool:
     return stretch.axis < 2 and not is_known
 
 
-def _is_cropped(stretch: Stretch) -> Tensor:
-    assert stretch.roi is not None
+def _is_left_alone(stretch: Stretch) -> Tensor:
+    if stretch.roi is None:
+        return stretch.is_unscaled()
     start, end = stretch.roi
-    return op.Where(stretch.is_unscaled() & op.Equal(start, 0) & op.Equal(end, 1), 0, 1)
+    return stretch.is_unscaled() & op.Equal(start, 0) & op.Equal(end, 1)
 
 
 def is_outside(position: Tensor, stretch: Stretch) -> Tensor:
-    return (position < 0) | (position > number(stretch.size - 1, position.dtype))
+    return (position < 0) | (position > size_as(stretch.size - 1, position.dtype))
 
 
 def moved_axes(
@@ -91,8 +94,7 @@ def moved_axes(
     sampler: Filter,
 ) -> dict[Stretch, Tensor]:
     """The axes that may change, each with the input coordinates of its new elements."""
-    if transformation == CROP and given(roi) is None:
-        raise Refusal("it crops, and has no roi")
+    require(transformation != CROP or given(roi) is not None, "it crops, and has no roi")
     dtype = types.FLOAT32 if sampler.mode == "nearest" else x.dtype
     stretches = stretches_of(x, roi if transformation == CROP else None, scales, sizes, axes, policy, dtype)
     return {stretch: stretch.positions(transformation) for stretch in stretches if not stretch.changes_nothing()}
@@ -114,7 +116,7 @@ def gathered_and_weighted(
     """Each axis in turn gathers the neighbours of every position, and sums them by weight."""
     sampler = Filter(**interpolation)
     is_rounded = sampler.mode != "nearest" and x.dtype not in types.FLOATS
-    y = x.cast(types.FLOAT32 if x.dtype.itemsize < 4 else types.FLOAT64) if is_rounded else x
+    y = as_float(x) if is_rounded else x
     positions = moved_axes(
         y, roi, scales, sizes, axes, keep_aspect_ratio_policy, coordinate_transformation_mode, sampler
     )

@@ -10,8 +10,9 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, op
-from prism_passes.rules.idioms.axes import given
-from prism_passes.rules.idioms.sizes import as_size, larger, number
+from prism_passes.rules.idioms.optional import given
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import as_size, larger, size_as
 
 CROP = "tf_crop_and_resize"
 
@@ -39,7 +40,7 @@ class Stretch:
         """The input coordinate of each output element."""
         dtype, up, down = self.up.dtype, self.up, self.down
         index = arange(self.new_size).cast(dtype)
-        size, new_size, gaps = (number(n, dtype) for n in (self.size, self.new_size, larger(self.new_size - 1, 1)))
+        size, new_size, gaps = (size_as(n, dtype) for n in (self.size, self.new_size, larger(self.new_size - 1, 1)))
         centred = ((index + 0.5) * down) / up - 0.5
         if self.roi:
             start, end = self.roi
@@ -75,7 +76,7 @@ def stretches_of(
     old = [x.shape[axis] for axis in named]
     if (sizes := given(sizes)) is not None:
         new = [as_size(op.Gather(sizes, index)) for index in range(len(named))]
-        fractions = [(number(up, dtype), number(down, dtype)) for up, down in zip(new, old, strict=True)]
+        fractions = [(size_as(up, dtype), size_as(down, dtype)) for up, down in zip(new, old, strict=True)]
         if policy != "stretch":
             up, down = _common_fraction(fractions, policy)
             fractions = [(up, down)] * len(named)
@@ -97,7 +98,7 @@ def _scaled_size(size: Size, scale: Tensor) -> Size:
     """In float32, as runtimes do: 10 * 0.7 is 7, although the stored scale is a little below 0.7."""
     if scale.constant == 1:
         return size
-    scaled = as_size(number(size, types.FLOAT32) * scale)
+    scaled = as_size(size_as(size, types.FLOAT32) * scale)
     if isinstance(scaled, int) and isinstance(size, int) and scaled != int(size * scale.known("its scale")):
         raise Refusal(
             f"a size of {size} at a scale of {np.float32(scale.known('its scale'))!s} becomes {scaled} in runtimes "
@@ -107,8 +108,7 @@ def _scaled_size(size: Size, scale: Tensor) -> Size:
 
 
 def _common_fraction(fractions: Sequence[tuple[Tensor, Tensor]], policy: str) -> tuple[Tensor, Tensor]:
-    if policy not in ("not_larger", "not_smaller"):
-        raise Refusal(f"'{policy}' is not an aspect ratio policy")
+    require(policy in ("not_larger", "not_smaller"), f"'{policy}' is not an aspect ratio policy")
 
     def chosen(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         is_smaller = a[0] * b[1] < b[0] * a[1]

@@ -7,7 +7,8 @@ from prism_passes.dialect import types
 from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, constant, op, vector
-from prism_passes.rules.idioms.axes import given
+from prism_passes.rules.idioms.optional import given
+from prism_passes.rules.idioms.refusals import only_if
 from prism_passes.rules.spatial.resize_axes import CROP, stretches_of
 from prism_passes.rules.spatial.windows import repeated
 
@@ -42,14 +43,17 @@ def _spelled_out(values: Tensor | None, axes: list[int], defaults: list[Tensor])
     return concat(entries, 0).sized([len(defaults)])
 
 
+def _only_stretches(how: dict[str, Any]) -> bool:
+    return bool(how["keep_aspect_ratio_policy"] == "stretch" and how["coordinate_transformation_mode"] != CROP)
+
+
 @decomposition("Resize", since=18)
 def on_every_axis(
     x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, *, axes: list[int] | None, **how: Any
 ) -> Tensor:
     """Without `axes`."""
-    if not axes or how["keep_aspect_ratio_policy"] != "stretch" or how["coordinate_transformation_mode"] == CROP:
-        raise Inapplicable("it has no axes, or does more than stretch them")
-    named = [axis % x.rank for axis in axes]
+    only_if(axes and _only_stretches(how), "it has no axes, or does more than stretch them")
+    named = [axis % x.rank for axis in axes or ()]
     all_scales = _spelled_out(scales, named, [constant([1], types.FLOAT32)] * x.rank)
     return op.Resize(x, None, all_scales, _spelled_out(sizes, named, [vector([size]) for size in x.shape]), **how)
 
@@ -59,13 +63,10 @@ def as_one_row(
     x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, *, axes: list[int] | None, **how: Any
 ) -> Tensor:
     """One spatial axis as two."""
-    is_plain = how["keep_aspect_ratio_policy"] == "stretch" and how["coordinate_transformation_mode"] != CROP
-    if x.rank != 3 or axes or not is_plain:
-        raise Inapplicable("it does not just stretch three axes")
+    only_if(x.rank == 3 and not axes and _only_stretches(how), "it does not just stretch three axes")
     all_scales = _spelled_out(scales, [0, 1, 3], [constant([1], types.FLOAT32)] * 4)
-    return op.Resize(
-        x.unsqueeze(2), None, all_scales, _spelled_out(sizes, [0, 1, 3], [vector([1])] * 4), **how
-    ).squeeze(2)
+    all_sizes = _spelled_out(sizes, [0, 1, 3], [vector([1])] * 4)
+    return op.Resize(x.unsqueeze(2), None, all_scales, all_sizes, **how).squeeze(2)
 
 
 # At a whole scale, these ways to find the nearest element all repeat each element.

@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, op
 from prism_passes.rules.idioms.axes import along
-from prism_passes.rules.idioms.sizes import elements, larger, number, product
+from prism_passes.rules.idioms.element_types import as_float
+from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import elements, larger, product, size_as
 from prism_passes.rules.spatial.convolution import biased, conv_windows, weighted_patches
 from prism_passes.rules.spatial.interpolation import RADIUS, Taps, index_of, taps_around
 from prism_passes.rules.spatial.windows import reframed
@@ -35,7 +36,7 @@ def pixels_at(x: Tensor, image: Tensor, axes: Sequence[Taps], combine: Callable[
 
 def _reflected(index: Tensor, size: Size, align_corners: int) -> Tensor:
     """The mirrors stand on the outermost pixels' centres if the corners are aligned, and else on their edges."""
-    period = number(larger(2 * (size - 1), 1) if align_corners else 2 * size, index.dtype)
+    period = size_as(larger(2 * (size - 1), 1) if align_corners else 2 * size, index.dtype)
     phase = index - op.Floor(index / period) * period
     return op.Min(phase, (period if align_corners else period - 1) - phase)
 
@@ -45,12 +46,12 @@ def _padded_taps(position: Tensor, size: Size, mode: str, padding: str, align_co
         return taps_around(position, mode, lambda index: index_of(_reflected(index, size, align_corners), size))
     # Farther out nothing changes any more, and an infinite position would have no fraction.
     reach = RADIUS.get(mode, 1) + (1 if padding == "zeros" else -1)
-    low, high = number(-reach, position.dtype), number(size + (reach - 1), position.dtype)
+    low = size_as(-reach, position.dtype)
+    high = size_as(size + (reach - 1), position.dtype)
     position = op.Where(low >= position, low, op.Where(position >= high, high, position))
     if padding == "zeros":
         return taps_around(position, mode, lambda index: index_of(index + 1, size + 2))
-    if padding != "border":
-        raise Refusal(f"'{padding}' is not a padding mode")
+    require(padding == "border", f"'{padding}' is not a padding mode")
     return taps_around(position, mode, lambda index: index_of(index, size))
 
 
@@ -62,20 +63,16 @@ def _sampled(x: Tensor, positions: Sequence[Tensor], mode: str, padding: str, al
     return pixels_at(framed, along(arange(x.shape[0]), 0, positions[0].rank), axes)
 
 
-def _component(vectors: Tensor, axis: int, index: int) -> Tensor:
-    return op.Gather(vectors, index, axis=axis)
-
-
 @decomposition("GridSample", widen=True)
 def gathered_neighbours(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
     """One Gather for each neighbour of the positions, in any rank."""
     mode = mode.removeprefix("bi")
-    if x.dtype.kind in "biu" and mode != "nearest":
-        x = x.cast(types.FLOAT32 if x.dtype.itemsize < 4 else types.FLOAT64)
+    x = x if mode == "nearest" else as_float(x)
     grid = grid.cast(types.FLOAT64) if x.dtype == types.FLOAT64 else grid
     positions = []
     for axis, size in enumerate(x.shape[2:]):
-        unit, length = _component(grid, grid.rank - 1, x.rank - 3 - axis) + 1, number(size, grid.dtype)
+        unit = op.Gather(grid, x.rank - 3 - axis, axis=grid.rank - 1) + 1
+        length = size_as(size, grid.dtype)
         positions.append(unit * ((length - 1) / 2) if align_corners else (unit * length - 1) / 2)
     values = x if mode == "nearest" else x.cast(grid.dtype)
     return _sampled(values, positions, mode, padding_mode, align_corners).move(-1, 1)
@@ -86,12 +83,17 @@ def transformed_coordinates(theta: Tensor, size: Tensor, *, align_corners: int) 
     """The translation, plus each axis's coordinates times a column of theta. As in PyTorch, a lone pixel is at 0."""
     rank = theta.type.size(1) or size.static_size(0, "the length of its size") - 2
     columns = theta.unsqueeze(range(1, rank + 1))
-    grid = _component(columns, rank + 2, rank)
+    grid = op.Gather(columns, rank, axis=rank + 2)
     for axis, length in enumerate(elements(size.sized([rank + 2]), "its size")[2:]):
         centred = (2 * arange(length) - (length - 1)).cast(theta.dtype)
-        coordinate = centred / number(larger(length - 1, 1) if align_corners else length, theta.dtype)
-        grid = grid + along(coordinate, axis + 1, rank + 2) * _component(columns, rank + 2, rank - 1 - axis)
+        coordinate = centred / size_as(larger(length - 1, 1) if align_corners else length, theta.dtype)
+        grid = grid + along(coordinate, axis + 1, rank + 2) * op.Gather(columns, rank - 1 - axis, axis=rank + 2)
     return grid
+
+
+def _coordinates(sizes: Sequence[Size], axis: int) -> Tensor:
+    """Along one axis, of every element of a flattened box."""
+    return op.Mod(arange(product(sizes)) // product(sizes[axis + 1 :]), sizes[axis])
 
 
 @decomposition("DeformConv", widen=True)
@@ -107,16 +109,20 @@ def weights_times_moved_patches(
     **geometry: Any,
 ) -> Tensor:
     """im2col by linear interpolation at the moved taps, and a matrix product."""
-    windows, (batch, channels, *sizes) = conv_windows(x, w, **geometry), x.shape
-    kernel, counts, rank = [each.kernel for each in windows], offset.shape[2:], len(windows)
-    images, taps, places = batch * offset_group, product(kernel), product(counts)
+    windows = conv_windows(x, w, **geometry)
+    batch, channels, *sizes = x.shape
+    kernel = [each.kernel for each in windows]
+    counts = offset.shape[2:]
+    rank = len(windows)
+    images = batch * offset_group
+    taps = product(kernel)
+    places = product(counts)
     moves = offset.reshape([images, taps, rank, places])
     positions = []
     for axis, window in enumerate(windows):
-        before, after = (product(part) for part in (kernel[axis + 1 :], counts[axis + 1 :]))
-        tap, place = op.Mod(arange(taps) // before, kernel[axis]), op.Mod(arange(places) // after, counts[axis])
+        tap, place = _coordinates(kernel, axis), _coordinates(counts, axis)
         regular = (tap * window.dilation - window.before).unsqueeze(1) + place * window.stride
-        positions.append(regular.cast(x.dtype) + _component(moves, 2, axis))
+        positions.append(regular.cast(x.dtype) + op.Gather(moves, axis, axis=2))
     columns = _sampled(x.reshape([images, channels // offset_group, *sizes]), positions, "linear", "zeros")
     if mask is not None:
         columns = columns * mask.reshape([images, taps, places, 1])

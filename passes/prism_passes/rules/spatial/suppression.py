@@ -7,6 +7,7 @@ from prism_passes.rewrite.recurrence import recur
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, concat, constant, full, op
 from prism_passes.rules.idioms.axes import positions, scalar
+from prism_passes.rules.idioms.optional import given
 from prism_passes.rules.reductions.ordering import first_best
 
 
@@ -22,8 +23,8 @@ def _area(low: Tensor, high: Tensor) -> Tensor:
     return op.Gather(sides, 0, axis=3) * op.Gather(sides, 1, axis=3)
 
 
-def _if_given(x: Tensor | None) -> Tensor | None:
-    return None if x is None or x.type.shape == (0,) else scalar(x)
+def _setting(x: Tensor | None) -> Tensor | None:
+    return None if (x := given(x)) is None else scalar(x)
 
 
 @decomposition("NonMaxSuppression")
@@ -37,16 +38,19 @@ def one_box_a_round(
     center_point_box: int,
 ) -> Tensor:
     """Each round picks the best box that is left, for every image and class at once."""
-    most, iou_threshold, score_threshold = map(_if_given, (most, iou_threshold, score_threshold))
+    most, iou_threshold, score_threshold = map(_setting, (most, iou_threshold, score_threshold))
     boxes, scores = boxes.sized([-1, -1, 4]), scores.sized([-1] * 3)
     if most is None:
         return full([0, 3], 0, INT64)
     low, high = _corners(boxes.unsqueeze(1), center_point_box)
-    with_none = concat([boxes, full([boxes.size(0), 1, 4], 0, FLOAT32)], 1)
+    with_blank = concat(
+        [boxes, full([boxes.size(0), 1, 4], 0, FLOAT32)], 1
+    )  # the index past the end means that none is left
 
     def pick(_: Size, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        found = first_best(scores, is_left := state[0])
-        best = op.GatherElements(with_none, found.expand([*scores.shape[:2], 4]), axis=1)
+        (is_left,) = state
+        found = first_best(scores, is_left)
+        best = op.GatherElements(with_blank, found.expand([*scores.shape[:2], 4]), axis=1)
         best_low, best_high = _corners(best.unsqueeze(2), center_point_box)
         shared = _area(op.Max(low, best_low), op.Min(high, best_high))
         overlap = shared / (_area(low, high) + _area(best_low, best_high) - shared)

@@ -8,9 +8,18 @@ from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, op
 from prism_passes.rules.idioms.axes import flipped
+from prism_passes.rules.idioms.refusals import only_if
 from prism_passes.rules.idioms.sizes import larger, product
 from prism_passes.rules.spatial.convolution import biased, conv_windows, convolved
-from prism_passes.rules.spatial.windows import Window, attributes_of, for_one_row, mirrored, spread, without_margins
+from prism_passes.rules.spatial.windows import (
+    Window,
+    alternating,
+    attributes_of,
+    for_one_row,
+    mirrored_windows,
+    spread_by_strides,
+    without_margins,
+)
 
 
 def transposed_windows(
@@ -51,7 +60,7 @@ def _turned(w: Tensor, group: int) -> Tensor:
 
 def convolved_back(x: Tensor, w: Tensor, b: Tensor | None, windows: Sequence[Window], group: int) -> Tensor:
     """What a ConvTranspose computes, by a Conv."""
-    return convolved(spread(x, windows), _turned(w, group), b, mirrored(windows), group)
+    return convolved(spread_by_strides(x, windows), _turned(w, group), b, mirrored_windows(windows), group)
 
 
 @decomposition("ConvTranspose")
@@ -60,28 +69,29 @@ def conv_of_spread_input(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, 
     return convolved_back(x, w, b, transposed_windows(x, w, **geometry), group)
 
 
+def _is_tiled_by_strides(window: Window) -> bool:
+    return isinstance(window.kernel, int) and window.kernel % window.stride == 0 and window.dilation == 1
+
+
 @decomposition("ConvTranspose")
 def conv_for_each_phase(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """Each position within a stride is a channel of one small Conv, so no zeros are multiplied."""
     windows = transposed_windows(x, w, **geometry)
-    strides, (inputs, outputs, *kernel), rank = [each.stride for each in windows], w.shape, len(windows)
-    is_tiled = all(isinstance(e.kernel, int) and e.kernel % e.stride == 0 and e.dilation == 1 for e in windows)
-    if not is_tiled or max(strides) == 1:
-        raise Inapplicable("its kernel is not a multiple of a stride above 1")
+    strides = [each.stride for each in windows]
+    inputs, outputs, *kernel = w.shape
+    rank = len(windows)
+    is_tiled = all(map(_is_tiled_by_strides, windows))
+    only_if(is_tiled and max(strides) != 1, "its kernel is not a multiple of a stride above 1")
     short = [size // stride for size, stride in zip(kernel, strides, strict=True)]
-    phases = w.reshape([inputs * outputs, *_alternating(short, strides)])
+    phases = w.reshape([inputs * outputs, *alternating(short, strides)])
     phases = phases.transpose([0, *range(2, 2 * rank + 1, 2), *range(1, 2 * rank, 2)])
     whole = [Window(size + taps - 1, taps) for size, taps in zip(x.shape[2:], short, strict=True)]
     y = convolved_back(x, phases.reshape([inputs, outputs * product(strides), *short]), None, whole, group)
     batch, sizes = x.shape[0], [each.size for each in whole]
     y = y.reshape([batch * (outputs * group), *strides, *sizes])
-    y = y.transpose([0, *_alternating(range(rank + 1, 2 * rank + 1), range(1, rank + 1))])
+    y = y.transpose([0, *alternating(range(rank + 1, 2 * rank + 1), range(1, rank + 1))])
     y = y.reshape([batch, outputs * group, *(size * stride for size, stride in zip(sizes, strides, strict=True))])
     return biased(without_margins(y, windows), b)
-
-
-def _alternating(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    return [element for pair in zip(first, second, strict=True) for element in pair]
 
 
 def transposed(x: Tensor, w: Tensor, windows: Sequence[Window], group: int, *, may_extend: bool = True) -> Tensor:

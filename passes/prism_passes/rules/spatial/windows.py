@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
+from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import is_exactly, larger, product, smaller, with_size
 
 _MOST_SLICED_TAPS = 16
@@ -14,8 +14,7 @@ _MOST_SLICED_TAPS = 16
 
 
 def spatial_axes(x: Tensor) -> range:
-    if x.rank < 3:
-        raise Refusal("its input has no spatial axis")
+    require(x.rank >= 3, "its input has no spatial axis")
     return range(2, x.rank)
 
 
@@ -95,15 +94,14 @@ def windows_of(
     rank = len(sizes)
     strides, dilations = strides or [1] * rank, dilations or [1] * rank
     pads = pads if pads and auto_pad == "NOTSET" else [0] * 2 * rank
-    if not rank or {len(kernel), len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise Refusal(f"its kernel, strides, dilations and pads do not all fit {rank} spatial axes")
-    if min(*strides, *dilations) < 1 or min(pads) < 0:
-        raise Refusal("its strides and dilations must be positive, and its pads not negative")
+    lengths = {len(kernel), len(strides), len(dilations), len(pads) / 2}
+    require(rank and lengths == {rank}, f"its kernel, strides, dilations and pads do not all fit {rank} spatial axes")
+    is_in_range = min(*strides, *dilations) >= 1 and min(pads) >= 0
+    require(is_in_range, "its strides and dilations must be positive, and its pads not negative")
     windows = list(map(Window, sizes, kernel, strides, dilations, pads[:rank], pads[rank:]))
     if auto_pad in ("NOTSET", "VALID"):
         return windows
-    if auto_pad not in ("SAME_UPPER", "SAME_LOWER"):
-        raise Refusal(f"'{auto_pad}' is not a value of auto_pad")
+    require(auto_pad in ("SAME_UPPER", "SAME_LOWER"), f"'{auto_pad}' is not a value of auto_pad")
     return [window.padded_by(_padding_for_same_size(window), auto_pad) for window in windows]
 
 
@@ -130,12 +128,19 @@ def unpadded(windows: Sequence[Window]) -> list[Window]:
 
 def attributes_of(windows: Sequence[Window]) -> dict[str, Any]:
     """For a convolution or a pool with static pads. Defaults are left out, since older opsets lack some."""
-    pads, strides, dilations = pads_of(windows), [w.stride for w in windows], [w.dilation for w in windows]
+    pads = pads_of(windows)
+    strides = [w.stride for w in windows]
+    dilations = [w.dilation for w in windows]
     return {
         "pads": pads if any(pads) else None,
         "strides": strides if max(strides) > 1 else None,
         "dilations": dilations if max(dilations) > 1 else None,
     }
+
+
+def with_one_padding(*, auto_pad: str, pads: Sequence[int] | None, **others: Any) -> dict[str, Any]:
+    """The same attributes, with only that one of auto_pad and pads which takes effect."""
+    return others | ({"pads": pads} if auto_pad == "NOTSET" else {"auto_pad": auto_pad})
 
 
 def padded(x: Tensor, windows: Sequence[Window], value: float | None = None) -> Tensor:
@@ -172,23 +177,25 @@ def patches(x: Tensor, windows: Sequence[Window]) -> Tensor:
             columns = concat(taps, 2)
         else:
             sizes = columns.shape
-            sizes[2], sizes[axis] = window.kernel * sizes[2], window.count
+            sizes[2] = window.kernel * sizes[2]
+            sizes[axis] = window.count
             columns = op.Gather(columns, window.positions(), axis=axis).move(axis, 2).reshape(sizes)
     return columns.sized([*x.shape[:2], product([w.kernel for w in windows]), *(w.count for w in windows)])
 
 
+def alternating(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [element for pair in zip(first, second, strict=True) for element in pair]
+
+
 def for_one_row(x: Tensor, geometry: dict[str, Any]) -> dict[str, Any]:
     """The attributes that say of an image of one row what `geometry` says of the only spatial axis of `x`."""
-    if x.rank != 3:
-        raise Inapplicable("it has more than one spatial axis")
+    only_if(x.rank == 3, "it has more than one spatial axis")
     neutral = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_shape": 1, "output_padding": 0, "pads": 0}
-    return {
-        name: [each for element in value for each in (neutral[name], element)] if name in neutral and value else value
-        for name, value in geometry.items()
-    }
+    stated = {name: geometry[name] for name in neutral if geometry.get(name)}
+    return geometry | {name: alternating([neutral[name]] * len(value), value) for name, value in stated.items()}
 
 
-def _widened(x: Tensor, axis: int, count: int, fill: Callable[[Tensor], Tensor]) -> Tensor:
+def _lengthened(x: Tensor, axis: int, count: int, fill: Callable[[Tensor], Tensor]) -> Tensor:
     """`count` elements for each along an axis. `fill` lengthens the last axis but one from 1 to that."""
     if count == 1:
         return x
@@ -201,13 +208,13 @@ def _widened(x: Tensor, axis: int, count: int, fill: Callable[[Tensor], Tensor])
 
 def spaced(x: Tensor, axis: int, stride: int) -> Tensor:
     """Each element followed by `stride - 1` zeros."""
-    return _widened(x, axis, stride, lambda rows: reframed(rows, [(0, stride - 1), (0, 0)]))
+    return _lengthened(x, axis, stride, lambda rows: reframed(rows, [(0, stride - 1), (0, 0)]))
 
 
 def repeated(x: Tensor, counts: Sequence[int]) -> Tensor:
     """Each element so many times along each trailing axis."""
     for axis, count in reversed(list(enumerate(counts, x.rank - len(counts)))):
-        x = _widened(x, axis, count, partial(_copies, count=count))
+        x = _lengthened(x, axis, count, partial(_copies, count=count))
     return x
 
 
@@ -215,15 +222,15 @@ def _copies(rows: Tensor, count: int) -> Tensor:
     return rows.expand(with_size(rows, -2, count))
 
 
-def spread(x: Tensor, windows: Sequence[Window]) -> Tensor:
+def spread_by_strides(x: Tensor, windows: Sequence[Window]) -> Tensor:
     """One element for each tight window, laid out so that a mirrored window of stride 1 undoes their movement."""
     for axis, window in reversed(list(enumerate(windows, x.rank - len(windows)))):
         x = spaced(x, axis, window.stride)
     return x
 
 
-def mirrored(windows: Sequence[Window]) -> list[Window]:
-    """The windows that go with `spread`. Their pads may be negative."""
+def mirrored_windows(windows: Sequence[Window]) -> list[Window]:
+    """The windows that go with `spread_by_strides`. Their pads may be negative."""
     return [
         Window(w.count * w.stride, w.kernel, 1, w.dilation, w.extent - 1 - w.before, w.extent - w.stride - w.after)
         for w in windows

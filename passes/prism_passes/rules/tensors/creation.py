@@ -64,6 +64,7 @@ def ones_on_a_diagonal(x: Tensor, *, dtype: int | None, k: int) -> Tensor:
 
 @decomposition("Trilu")
 def masked_by_diagonal(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
-    offsets, diagonal = positions(x, -1) - positions(x, -2), 0 if k is None else scalar(k)
+    offsets = positions(x, -1) - positions(x, -2)
+    diagonal = 0 if k is None else scalar(k)
     is_dropped = offsets < diagonal if upper else offsets > diagonal
     return select(is_dropped, zero(x.dtype), x)

@@ -1,7 +1,5 @@
 """Operators that pick elements by their positions."""
 
-import itertools
-
 import numpy as np
 
 from prism_passes.dialect.types import FLOATS, INT64
@@ -31,13 +29,14 @@ def element_coordinates(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
 
 def rows_and_index(x: Tensor, indices: Tensor, batch_dims: int = 0) -> tuple[Tensor, Tensor]:
     """x with the axes that a GatherND or a ScatterND indexes merged into one, and the indices into that one."""
-    depth, last = indices.static_size(-1, "the last axis of its indices"), indices.rank - 1
+    depth = indices.static_size(-1, "the last axis of its indices")
+    last = indices.rank - 1
     require(depth, "its indices have no coordinates")
     sizes = x.shape[: batch_dims + depth]
     batches = [along(arange(x.size(axis)), axis, last) for axis in range(batch_dims)]
-    given = [from_front(op.Gather(indices, i, axis=last), sizes[batch_dims + i]) for i in range(depth)]
+    stated = [from_front(op.Gather(indices, i, axis=last), sizes[batch_dims + i]) for i in range(depth)]
     rows = x if len(sizes) == 1 else x.reshape([product(sizes), *x.shape[len(sizes) :]])
-    return rows, linear_index([*batches, *given], sizes)
+    return rows, linear_index([*batches, *stated], sizes)
 
 
 @decomposition("GatherElements")
@@ -57,12 +56,23 @@ def counted_from_the_front(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return op.Gather(x, from_front(indices, x.size(axis)), axis=axis)
 
 
+def _runs(indices: list[int]) -> list[list[int]]:
+    """Stretches that count up by one. A slice cannot run on from -1 to 0."""
+    runs: list[list[int]] = []
+    for index in indices:
+        if runs and index == runs[-1][-1] + 1 and index != 0:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return runs
+
+
 @decomposition("Gather")
 def joined_slices(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     """For constant indices: one slice for each run of them."""
-    axis, listed = axis % x.rank, np.ravel(indices.known("its indices")).tolist()
-    grouped = itertools.groupby(enumerate(listed), lambda pair: (pair[1] - pair[0], pair[1] < 0))
-    runs = [[index for _, index in group] for _, group in grouped]
+    axis = axis % x.rank
+    listed = np.ravel(indices.known("its indices")).tolist()
+    runs = _runs(listed)
     only_if(0 < len(runs) <= _MOST_SLICES_FOR_A_GATHER, "its indices are not a few runs")
     joined = concat([x.slice(axis, run[0], run[-1] + 1 or None) for run in runs], axis)
     if indices.rank < 2:
@@ -113,7 +123,8 @@ def gathered_ranges(x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None
         step = constant(1, INT64) if steps is None else op.Gather(steps, entry).cast(INT64)
         start, end = (from_front(op.Gather(bounds, entry), size) for bounds in (starts, ends))
         backwards = (step < 0).cast(INT64)
-        first, stop = (op.Min(op.Max(bound, low), size - backwards) for bound, low in ((start, 0), (end, -backwards)))
+        first = op.Min(op.Max(start, 0), size - backwards)
+        stop = op.Min(op.Max(end, -backwards), size - backwards)
         x = op.Gather(x, op.Range(first, stop, step), axis=axis)
     return x
 
@@ -133,5 +144,6 @@ def gathered_where_true(x: Tensor, condition: Tensor, *, axis: int | None) -> Te
 
 @decomposition("ReverseSequence")
 def gathered_backwards(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis: int) -> Tensor:
-    time, length = positions(x, time_axis), along(lengths, batch_axis, x.rank)
+    time = positions(x, time_axis)
+    length = along(lengths, batch_axis, x.rank)
     return op.GatherElements(x, op.Where(time < length, length - 1 - time, time).expand_like(x), axis=time_axis)

@@ -7,11 +7,11 @@ import numpy as np
 
 from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op, outputs_of, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, op, outputs_of, vector
 from prism_passes.rules.idioms.axes import is_among
 from prism_passes.rules.idioms.element_types import common, zero
 from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import elements, is_exactly, product, with_size
+from prism_passes.rules.idioms.sizes import elements, is_exactly, product, size_as, with_size
 
 
 @decomposition("Identity")
@@ -29,8 +29,7 @@ def slice_of_whole_shape(x: Tensor, *, start: int, end: int | None) -> Tensor:
 def product_of_shape(x: Tensor) -> Tensor:
     if x.type.rank is None:
         return op.ReduceProd(op.Shape(x), keepdims=0)
-    count = product(x.shape)
-    return count if isinstance(count, Tensor) else constant(count, INT64)
+    return size_as(product(x.shape), INT64)
 
 
 @decomposition("Reshape", since=14)

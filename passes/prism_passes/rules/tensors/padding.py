@@ -8,7 +8,7 @@ from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op
 from prism_passes.rules.idioms.axes import per_axis, scalar
 from prism_passes.rules.idioms.element_types import zero
 from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import elements, is_exactly, with_size
+from prism_passes.rules.idioms.sizes import elements, is_exactly, larger, with_size
 
 
 def _for_every_axis(x: Tensor, pads: Tensor, axes: Tensor | None) -> Tensor:
@@ -26,12 +26,8 @@ def _padded_axes(x: Tensor, pads: Tensor, axes: Tensor | None) -> Iterator[tuple
             yield axis, before, after
 
 
-def _positive(size: Size) -> Size:
-    return max(size, 0) if isinstance(size, int) else op.Max(size, 0)
-
-
 def _cropped(x: Tensor, axis: int, before: Size, after: Size) -> Tensor:
-    front, back = _positive(0 - before), _positive(0 - after)
+    front, back = larger(0 - before, 0), larger(0 - after, 0)
     return x if is_exactly(front, 0) and is_exactly(back, 0) else x.slice(axis, front, x.shape[axis] - back)
 
 
@@ -46,12 +42,15 @@ def between_blocks(x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor |
     only_if(mode == "constant", "it does not pad with a constant")
     filler = zero(x.dtype) if value is None else scalar(value)
     for axis, before, after in _padded_axes(x, pads, axes):
-        front, back = (
-            [] if is_exactly(size, 0) else [filler.expand(with_size(x, axis, size))]
-            for size in map(_positive, (before, after))
-        )
-        x = _cropped(concat([*front, x, *back], axis), axis, before, after)
+        parts = [*_block(filler, x, axis, before), x, *_block(filler, x, axis, after)]
+        x = _cropped(concat(parts, axis), axis, before, after)
     return x
+
+
+def _block(filler: Tensor, x: Tensor, axis: int, pad: Size) -> list[Tensor]:
+    """What a pad adds to x, if anything."""
+    size = larger(pad, 0)
+    return [] if is_exactly(size, 0) else [filler.expand(with_size(x, axis, size))]
 
 
 @decomposition("Pad", since=11)
@@ -60,7 +59,9 @@ def gathered_from_inside(x: Tensor, pads: Tensor, value: Tensor | None, axes: Te
     only_if(mode in ("edge", "reflect", "wrap"), "it does not pad with its own elements")
     for axis, before, after in _padded_axes(x, pads, axes):
         x = _cropped(x, axis, before, after)
-        size, before, after = x.size(axis), _positive(before), _positive(after)
+        size = x.size(axis)
+        before = larger(before, 0)
+        after = larger(after, 0)
         x = op.Gather(x, _inside(arange(size + before + after) - before, size, mode), axis=axis)
     return x
 

@@ -1,6 +1,5 @@
 """Scatters: into each other, into one that does not reduce, and into no scatter at all. Indices may repeat."""
 
-import math
 from collections.abc import Callable
 
 from prism_passes.dialect.types import FLOATS, INT64
@@ -13,11 +12,12 @@ from prism_passes.rules.idioms.sizes import product
 from prism_passes.rules.tensors.indexing import element_coordinates, linear_index, rows_and_index
 
 _MOST_MASKED_TERMS_OF_A_PRODUCT = 2**20
+# How two values are combined, how many, and what stands for an update that goes elsewhere: None for the old value.
 _REDUCTIONS = {
-    "add": ("Add", "ReduceSum", 0),
-    "mul": ("Mul", "ReduceProd", 1),
-    "max": ("Max", "ReduceMax", None),
-    "min": ("Min", "ReduceMin", None),
+    "add": (op.Add, op.ReduceSum, 0),
+    "mul": (op.Mul, op.ReduceProd, 1),
+    "max": (op.Max, op.ReduceMax, None),
+    "min": (op.Min, op.ReduceMin, None),
 }
 
 
@@ -111,14 +111,13 @@ class _Updates:
     def reduced_into(self, base: Tensor, places: Tensor, reduction: str) -> Tensor:
         """Holds a copy of the updates for every place."""
         only_if(reduction in _REDUCTIONS, "it has no plain reduction")
-        sizes = [*(base.type.shape or ()), self.values.type.size(self.axis)]
-        is_small = None not in sizes and math.prod(size or 0 for size in sizes) <= _MOST_MASKED_TERMS_OF_A_PRODUCT
+        count = product([*base.shape, self.values.shape[self.axis]])
+        is_small = isinstance(count, int) and count <= _MOST_MASKED_TERMS_OF_A_PRODUCT
         only_if(is_small or not self._is_product(reduction), "its terms are too many to hold at once")
         pairwise, reduce, neutral = _REDUCTIONS[reduction]
         other = common(base).unsqueeze(self.axis + 1) if neutral is None else neutral
         terms = select(self.hits(places), common(self.values).unsqueeze(self.axis), other)
-        combined: Tensor = getattr(op, pairwise)(common(base), getattr(op, reduce)(terms, [self.axis + 1], keepdims=0))
-        return combined.cast(base.dtype)
+        return pairwise(common(base), reduce(terms, [self.axis + 1], keepdims=0)).cast(base.dtype)
 
     def multiplied_into(self, base: Tensor, places: Tensor, reduction: str) -> Tensor:
         """For whole rows, as in the gradient of an embedding. Holds only a matrix of places by updates."""
@@ -142,7 +141,8 @@ class _Updates:
         for axis in range(first, x.rank):
             size = self.values.type.size(axis)
             if axis != self.axis and (size is None or size != x.type.size(axis)):
-                head, rest = x.slice(axis, 0, self.values.size(axis)), x.slice(axis, self.values.size(axis))
+                head = x.slice(axis, 0, self.values.size(axis))
+                rest = x.slice(axis, self.values.size(axis))
                 return concat([self.within(head, change, axis + 1), rest], axis)
         return change(x, positions(x, self.axis).unsqueeze(range(self.axis)))
 

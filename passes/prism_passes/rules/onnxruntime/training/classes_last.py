@@ -8,7 +8,7 @@ from prism_passes.rewrite.gradient import Gradients
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.gradients.loss import by_scatter
-from prism_passes.rules.idioms.axes import as_rows
+from prism_passes.rules.idioms.axes import as_rows, flat
 from prism_passes.rules.labels import Labels
 from prism_passes.rules.loss import checked_reduction, reduced
 
@@ -27,13 +27,9 @@ def with_soft_labels(scores: Tensor, labels: Tensor, *, reduction: str = "mean")
 
 @decomposition("SoftmaxCrossEntropyGrad", domain=MICROSOFT, widen=True)
 def less_the_soft_labels(dy: Tensor, log_prob: Tensor, labels: Tensor, *, reduction: str = "mean") -> Tensor:
-    scale = (
-        dy.unsqueeze(-1)
-        if checked_reduction(reduction) == "none"
-        else dy / _row_count(labels)
-        if reduction == "mean"
-        else dy
-    )
+    scale = dy.unsqueeze(-1) if checked_reduction(reduction) == "none" else dy
+    if reduction == "mean":
+        scale = scale / _row_count(labels)
     return (op.Exp(log_prob) - labels) * scale
 
 
@@ -45,8 +41,8 @@ def weighted_by_sample(first: Tensor, second: Tensor, weights: Tensor | None = N
 
 
 def _sample_losses(log_prob: Tensor, labels: Tensor, weights: Tensor | None, reduction: str) -> Tensor:
-    flat = op.NegativeLogLikelihoodLoss(as_rows(log_prob), op.Reshape(labels, [-1]), reduction="none")
-    losses = flat.reshape_like(labels)
+    rows = op.NegativeLogLikelihoodLoss(as_rows(log_prob), flat(labels), reduction="none")
+    losses = rows.reshape_like(labels)
     if weights is None:
         return reduced(losses, op.Size(labels).cast(losses.dtype), reduction)
     weights = weights.cast(losses.dtype).reshape_like(labels)
@@ -66,10 +62,10 @@ def with_sample_weights(
 def times_sample_weights(
     dy: Tensor, log_prob: Tensor, labels: Tensor, weights: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    rows, flat = as_rows(log_prob), op.Reshape(labels, [-1])
-    weight = op.Expand(np.ones((), dy.dtype), op.Shape(flat)) if weights is None else op.Reshape(weights, [-1])
-    scale = (
-        weight * op.Reshape(dy, [-1]) / (weight.sum(keepdims=False) if checked_reduction(reduction) == "mean" else 1)
-    )
-    errors = by_scatter(scale, rows, Labels(flat, rows, None), None, "none")
+    rows, labels = as_rows(log_prob), flat(labels)
+    weight = op.Expand(np.ones((), dy.dtype), op.Shape(labels)) if weights is None else flat(weights)
+    scale = weight * flat(dy)
+    if checked_reduction(reduction) == "mean":
+        scale = scale / weight.sum(keepdims=False)
+    errors = by_scatter(scale, rows, Labels(labels, rows, None), None, "none")
     return op.Where(weight.cast(BOOL).unsqueeze(1), errors, 0).reshape_like(log_prob)

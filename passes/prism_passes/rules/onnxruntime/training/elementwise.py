@@ -11,6 +11,7 @@ from prism_passes.rules.gradients.elementwise import (
     of_quotient,
     where_positive,
 )
+from prism_passes.rules.idioms.optional import plus
 
 
 @decomposition("DropoutGrad", domain=MICROSOFT, widen=True)
@@ -43,13 +44,13 @@ def tanh_gradient(dy: Tensor, y: Tensor) -> Tensor:
 @decomposition("GeluGrad", domain=MICROSOFT, widen=True)
 @decomposition("BiasGeluGrad_dX", domain=MICROSOFT, widen=True)
 def gelu_gradient(dy: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return of_gaussian_gate(dy, dy, x if bias is None else x + bias, approximate="none")
+    return of_gaussian_gate(dy, dy, plus(x, bias), approximate="none")
 
 
 @decomposition("FastGeluGrad", domain=MICROSOFT, widen=True)
 @decomposition("BiasFastGeluGrad_dX", domain=MICROSOFT, widen=True)
 def fast_gelu_gradient(dy: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return of_gaussian_gate(dy, dy, x if bias is None else x + bias, approximate="tanh")
+    return of_gaussian_gate(dy, dy, plus(x, bias), approximate="tanh")
 
 
 @decomposition("QuickGeluGrad", domain=MICROSOFT, widen=True)

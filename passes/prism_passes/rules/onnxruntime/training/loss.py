@@ -12,6 +12,7 @@ from prism_passes.rules.labels import Labels
 from prism_passes.rules.loss import checked_reduction
 
 _NO_LABEL = -(2**63)
+"""Stands for an ignored label whose value only the run shows."""
 
 
 def _register_gradient_operators(form: Callable[..., Tensor], loss_form: str) -> None:

@@ -1,10 +1,11 @@
 """The operators that onnxruntime's trainer puts between the gradients."""
 
 from prism_passes.dialect.types import INT64
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, full, op, outputs_of, vector
+from prism_passes.rules.idioms.axes import scalar
+from prism_passes.rules.idioms.refusals import require
 
 
 @decomposition("ConcatTraining", domain=MICROSOFT)
@@ -37,8 +38,7 @@ def axes_that_were_broadcast(first: Tensor, second: Tensor) -> Gradients:
         is_repeated = (own < 0) | (op.Equal(own, 1) & ~op.Equal(other, 1) & (other > -1))
         return op.Gather(axes, op.Reshape(op.NonZero(is_repeated), [-1]))
 
-    if first.type.rank not in (None, 1) or second.type.rank not in (None, 1):
-        raise Refusal("its inputs must be shapes")
+    require(first.type.rank in (None, 1) and second.type.rank in (None, 1), "its inputs must be shapes")
     return repeated(last_first(first), last_first(second)), repeated(last_first(second), last_first(first))
 
 
@@ -46,11 +46,11 @@ def axes_that_were_broadcast(first: Tensor, second: Tensor) -> Gradients:
 def as_a_pure_sum(buffer: Tensor, value: Tensor, overwrite: Tensor | None = None) -> Gradients:
     total = buffer + value.cast(buffer.dtype)
     if overwrite is not None:
-        total = op.Where(overwrite.reshape([]), value.cast(buffer.dtype), total)
+        total = op.Where(scalar(overwrite), value.cast(buffer.dtype), total)
     return constant([True]), total
 
 
 @decomposition("Scale", domain=MICROSOFT, widen=True)
 def scaled(x: Tensor, scale: Tensor, *, scale_down: int = 0) -> Tensor:
-    factor = scale.cast(x.dtype).reshape([])
+    factor = scalar(scale.cast(x.dtype))
     return x / factor if scale_down else x * factor

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import Refusal
 from prism_passes.rewrite.gradient import Gradients
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, vector
 from prism_passes.rules.gradients.convolution import through_conv_windows, through_transposed_windows
 from prism_passes.rules.gradients.pooling import shared_out, to_the_maxima
 from prism_passes.rules.gradients.resize import back_along_each_axis
-from prism_passes.rules.idioms.axes import given
+from prism_passes.rules.idioms.optional import given
+from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.spatial.convolution import conv_windows
 from prism_passes.rules.spatial.transposed_convolution import transposed_windows
 
@@ -67,8 +67,8 @@ def _declared_sizes(dy: Tensor, declared: Declared) -> list[Size]:
     """No input tells the size of the image, so onnxruntime reads it from the graph too."""
     shape = declared[0].shape if declared and declared[0] else None
     sizes = [size for size in (shape or ())[2:] if size is not None]
-    if len(sizes) != dy.rank - 2:
-        raise Refusal("the spatial sizes of its result are not stated; declare them in the graph's value_info")
+    is_stated = len(sizes) == dy.rank - 2
+    require(is_stated, "the spatial sizes of its result are not stated; declare them in the graph's value_info")
     return [*dy.shape[:2], *sizes]
 
 
@@ -127,11 +127,16 @@ def resize_gradient(
     axes: list[int] | None = None,
 ) -> Tensor:
     """Along each axis, a product with the matrix of the interpolation's weights."""
-    if given(scales) is None and keep_aspect_ratio_policy != "stretch":
-        raise Refusal("it keeps the aspect ratio, and is not told at which scale")
+    has_scale = given(scales) is not None or keep_aspect_ratio_policy == "stretch"
+    require(has_scale, "it keeps the aspect ratio, and is not told at which scale")
     sizes = None if given(scales) is not None else vector([dy.shape[axis] for axis in axes or range(x.rank)])
     return back_along_each_axis(
-        *(dy, dy, x, roi, scales, sizes),
+        dy,
+        y=dy,  # only its shape is read
+        x=x,
+        roi=roi,
+        scales=scales,
+        sizes=sizes,
         axes=axes,
         keep_aspect_ratio_policy="stretch",
         coordinate_transformation_mode=coordinate_transformation_mode,
