@@ -44,6 +44,8 @@ class ProtoWriter(ABC):
         """In place: a message of its own would be copied, which takes as long again."""
         operator = node.operator
         proto = owner.node.add(op_type=operator.kind, input=self.names(node.inputs), output=self.names(node.outputs))
+        if node.region_count and operator.schema:  # a Loop lists its condition even if it has none
+            proto.input.extend([""] * (operator.schema.min_input - len(proto.input)))
         if name := self.node_name(node):
             proto.name = name
         if operator.domain:

@@ -18,6 +18,7 @@ from prism_passes.errors import Diagnostic, ModelError, Refusal, first_line, sug
 
 MALFORMED = (AttributeError, DecodeError, KeyError, RuntimeError, TypeError, ValueError)
 """What the bindings raise on an attribute of the wrong kind, or a name that is not UTF-8."""
+_OPTION = OpSchema.FormalParameterOption
 
 
 def verify(program: Program) -> None:
@@ -130,7 +131,8 @@ def type_problems(schema: OpSchema, inputs: Sequence[str | None], outputs: Seque
             parameter = parameters[min(index, len(parameters) - 1)]
             spelling = given[index] if index < len(given) else None
             if spelling is None:
-                if parameter.option == OpSchema.FormalParameterOption.Single or index >= len(given):
+                is_optional = parameter.option == _OPTION.Optional
+                if parameter.option == _OPTION.Single or (index >= len(given) and not is_optional):
                     yield f"lacks its {role} '{parameter.name}'"
             elif actual := types.schema_name(spelling):
                 if actual not in parameter.types:

@@ -12,6 +12,7 @@ import onnx
 from onnx import helper
 
 from support import data_of, declare, model_of, onnx_cases, run_onnxruntime
+from support.node_tests import is_random
 
 _GENERATORS = defaultdict(list)
 
@@ -129,7 +130,7 @@ def _cases_by_kind():
         # The small_loss cases need a tolerance of their own, and have it in test_loss_onnx_suite.py.
         # The dft_inverse cases expect a float32 FFT's rounding errors in place of zeros; signal.py has them exactly.
         is_special = "small_loss" in case.name or "dft_inverse" in case.name
-        if len(graph.node) == 1 and is_plain and not graph.initializer and not is_special:
+        if len(graph.node) == 1 and is_plain and not graph.initializer and not is_special and not is_random(case):
             cases[graph.node[0].op_type].append(case)
     return cases
 
