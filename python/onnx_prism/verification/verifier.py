@@ -21,6 +21,8 @@ from onnx_prism.verification.ties import settle_ties
 from prism_passes.errors import Error, Refusal
 
 _Differences = dict[str, Difference]
+_Pass = tuple[str, _Differences]
+"""What the results agree with, and how nearly."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,10 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
             except EvaluationError as error:
                 report.failure, first_failure = str(error), first_failure or run
                 break
-            oracle, differences = _judge(before, after, run, actual, tolerance)
-            if not _agree(differences) and not _draws_alike(before, after, run, runtime):
-                remedy = "give --inputs that turn the noise off, or verify the model without it"
-                raise inconclusive(after.file, f"the results differ, but so do the random numbers drawn; {remedy}")
+            oracle, differences = run.oracle, _differences(run.outputs, actual, tolerance)
+            if not _agree(differences):
+                _require_equal_draws(before, after, run, runtime)
+                oracle, differences = _second_opinion(before, after, run, actual, tolerance) or (oracle, differences)
             report.runs.append(RunRecord({name: [*x.shape] for name, x in run.feeds.items()}, runtime, oracle))
             for name, difference in differences.items():
                 report.differences[name] = report.differences.get(name, Difference()) | difference
@@ -57,10 +59,24 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
     return report
 
 
-def _draws_alike(before: Source, after: Candidate, run: Run, runtime: str) -> bool:
-    if not (drawn := randomness.draws(before.model())):
-        return True
-    return isinstance(after.subject, Model) and randomness.draws(after.subject) == drawn and runtime == run.oracle
+def _differences(expected: Outputs, actual: Outputs, tolerance: Tolerance) -> _Differences:
+    missing = Difference.total("it is missing")
+    return {
+        name: compare(expected[name], actual[name], tolerance.of(name)) if name in actual else missing
+        for name in expected
+    }
+
+
+def _agree(differences: _Differences) -> bool:
+    return not any(difference.problem for difference in differences.values())
+
+
+def _require_equal_draws(before: Source, after: Candidate, run: Run, runtime: str) -> None:
+    drawn = randomness.draws(before.model())
+    is_alike = isinstance(after.subject, Model) and randomness.draws(after.subject) == drawn and runtime == run.oracle
+    if drawn and not is_alike:
+        remedy = "give --inputs that turn the noise off, or verify the model without it"
+        raise inconclusive(after.file, f"the results differ, but so do the random numbers drawn; {remedy}")
 
 
 def _inner_view(before: Source, after: Candidate, run: Run) -> tuple[Counterparts, Sequence[Evaluators]]:
@@ -110,54 +126,42 @@ def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[st
     raise failures[0]
 
 
-def _judge(
-    before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance
-) -> tuple[str, _Differences]:
-    """No runtime gets every original right, and a tie has two right results, so a failure gets second opinions."""
-
-    def differences_from(expected: Outputs) -> _Differences:
-        missing = Difference.total("it is missing")
-        return {
-            name: compare(expected[name], actual[name], tolerance.of(name)) if name in actual else missing
-            for name in expected
-        }
-
-    if _agree(differences := differences_from(run.outputs)):
-        return run.oracle, differences
-    if settled := _with_ties_settled(before, after, run, tolerance, differences_from):
+def _second_opinion(before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance) -> _Pass | None:
+    """No runtime gets every original right, and a tie has two right results."""
+    if settled := _with_ties_settled(before, after, run, actual, tolerance):
         return settled
     for evaluator in run.untried:
-        with suppress(EvaluationError):
-            opinion = evaluator(run.feeds)
-            if _agree(second := differences_from(opinion)):
-                return f"{evaluator.name} (which {run.oracle} disagrees with)", second
-            other = replace(run, oracle=evaluator.name)
-            if settled := _with_ties_settled(before, after, other, tolerance, differences_from):
-                return settled
-            if all(
-                name in actual and is_rounding_noise(run.outputs[name], opinion[name], actual[name], tolerance.of(name))
-                for name, difference in differences.items()
-                if difference.problem
-            ):
-                excused = {name: replace(difference, problem=None) for name, difference in differences.items()}
-                return f"{run.oracle}, from which float16's rounding takes {evaluator.name} about as far", excused
-    return run.oracle, differences
+        try:
+            other = replace(run, oracle=evaluator.name, outputs=evaluator(run.feeds))
+        except EvaluationError:
+            continue
+        if _agree(differences := _differences(other.outputs, actual, tolerance)):
+            return f"{other.oracle} (which {run.oracle} disagrees with)", differences
+        if passed := _with_ties_settled(before, after, other, actual, tolerance):
+            return passed
+        if passed := _within_rounding_noise(run, other, actual, tolerance):
+            return passed
+    return None
 
 
 def _with_ties_settled(
-    before: Source,
-    after: Candidate,
-    run: Run,
-    tolerance: Tolerance,
-    differences_from: Callable[[Outputs], _Differences],
-) -> tuple[str, _Differences] | None:
+    before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance
+) -> _Pass | None:
     with suppress(Error, Refusal):
         pair, runtimes = _inner_view(before, after, run)
         settled = settle_ties(pair, run.feeds, tolerance, runtimes)
-        if settled and _agree(differences := differences_from(settled.outputs)):
+        if settled and _agree(differences := _differences(settled.outputs, actual, tolerance)):
             return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", differences
     return None
 
 
-def _agree(differences: _Differences) -> bool:
-    return not any(difference.problem for difference in differences.values())
+def _within_rounding_noise(run: Run, other: Run, actual: Outputs, tolerance: Tolerance) -> _Pass | None:
+    differences = _differences(run.outputs, actual, tolerance)
+    if all(
+        name in actual and is_rounding_noise(run.outputs[name], other.outputs[name], actual[name], tolerance.of(name))
+        for name, difference in differences.items()
+        if difference.problem
+    ):
+        excused = {name: replace(difference, problem=None) for name, difference in differences.items()}
+        return f"{run.oracle}, from which float16's rounding takes {other.oracle} about as far", excused
+    return None
