@@ -14,7 +14,8 @@ class Labels:
     """A graph cannot raise, so a label outside the classes makes its row NaN rather than quietly something else."""
 
     def __init__(self, labels: Tensor, log_prob: Tensor, ignore_index: int | Tensor | None) -> None:
-        labels, self._log_prob = labels.cast(INT64), log_prob
+        labels = labels.cast(INT64)
+        self._log_prob = log_prob
         self.ignored = None if ignore_index is None else op.Equal(labels, ignore_index)
         in_range = (labels > -1) & (labels < log_prob.size(1))
         self._counted = in_range if self.ignored is None else in_range & ~self.ignored

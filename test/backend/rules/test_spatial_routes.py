@@ -18,6 +18,7 @@ KINDS = [
     *("RoiAlign", "SpaceToDepth", "Upsample"),
 ]
 DYNAMIC_GOALS, STATIC_GOALS = ("core", 13, 11, 10, "onnx-mlir", "tensorrt"), ("qnn", "rknn")
+ROW = np.ones((1, 1, 8), "f4")
 
 
 def decomposed(sample, goal):
@@ -81,13 +82,22 @@ def test_adaptive_regions_on_a_static_target_state_their_assumption():
             Sample("ConvTranspose", [np.ones((1, 1, 1), "f4")] * 2, {"strides": [2], "auto_pad": "SAME_UPPER"}),
             "export it with pads",
         ),
+        (Sample("AveragePool", [ROW], {"kernel_shape": [1], "strides": [5], "auto_pad": "SAME_UPPER"}), "with pads"),
+        (Sample("Conv", [ROW, ROW[..., :1]], {"strides": [4], "auto_pad": "SAME_UPPER"}, constants=(1,)), "with pads"),
         (Sample("AveragePoolGrad", [np.ones((1, 1, 3), "f4")], {"kernel_shape": [2]}), "value_info"),
     ],
     ids=lambda value: getattr(value, "kind", ""),
 )
 def test_a_size_that_is_in_doubt_is_refused(sample, reason):
     with pytest.raises(onnx_prism.Error, match=reason):
-        decomposed(sample, "core")
+        onnx_prism.decompose(sample.model(), ops=[sample.kind])
+
+
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_automatic_padding_of_a_dynamic_kernel_states_its_assumption(kind):
+    sample = Sample(kind, [ROW, ROW[..., :3]], {"strides": [3], "auto_pad": "SAME_UPPER"}, is_dynamic=True)
+    with pytest.warns(UserWarning, match="no kernel under auto_pad is shorter than its stride"):
+        onnx_prism.decompose(sample.model(), ops=[kind])
 
 
 @pytest.mark.parametrize("size", [6, 7, 8])

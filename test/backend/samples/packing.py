@@ -1,13 +1,13 @@
 import numpy as np
 
-from prism_passes.rules.quantization.gguf import _FORMATS
+from prism_passes.rules.quantization.gguf import FORMATS
 from samples import Sample, codes, sampler
 
 
 @sampler("DequantizePacked")
 def random_bytes(kind, random):
     """Among so many blocks, some scales are subnormal, infinite or NaN."""
-    for name, (elements, size, _) in _FORMATS.items():
+    for name, (elements, size, _) in FORMATS.items():
         yield Sample(
             kind, [codes(random, 64 * size)], {"format": name, "shape": [32, 2 * elements]}, 29, rtol=1e-6, atol=0
         )

@@ -9,7 +9,7 @@ from prism_passes.rules.idioms.axes import along, flat, from_front
 from prism_passes.rules.idioms.optional import plus
 from prism_passes.rules.idioms.refusals import require
 from prism_passes.rules.idioms.sizes import with_size
-from prism_passes.rules.quantization.gguf import unpacked
+from prism_passes.rules.quantization.bit_fields import unpacked
 from prism_passes.rules.quantization.linear import broadcastable
 
 # The value of each code in bitsandbytes' two formats. The second is made of quantiles of the normal distribution.

@@ -9,27 +9,10 @@ from prism_passes.dialect.types import FLOAT32, INT32, Array
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Tensor, concat, constant, op
 from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.quantization.bit_fields import BYTES, bit_fields, looked_up
 
-_BYTES = np.arange(256)
 _NONLINEAR_LEVELS = np.array([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
 _TWICE_FLOAT4 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
-
-
-def _looked_up(table: Array, data: Tensor) -> Tensor:
-    return op.Gather(constant(table, FLOAT32), data.cast(INT32))
-
-
-def _fields(data: Tensor, bits: int, levels: Array | None = None) -> Tensor:
-    """The bit fields of each byte along a new last axis, lowest first, or the levels that they stand for."""
-    codes = (_BYTES[:, None] >> np.arange(0, 8, bits)) % 2**bits
-    return _looked_up(codes if levels is None else levels[codes], data)
-
-
-def unpacked(data: Tensor, bits: int) -> Tensor:
-    """The last axis with its bytes split into fields, lowest first, as float32."""
-    if bits == 8:
-        return data.cast(FLOAT32)
-    return _fields(data, bits).resized([*[None] * (data.rank - 1), data.shape[-1] * (8 // bits)])
 
 
 class _Blocks:
@@ -44,20 +27,20 @@ class _Blocks:
         return self._rows.slice(1, self._offset - count, self._offset)
 
     def signed(self, count: int) -> Tensor:
-        return _looked_up(_BYTES.astype(np.int8), self.raw(count))
+        return looked_up(BYTES.astype(np.int8), self.raw(count))
 
     def half(self) -> Tensor:
         """Under one high byte, float16 values are evenly spaced."""
         low, high = self.raw(1), self.raw(1)
         with np.errstate(invalid="ignore"):
-            first, second = ((256 * _BYTES + n).astype(np.uint16).view(np.float16).astype(FLOAT32) for n in (0, 1))
-            base, step = _looked_up(first, high), _looked_up(second - first, high)
+            first, second = ((256 * BYTES + n).astype(np.uint16).view(np.float16).astype(FLOAT32) for n in (0, 1))
+            base, step = looked_up(first, high), looked_up(second - first, high)
         return op.Where(low < 1, base, base + low.cast(FLOAT32) * step)
 
     def planes(self, count: int, bits: int, width: int, levels: Array | None = None) -> Tensor:
         """In each run of `width` bytes, the lowest fields of all come first, then the next."""
         runs = self.raw(count).resized([None, count // width, width])
-        return _fields(runs, bits, levels).swap(2, 3).resized([None, count * 8 // bits])
+        return bit_fields(runs, bits, levels).swap(2, 3).resized([None, count * 8 // bits])
 
 
 def _scaled(codes: Tensor, scales: Tensor, minima: Tensor | None = None) -> Tensor:
@@ -98,11 +81,11 @@ def _with_six_bit_scales(blocks: _Blocks, codes: Callable[[_Blocks], Tensor]) ->
     scale_bytes, minimum_bytes, shared = blocks.raw(4), blocks.raw(4), blocks.raw(4)
 
     def all_eight(own: Tensor, low_bits: Array) -> Tensor:
-        last_four = _looked_up(_BYTES // 64 * 16, own) + _looked_up(low_bits, shared)
-        return concat([_looked_up(_BYTES % 64, own), last_four], 1)
+        last_four = looked_up(BYTES // 64 * 16, own) + looked_up(low_bits, shared)
+        return concat([looked_up(BYTES % 64, own), last_four], 1)
 
-    scales = scale_unit * all_eight(scale_bytes, _BYTES % 16)
-    minima = minimum_unit * all_eight(minimum_bytes, _BYTES // 16)
+    scales = scale_unit * all_eight(scale_bytes, BYTES % 16)
+    minima = minimum_unit * all_eight(minimum_bytes, BYTES // 16)
     return _scaled(codes(blocks), scales, minima)
 
 
@@ -121,14 +104,14 @@ def _iq4_xs(blocks: _Blocks) -> Tensor:
 
 
 def _nvfp4(blocks: _Blocks) -> Tensor:
-    exponent, fraction = _BYTES // 8 % 16, _BYTES % 8 / 8
-    halved = np.where(exponent == 0, fraction / 128, (1 + fraction) * 2.0 ** (exponent - 8)) * (_BYTES != 127)
-    scales = _looked_up(halved, blocks.raw(4))
+    exponent, fraction = BYTES // 8 % 16, BYTES % 8 / 8
+    halved = np.where(exponent == 0, fraction / 128, (1 + fraction) * 2.0 ** (exponent - 8)) * (BYTES != 127)
+    scales = looked_up(halved, blocks.raw(4))
     return _scaled(blocks.planes(32, 4, 8, _TWICE_FLOAT4), scales)
 
 
 # The elements and the bytes of a block, and how it is read.
-_FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
     "gguf:q1_0": (128, 18, lambda b: b.half() * b.planes(16, 1, 1, np.array([-1, 1]))),
     "gguf:q2_0": (64, 18, lambda b: b.half() * (b.planes(16, 2, 1) - 1)),
     "gguf:q4_0": (32, 18, lambda b: b.half() * (b.planes(16, 4, 16) - 8)),
@@ -145,15 +128,15 @@ _FORMATS: dict[str, tuple[int, int, Callable[[_Blocks], Tensor]]] = {
     "gguf:iq4_nl": (32, 18, lambda b: b.half() * b.planes(16, 4, 16, _NONLINEAR_LEVELS)),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
     "gguf:tq2_0": (256, 66, lambda b: (b.planes(64, 2, 32) - 1) * b.half()),
-    "gguf:mxfp4": (32, 17, lambda b: _looked_up(2.0 ** (_BYTES - 128), b.raw(1)) * b.planes(16, 4, 16, _TWICE_FLOAT4)),
+    "gguf:mxfp4": (32, 17, lambda b: looked_up(2.0 ** (BYTES - 128), b.raw(1)) * b.planes(16, 4, 16, _TWICE_FLOAT4)),
     "gguf:nvfp4": (64, 36, _nvfp4),
 }
 
 
 @decomposition("DequantizePacked", since=29)
 def decoded_blocks(x: Tensor, *, format: str, shape: list[int], output_dtype: int) -> Tensor:
-    require(format in _FORMATS, f"its format {format} has no rule")
+    require(format in FORMATS, f"its format {format} has no rule")
     if 0 in shape:
         return constant(np.zeros(shape), FLOAT32)
-    length, size, decode = _FORMATS[format]
+    length, size, decode = FORMATS[format]
     return decode(_Blocks(x.reshape([math.prod(shape) // length, size]))).reshape(shape)

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, op, vector
 from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import is_exactly, larger, product, smaller, with_size
 
 _MOST_SLICED_TAPS = 16
 """A longer window is read by one Gather, which is slower than slices but keeps the graph small."""
+NO_GAPS = "no kernel under auto_pad is shorter than its stride"
 
 
 def spatial_axes(x: Tensor) -> range:
@@ -106,10 +107,17 @@ def windows_of(
 
 
 def _padding_for_same_size(window: Window) -> Size:
-    if window.stride == 1 or is_exactly(window.kernel, 1):
+    if window.stride == 1:
         return window.extent - 1
     last_start = (window.size - 1) // window.stride * window.stride
-    return larger(last_start + window.extent - window.size, 0)
+    needed = last_start + window.extent - window.size
+    # Two or more elements beyond the last window are a negative padding, by which only some runtimes move the windows.
+    least = needed if isinstance(needed, int) else window.extent - window.stride
+    if isinstance(least, int):
+        require(least > -2, "runtimes disagree on where its windows start under this auto_pad; export it with pads")
+    elif window.stride > 2:
+        assume(NO_GAPS)
+    return 0 if is_exactly(window.kernel, 1) else larger(needed, 0)
 
 
 def pads_of(windows: Sequence[Window]) -> list[Size]:
