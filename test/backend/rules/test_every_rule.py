@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-import prism_passes.rules  # noqa: F401
 from onnx_prism.model_files import Source
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call

@@ -8,12 +8,12 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.cli.main import main
 from onnx_prism.model_files import Source
 from prism_passes.transforms.recompose import recompose
 from samples import Sample
 from samples.softmax_gradient import gradient_formula
 from support import MODELS, assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
+from support.exports import check_against_pytorch
 
 FUSED = {"LayerNormalization", "RMSNormalization", "Gelu", "SoftmaxGrad", "LogSoftmaxGrad"}
 FUSED |= {"SoftmaxGrad_13", "LogSoftmaxGrad_13"}
@@ -288,9 +288,7 @@ def test_exports(name, expected, exporter):
     fused, remarks = recomposed(spelled_out, explain=True)
     assert (Counter(kind for kind in operators_of(fused) if kind in FUSED), remarks) == (expected, [])
     onnx.checker.check_model(fused, full_check=True)
-    with np.load(MODELS / f"{name}_{exporter}.npz") as recorded:
-        (loss,) = run_onnxruntime(fused, {info.name: recorded[info.name] for info in fused.graph.input})
-        assert_close(loss, recorded["loss"], rtol=2e-6)
+    check_against_pytorch(f"{name}_{exporter}", lambda feeds: run_onnxruntime(fused, feeds))
 
 
 def test_the_opset_rises_only_for_the_chosen_kinds():
@@ -354,13 +352,13 @@ def test_nothing_is_fused_against_the_request(tmp_path, opsets, options):
         onnx_prism.decompose(parse(GELU), target=target_with(tmp_path, "Gelu", opsets=opsets), **options)
 
 
-def test_the_summary_says_what_was_fused(tmp_path, capsys):
-    onnx.save(parse(GELU, opset=11), tmp_path / "in.onnx")
-    arguments = [str(tmp_path / "in.onnx"), "--target", "qnn", "--input-shape", "x=2x4", "--input-shape", "z=2x4"]
-    assert main(["check", *arguments]) == 0
-    assert "1 Gelu fused from parts" in capsys.readouterr().out
-    assert main(["decompose", *arguments, "-o", str(tmp_path / "out.onnx"), "--verify"]) == 0
-    assert "opset 11 becomes 20; 1 Gelu fused from parts" in capsys.readouterr().err
+def test_the_summary_says_what_was_fused(prism):
+    onnx.save(parse(GELU, opset=11), "in.onnx")
+    arguments = ["in.onnx", "--target", "qnn", "--input-shape", "x=2x4", "--input-shape", "z=2x4"]
+    checked, decomposed = prism("check", *arguments), prism("decompose", *arguments, "-o", "out.onnx", "--verify")
+    assert (checked.status, decomposed.status) == (0, 0)
+    assert "1 Gelu fused from parts" in checked.printed
+    assert "opset 11 becomes 20; 1 Gelu fused from parts" in decomposed.said
 
 
 def test_a_stopped_gradient_is_neither_fused_away_nor_lost_in_another_opset():

@@ -16,6 +16,7 @@ from prism_passes.dialect.attributes import python_value
 from prism_passes.rewrite.rule import all_rules
 from samples import codes, normal, samples_of, scales
 from support import MODELS, assert_same_outputs, operators_in, parse, run_onnxruntime
+from support.exports import recorded_feeds
 
 RULES = [rule for rule in all_rules() if rule.binding.function.__module__.split(".")[-2] == "onnxruntime"]
 
@@ -47,7 +48,7 @@ def test_optimised_model_becomes_standard(name, tmp_path):
     assert operators_in(optimised) & private
     decomposed = onnx_prism.decompose(optimised)
     assert all(onnx.defs.has(node.op_type, node.domain) for node in decomposed.graph.node)
-    feeds = {info.name: np.load(MODELS / f"{name}.npz")[info.name] for info in session.get_inputs()}
+    feeds = recorded_feeds(name)
     assert_same_outputs(run_onnxruntime(decomposed, feeds), session.run(None, feeds), rtol=1e-4, atol=1e-5)
 
 

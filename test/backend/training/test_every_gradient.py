@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import onnx_prism
-import prism_passes.rules  # noqa: F401
 from prism_passes.rewrite.gradient import all_gradients
 from prism_passes.rewrite.rule import all_rules
 from samples import samples_of
@@ -48,21 +47,28 @@ def checkable(kind):
     for sample in filter(None, map(smooth_version, samples_of(kind))):
         try:
             result = np.asarray(run_reference(sample.model(), sample.feeds())[0])
-        except Exception:
+        except Exception:  # the evaluator has no common error for what it lacks
             continue
         if sample.feeds() and result.size and result.dtype.kind == "f" and np.isfinite(result).all():
             yield sample
 
 
-def passes(sample):
+def is_differentiated(sample):
     """False if it is refused by name; a wrong gradient fails the test."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            for version in sample, replace(sample, is_dynamic=True):
-                onnx_prism.check_grad(version.model(), version.feeds(), wrt=list(version.feeds()))
+            onnx_prism.check_grad(sample.model(), sample.feeds(), wrt=list(sample.feeds()))
     except onnx_prism.Error as error:
         assert "cannot be differentiated" in str(error) and sample.kind in str(error), f"{sample}: {error}"
-        return version.is_dynamic
+        return False
+    return True
+
+
+def passes(sample):
+    """Whether it is differentiated with static shapes. With dynamic ones it has to be right too, or refused."""
+    if not is_differentiated(sample):
+        return False
+    is_differentiated(replace(sample, is_dynamic=True))
     return True
 
 
