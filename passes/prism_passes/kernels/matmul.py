@@ -15,17 +15,11 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.kernels.buffer import first_lanes
 from prism_passes.kernels.executable import Workgroup
-from prism_passes.kernels.processor import Processor
+from prism_passes.kernels.tile import TILE_ROWS, add_products, tile_rows
 
-TILE_ROWS = 6
 MOST_ROWS_PER_WORKGROUP = 520
 _SLAB_BYTES = 30 * 1024  # IREE allows a workgroup 32 KiB of stack
 _SLAB_ROWS_FETCHED_PER_TILE = 2
-
-
-def widest_panel(processor: Processor, dtype: DType) -> int:
-    """The columns for which a tile fills three quarters of the vector registers."""
-    return processor.registers * 3 // 4 // TILE_ROWS * processor.lanes(dtype)
 
 
 @dataclass(frozen=True)
@@ -98,7 +92,7 @@ class _Block:
 
     def _add_tile(self, row: Scalar, start: Scalar, count: Scalar) -> None:
         columns = self.kernel.columns
-        rows = [(row + offset).minimum(self.end_row - 1) for offset in range(TILE_ROWS)]  # the last one may repeat
+        rows = tile_rows(row, self.end_row)
         places = [(self.matrix * self.m + each) * self.n + self.column for each in rows]
         for place in places:
             self.product.prefetch(place, columns + 1)
@@ -124,16 +118,13 @@ class _Block:
 
     def _sums(self, starts: Sequence[Scalar], count: Scalar) -> list[Scalar]:
         """Starting each slab from zero keeps the rounding error of a long sum small."""
-        columns, is_transposed = self.kernel.columns, self.kernel.left_is_transposed
+        columns = self.kernel.columns
 
-        def add_products(step: Scalar, *sums: Scalar) -> list[Scalar]:
-            right, offset = self.slab.load(step * columns, columns), step * self.m if is_transposed else step
-            return [
-                right.apply("vector.fma", self.left.load(at + offset), x) for at, x in zip(starts, sums, strict=True)
-            ]
+        def left(row: int, step: Scalar) -> Scalar:
+            return self.left.load(starts[row] + (step * self.m if self.kernel.left_is_transposed else step))
 
         zeros = [self.code.constant(0, self.slab.element, columns)] * TILE_ROWS
-        return self.code.loop((0, count, 1), zeros, add_products)
+        return add_products(zeros, count, left, lambda step: self.slab.load(step * columns, columns))
 
     def _prefetch_slab(self, tile: Scalar, start: Scalar) -> None:
         """Each tile fetches a little of the next slab, whose rows are too far apart for the processor to foresee."""

@@ -11,7 +11,7 @@ from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import dispatch, shared_out
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.tensor import Tensor
-from prism_passes.lowering.views import reshape
+from prism_passes.lowering.views import channels_first, channels_last, reshape
 
 _CANNOT_BROADCAST = "the shapes of its inputs do not broadcast"
 
@@ -55,6 +55,9 @@ def elementwise(
 ) -> Tensor:
     """Apply `body` to operands that broadcast to each other and to `shape`."""
     full = broadcast_shape(f, shape, *(x.shape for x in operands))
+    if not shape and any(x.with_channels_last and x.rank == len(full) for x in operands):
+        images = [channels_last(f, reshape(f, x, [*[1] * (len(full) - x.rank), *x.shape])) for x in operands]
+        return channels_first(f, elementwise(f, dtype, body, *images))
     reads = [broadcast_read(f, x, full[len(full) - x.rank :], range(len(full) - x.rank, len(full))) for x in operands]
     return f.compute(dtype, full, body, reads)
 

@@ -8,6 +8,7 @@ from prism_passes.errors import Refusal
 from prism_passes.kernels.class_axis import ClassAxis
 from prism_passes.kernels.executable import Kernel, executable
 from prism_passes.kernels.processor import Processor
+from prism_passes.kernels.tile import TILE_ROWS
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
@@ -27,6 +28,12 @@ def shared_out(tasks: Dim, elements_in_each: Dim) -> tuple[Dim, Dim]:
     """How many workgroups there are, and how many tasks each takes."""
     tasks_per_group = dims.quotient(_ELEMENTS_PER_WORKGROUP, elements_in_each + 1) + 1
     return dims.maximum(dims.steps_within(tasks, tasks_per_group), 1), tasks_per_group
+
+
+def blocks_of_tiles(rows: Dim, most: int) -> tuple[Dim, Dim]:
+    """How many blocks of about equal size the rows make, and how many rows each has."""
+    blocks = dims.steps_within(rows, most)
+    return blocks, dims.steps_within(rows, dims.maximum(blocks, 1) * TILE_ROWS) * TILE_ROWS
 
 
 def along_axis(f: Function, x: Tensor, axis: int) -> tuple[ClassAxis, Dim, list[Dim]]:

@@ -32,6 +32,10 @@ class Tensor:
         """For the result of swapping the last two axes: what they were swapped in."""
         self.unreshaped: Tensor | None = None
         """For the result of a reshape: the tensor with the same memory, which is all that a kernel needs."""
+        self.with_channels_last: Tensor | None = None
+        """For an image that was computed with axis 1 at the end: that tensor. Often nothing needs this one."""
+        self.added_and_clipped: Callable[[Tensor | None, float | None, float | None], Tensor] | None = None
+        """For the result of a kernel that can also add a tensor of this shape, and clip: calls it again to do so."""
         self._name = name
 
     @cached_property

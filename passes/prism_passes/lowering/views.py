@@ -65,6 +65,8 @@ def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) 
         return f.known(x.known[tuple(slice(a, a + n) for a, n in zip(starts, shape, strict=True))], x.dtype)
     if x.count == 0 or 0 in shape:
         return f.empty(x.dtype, shape)
+    if x.with_channels_last:
+        return channels_first(f, window(f, x.with_channels_last, with_second_last(starts), with_second_last(shape)))
     where = f"{f.mixed(starts)} {f.mixed(shape)} {[1] * x.rank}"
     text = f"tensor.extract_slice {x.name}{where} : {x.type} to {spell_tensor(x.element, shape)}"
     block = Tensor(x.dtype, shape, f.code.assign(text))
@@ -89,12 +91,31 @@ def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
         return reshape(f, x, shape)
     if x.known is not None:
         return f.known(x.known.transpose(order), x.dtype)
+    if x.with_channels_last:
+        return transpose(f, x.with_channels_last, [with_second_last(range(x.rank)).index(axis) for axis in order])
     is_swap = list(order) == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
     if is_swap and x.untransposed:
         return x.untransposed
     result = f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
     result.untransposed = x if is_swap else None
     return result
+
+
+def with_second_last(entries: Sequence[Dim]) -> list[Dim]:
+    """What belongs to each axis of an image, in the order that has the channels last."""
+    return [entries[0], *entries[2:], entries[1]]
+
+
+def channels_last(f: Function, x: Tensor) -> Tensor:
+    return transpose(f, x, with_second_last(range(x.rank)))
+
+
+def channels_first(f: Function, x: Tensor) -> Tensor:
+    """The inverse. What follows may go on with `x`, and IREE drops the transposition if nothing reads it."""
+    moved = transpose(f, x, [0, x.rank - 1, *range(1, x.rank - 1)])
+    if moved is not x and not moved.unreshaped:
+        moved.with_channels_last = x
+    return moved
 
 
 def entry(f: Function, x: Tensor, axis: int, index: Dim) -> Tensor:

@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
-from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP, TILE_ROWS, MatMulKernel, widest_panel
+from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP, MatMulKernel
+from prism_passes.kernels.tile import tile_columns
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.broadcasting import broadcast_read, broadcast_shape, broadcast_to
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.dispatch import dispatch
+from prism_passes.lowering.dispatch import blocks_of_tiles, dispatch
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
@@ -50,11 +51,9 @@ def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
         return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
     if 0 in (batch, m, n):
         return f.empty(a.dtype, [batch, m, n])
-    columns, lanes = widest_panel(f.processor, a.dtype), f.processor.lanes(a.dtype)
-    while columns > lanes and dims.at_most(n, columns // 2) == 1:
-        columns //= 2
-    panels, blocks = dims.steps_within(n, columns), dims.steps_within(m, MOST_ROWS_PER_WORKGROUP)
-    rows = dims.steps_within(m, dims.maximum(blocks, 1) * TILE_ROWS) * TILE_ROWS
+    lanes = f.processor.lanes(a.dtype)
+    columns = tile_columns(f.processor, a.dtype, max(n, lanes) if dims.is_static(n) else None)
+    panels, (blocks, rows) = dims.steps_within(n, columns), blocks_of_tiles(m, MOST_ROWS_PER_WORKGROUP)
     kernel = MatMulKernel(a.dtype, columns, lanes, a.untransposed is not None, b.untransposed is not None)
     sizes, stored = [m, n, k, panels, blocks, rows], [x.untransposed or x for x in (a, b)]
     return dispatch(f, kernel, batch * panels * blocks, sizes, stored, [(types.widened(a.dtype), [batch, m, n])])[0]

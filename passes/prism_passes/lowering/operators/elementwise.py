@@ -20,7 +20,7 @@ from prism_passes.lowering.broadcasting import broadcast_shape, elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
-from prism_passes.lowering.registry import lowers
+from prism_passes.lowering.registry import lowers, lowers_fused
 from prism_passes.lowering.small_types import decoded
 from prism_passes.lowering.tensor import Tensor
 
@@ -155,6 +155,23 @@ def clip(f: Function, x: Tensor, low: Tensor | None, high: Tensor | None) -> Ten
             f.host.require_equal(bound.count, 1, "its bounds must be scalars")
             x = apply(f, x.dtype, body, on_host, x, views.reshape(f, bound, []))
     return x
+
+
+@lowers_fused("AddAndClip")
+def add_and_clip(
+    f: Function, x: Tensor, addend: Tensor | None, low: Tensor | None, high: Tensor | None, *, is_relu: int
+) -> Tensor:
+    """Within the kernel that computes `x`, if that can."""
+    low = f.known(np.zeros((), x.dtype)) if is_relu else low
+    bounds = [bound.constant for bound in (low, high) if bound is not None]
+    are_fixed = all(bound is not None and bound.size == 1 for bound in bounds)
+    if x.added_and_clipped and are_fixed and (addend is None or dims.same_shape(addend.shape, x.shape)):
+        return x.added_and_clipped(addend, _number(low), _number(high))
+    return clip(f, x if addend is None else apply(f, x.dtype, operator.add, None, x, addend), low, high)
+
+
+def _number(x: Tensor | None) -> float | None:
+    return None if x is None or x.constant is None else float(x.constant.item())
 
 
 def _integer_division(f: Function, a: Tensor, b: Tensor, body: _Body, on_host: _OnHost) -> Tensor:

@@ -90,6 +90,8 @@ def transpose(f: Function, x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
     order = list(range(x.rank))[::-1] if perm is None else checked_axes(perm, x.rank)
     if len(order) != x.rank:
         raise Refusal(f"perm has {len(order)} entries for a tensor of rank {x.rank}")
+    if f.processor and x.rank > 3 and not x.with_channels_last and views.with_second_last(order) == [*range(x.rank)]:
+        return views.channels_first(f, x)  # as in front of a Conv, in a model that has its channels last
     return views.transpose(f, x, order)
 
 
@@ -125,4 +127,7 @@ def concat(f: Function, *parts: Tensor, axis: int) -> Tensor:
     known = [part.known for part in parts if part.known is not None]
     if len(known) == len(parts):
         return f.known(np.concatenate(known, axis), dtype)
+    if any(part.with_channels_last for part in parts):
+        images, order = [views.channels_last(f, part) for part in parts], views.with_second_last(range(len(shape)))
+        return views.channels_first(f, joined(f, images, order.index(axis), views.with_second_last(shape)))
     return joined(f, parts, axis, shape)

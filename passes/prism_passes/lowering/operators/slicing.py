@@ -102,6 +102,9 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
 
 
 def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
+    if x.with_channels_last:
+        before, shape = map(views.with_second_last, (before, shape))
+        return views.channels_first(f, _pad_with_value(f, x.with_channels_last, before, shape, value))
     f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
     filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
     return inserted(f, own_copy(f, filled), before, x)

@@ -8,7 +8,7 @@ from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Misfit, Refusal
-from prism_passes.lowering import dims, views
+from prism_passes.lowering import dims, images, views
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.folds import limits
 from prism_passes.lowering.function import Function, Read, Strided
@@ -33,7 +33,7 @@ def conv(
     strides: list[int] | None,
     dilations: list[int] | None,
 ) -> Tensor:
-    """The weights times a matrix of the input's windows; or, with one channel to a group, a sum over the taps."""
+    """Where no kernel applies, it is a product with a matrix of the input's windows, or a sum over the taps."""
     _require_explicit_pads(auto_pad)
     if x.rank != w.rank or x.rank < 3 or group < 1 or len(kernel_shape or w.shape[2:]) != x.rank - 2:
         raise Misfit("it needs an input [N, C, ...], weights [M, C / group, ...] and a positive group")
@@ -45,17 +45,32 @@ def conv(
     for size, stated in zip(kernel, kernel_shape or (), strict=False):
         f.host.require_equal(size, stated, "its kernel_shape is not that of its weights")
     counts = [_count(f, window) for window in windows]
+    if b is not None:
+        f.host.require_shape(b.shape, [maps], "it needs one bias for each output channel")
 
+    weights = views.reshape(f, w, [group, maps_each, depth, *kernel])
+    if images.have_kernels(f, x, windows, depth) and dims.is_static(maps) and w.count != 0:
+        return _on_kernel(f, views.channels_last(f, x), weights, b, windows, counts)
     image = _padded(f, x, windows)
     image = views.reshape(f, image, [batch, group, depth, *image.shape[2:]])
-    weights = views.reshape(f, w, [group, maps_each, depth, *kernel])
     sums = (_tap_by_tap if depth == 1 and group > 1 else _by_product)(f, image, weights, windows, counts)
     y = views.reshape(f, sums, [batch, maps, *counts])
     if b is None:
         return f.cast(y, x.dtype)
-    f.host.require(dims.equal(b.count, maps) * (b.rank == 1), "it needs one bias for each output channel")
     reads = [(y, range(y.rank)), (views.reshape(f, b, [maps]), [1])]
     return f.compute(x.dtype, y.shape, lambda total, bias: total + bias.to(total.element), reads)
+
+
+def _on_kernel(
+    f: Function, image: Tensor, w: Tensor, b: Tensor | None, windows: Sequence[Window], counts: Sequence[Dim]
+) -> Tensor:
+    def finished(addend: Tensor | None, low: float | None, high: float | None) -> Tensor:
+        finish = images.Finish(b, addend and views.channels_last(f, addend), low, high)
+        return views.channels_first(f, images.convolved(f, image, w, windows, counts, finish))
+
+    y = finished(None, None, None)
+    y.added_and_clipped = finished
+    return y
 
 
 @lowers("MaxPool")
@@ -74,6 +89,8 @@ def max_pool(
     _require_explicit_pads(auto_pad, ceil_mode)
     windows = windows_of(x.shape[2:], kernel_shape, auto_pad=auto_pad, **steps)
     shape, rank = [*x.shape[:2], *(_count(f, window) for window in windows)], x.rank
+    if images.have_kernels(f, x, windows) and not any(wanted[1:]):
+        return [views.channels_first(f, images.pooled(f, "maximum", views.channels_last(f, x), windows, shape[2:]))]
     if f.processor is None and 1 in shape[2:]:
         raise Refusal("IREE can get a single window wrong on a GPU")
     lowest = limits(x.dtype)[0]
