@@ -44,11 +44,15 @@ class ConvolutionKernel:
 
     @property
     def panels_in_a_group(self) -> int:
-        return -(-self.maps // self.columns)
+        return math.ceil(self.maps / self.columns)
 
     @property
     def panel_length(self) -> int:
         return math.prod(self.taps) * self.run * self.columns
+
+    def first_map(self, panel: Scalar) -> Scalar:
+        """The last panel of a group overlaps the one before, which is faster than a mask."""
+        return (panel * self.columns).minimum(max(self.maps - self.columns, 0))
 
     def write(self, workgroup: Workgroup) -> None:
         _Block(self, workgroup).write()
@@ -87,9 +91,8 @@ class _Block:
 
     def _write_tile(self, pixels: Sequence[Scalar], windows: Sequence[Scalar], panel: Scalar) -> None:
         kernel = self.kernel
-        group, column = panel / kernel.panels_in_a_group, panel % kernel.panels_in_a_group * kernel.columns
-        channel = group * kernel.maps + column
-        width = column.like(kernel.columns) if kernel.maps % kernel.columns == 0 else kernel.maps - column
+        group, column = panel / kernel.panels_in_a_group, kernel.first_map(panel % kernel.panels_in_a_group)
+        channel, width = group * kernel.maps + column, column.like(kernel.maps)
         places = [pixel * (kernel.groups * kernel.maps) + channel for pixel in pixels]
         for place in places:
             self.output.prefetch(place, kernel.columns)

@@ -9,29 +9,39 @@ slab stays in the first-level cache whatever N is, and runs over the rows with a
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from prism_passes.codegen.elements import spell
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.kernels.buffer import first_lanes
 from prism_passes.kernels.executable import Workgroup
 from prism_passes.kernels.tile import TILE_ROWS, add_products, tile_rows
+from prism_passes.kernels.transpose import transposed
 
 MOST_ROWS_PER_WORKGROUP = 520
 _SLAB_BYTES = 30 * 1024  # IREE allows a workgroup 32 KiB of stack
 _SLAB_ROWS_FETCHED_PER_TILE = 2
+_MOST_EXACT_TERMS = 256
+"""So many products of bytes add up to less than 2^24, as far as float32 holds every integer."""
 
 
 @dataclass(frozen=True)
 class MatMulKernel:
-    """Sizes: M, N, K, panels, row blocks, rows in a block. Buffers: the factors; the product, in at least float32."""
+    """Sizes: M, N, K, panels, row blocks, rows in a block. Buffers: the factors; the product.
+
+    If the right factor holds bytes, the left holds differences of bytes in float32, and the product is exact.
+    """
 
     dtype: DType
+    right_dtype: DType
     columns: int
     lanes: int
     left_is_transposed: bool = False
     right_is_transposed: bool = False
     name = "matmul"
+
+    @property
+    def product_dtype(self) -> DType:
+        return types.widened(self.dtype) if self.right_dtype in types.FLOATS else types.INT32
 
     def write(self, workgroup: Workgroup) -> None:
         _Block(self, workgroup).write()
@@ -43,8 +53,11 @@ class _Block:
     def __init__(self, kernel: MatMulKernel, workgroup: Workgroup) -> None:
         self.kernel, self.code, wide = kernel, workgroup.code, types.widened(kernel.dtype)
         self.m, self.n, self.k, panels, blocks, rows = workgroup.sizes
-        self.left, self.right, self.product = map(workgroup.next_buffer, (kernel.dtype, kernel.dtype, wide))
+        dtypes = kernel.dtype, kernel.right_dtype, kernel.product_dtype
+        self.left, self.right, self.product = map(workgroup.next_buffer, dtypes)
         self.depth = _SLAB_BYTES // (kernel.columns * wide.itemsize) // kernel.lanes * kernel.lanes
+        if kernel.product_dtype == types.INT32:
+            self.depth = min(self.depth, _MOST_EXACT_TERMS)
         self.slab = workgroup.stack_buffer(wide, self.depth * kernel.columns)
         self.matrix = workgroup.number / panels / blocks
         self.column = workgroup.number % panels * kernel.columns
@@ -84,7 +97,7 @@ class _Block:
             # Past the end the last column repeats. Its sums are not stored.
             columns = [(self.column + offset + lane).minimum(self.n - 1) for lane in range(lanes)]
             rows = [self.right.load_first(self._right_at(start + step, each), count - step, lanes) for each in columns]
-            for lane, row in enumerate(_transposed(rows)):
+            for lane, row in enumerate(transposed(rows)):
                 self.slab.store(row, (step + lane) * self.kernel.columns + offset)
 
         across = (0, self.kernel.columns, lanes)
@@ -97,7 +110,7 @@ class _Block:
         for place in places:
             self.product.prefetch(place, columns + 1)
         self._prefetch_slab((row - self.first_row) / TILE_ROWS, start + self.depth)
-        sums = self._sums([self._left_at(each, start) for each in rows], count)
+        sums = [x.to(self.product.element) for x in self._sums([self._left_at(each, start) for each in rows], count)]
         is_first = start.equals(0)
 
         def store(is_whole: bool) -> None:
@@ -139,20 +152,3 @@ class _Block:
                 self.right.prefetch(self._right_at(start + first + row, self.column), self.kernel.columns + 1, level=2)
 
         self.code.when(first < (self.k - start).minimum(self.depth), fetch)
-
-
-def _transposed(rows: Sequence[Scalar]) -> Sequence[Scalar]:
-    """A square is transposed by interleaving its two halves, once for each bit of its size."""
-    size = len(rows)
-
-    def interleaved(first: Scalar, second: Scalar, start: int) -> Scalar:
-        lanes = [start + lane // 2 + lane % 2 * size for lane in range(size)]
-        spelled = spell(first.element, size)
-        return first.code.value(
-            f"vector.shuffle {first.name}, {second.name} {lanes} : {spelled}, {spelled}", first.element, size
-        )
-
-    for _ in range(size.bit_length() - 1):
-        pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)
-        rows = [interleaved(first, second, start) for first, second in pairs for start in (0, size // 2)]
-    return rows

@@ -1,14 +1,19 @@
 """Windows within each channel of an image that has its channels last. The lanes are channels; padding is skipped."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect.types import DType
 from prism_passes.kernels.epilogue import Epilogue, Output
 from prism_passes.kernels.executable import Workgroup
+
+Kind: TypeAlias = Literal["maximum", "sum", "weighted_sum", "overlap"]
+"""A weighted sum is a depthwise convolution. In an overlap each pixel holds a window, to be added to the result."""
+_Walk: TypeAlias = tuple[Scalar, Scalar, Callable[[Scalar], tuple[Scalar, Scalar]]]
+"""The bounds of a loop along an axis, and for each of its turns the place in the image and the tap."""
 
 _MOST_VECTORS_IN_FLIGHT = 8
 
@@ -26,11 +31,10 @@ class Slide(NamedTuple):
 class PoolKernel:
     """Sizes: rows, rows per workgroup, the image's spatial sizes, the result's. A row is all of the last such axis.
 
-    Buffers: the image; for a weighted sum, which is a depthwise convolution, weights [taps, channels]; and the
-    epilogue's.
+    Buffers: the image; for a weighted sum, weights [taps, channels]; and the epilogue's.
     """
 
-    kind: Literal["maximum", "sum", "weighted_sum"]
+    kind: Kind
     dtype: DType
     channels: int
     slides: tuple[Slide, ...]
@@ -90,21 +94,38 @@ class _Rows:
         if not place:
             return [self._include(total, source, tap, channel) for channel, total in zip(vectors, totals, strict=True)]
         slide, size = self.kernel.slides[-len(place)], self.sizes[-len(place)]
-        origin = place[0] * slide.stride - slide.padding_before
+        walk = _covering_windows if self.kernel.kind == "overlap" else _taps_inside
+        first, end, locate = walk(slide, size, place[0])
 
-        def taps_before(position: Scalar | int) -> Scalar:
-            return ((position - origin).maximum(0) + (slide.dilation - 1)) / slide.dilation
+        def include(turn: Scalar, *so_far: Scalar) -> list[Scalar]:
+            own_source, own_tap = locate(turn)
+            return self._fold(place[1:], vectors, source * size + own_source, tap * slide.taps + own_tap, so_far)
 
-        def include(own: Scalar, *so_far: Scalar) -> list[Scalar]:
-            at = source * size + origin + own * slide.dilation
-            return self._fold(place[1:], vectors, at, tap * slide.taps + own, so_far)
-
-        return self.code.loop((taps_before(0), taps_before(size).minimum(slide.taps), 1), totals, include)
+        return self.code.loop((first, end, 1), totals, include)
 
     def _include(self, total: Scalar, source: Scalar, tap: Scalar, channel: Scalar) -> Scalar:
+        if self.kernel.kind == "overlap":
+            source = source * math.prod(slide.taps for slide in self.kernel.slides) + tap
         values = self.image.load(source * self.kernel.channels + channel, self.lanes)
         if self.weights is not None:
             return values.apply(
                 "vector.fma", self.weights.load(tap * self.kernel.channels + channel, self.lanes), total
             )
         return total.maximum(values) if self.kernel.kind == "maximum" else total + values
+
+
+def _taps_inside(slide: Slide, size: Scalar, place: Scalar) -> _Walk:
+    origin = place * slide.stride - slide.padding_before
+    first, end = _steps_within(-origin, slide.dilation), _steps_within(size - origin, slide.dilation)
+    return first, end.minimum(slide.taps), lambda tap: (origin + tap * slide.dilation, tap)
+
+
+def _covering_windows(slide: Slide, size: Scalar, place: Scalar) -> _Walk:
+    """They are not dilated."""
+    at = place + slide.padding_before
+    first, end = _steps_within(at + 1 - slide.taps, slide.stride), _steps_within(at + 1, slide.stride)
+    return first, end.minimum(size), lambda source: (source, at - source * slide.stride)
+
+
+def _steps_within(distance: Scalar, step: int) -> Scalar:
+    return (distance.maximum(0) + (step - 1)) / step

@@ -68,7 +68,7 @@ class _EntryFunction:
             for name, x in zip(main.result_names, outputs, strict=True)
         ]
         signature = Signature(ports, output_ports, self._program.frozen_inputs, types.INT64 in self._f.device.lacks)
-        text = self._module_text(views, [*map(self._f.exportable, outputs)], signature)
+        text = self._module_text(views, [*map(self._result, main.result_names, outputs)], signature)
         return Lowered(self._program.file, text, self._f.weights, self._f.device)
 
     def _input_port(self, argument: Value) -> Port:
@@ -99,6 +99,12 @@ class _EntryFunction:
                 size = f.host.require_equal(first, size, f"its size '{declared}' differs from an earlier input's")
             shape.append(size)
         return f.imported(view, port.name, types.dtype_of(port.element_type), shape)
+
+    def _result(self, name: str, x: Tensor) -> Tensor:
+        try:
+            return self._f.exportable(x).emitted()
+        except Refusal as refusal:
+            raise ModelError.about(self._program.file, f"output '{name}' cannot be compiled: {refusal}") from None
 
     def _module_text(self, views: Sequence[str], outputs: Sequence[Tensor], signature: Signature) -> str:
         f = self._f

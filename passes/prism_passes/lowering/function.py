@@ -102,6 +102,10 @@ class Function:
         for number in map(dims.plain, suspects.flat):
             self.host.require(dims.fits_int32(number), beyond_32_bits(number if dims.is_static(number) else "a size"))
 
+    def deferred(self, dtype: DType, shape: Sequence[Dim], make: Callable[[], Tensor]) -> Tensor:
+        """A tensor that may never be needed."""
+        return Tensor(dtype, shape, self._on_first_use(lambda: make().name))
+
     def _on_first_use(self, emit: Callable[[], str]) -> Callable[[], str]:
         """The value is defined in the present scope, whichever region is being written when it is first needed."""
         scope = self.host.scope

@@ -35,7 +35,7 @@ def fuse_for_kernels(program: Program, *, blocks_logits: bool) -> None:
         assert result is not None
         inputs = [error.scores, error.index, error.scale, error.ignored]
         _replace(error.root, _SOFTMAX_ERROR, inputs, to=types.code_of(result.dtype), is_one_hot=int(error.is_one_hot))
-    for conv in [node for node in program.main.body.nodes() if node.is_a("Conv")]:
+    for conv in [node for node in program.main.body.nodes() if node.is_a("Conv", "ConvTranspose")]:
         _fuse_epilogue(conv)
 
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
+from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.kernels.convolution import ConvolutionKernel
 from prism_passes.kernels.epilogue import Epilogue
-from prism_passes.kernels.pool import PoolKernel, Slide
+from prism_passes.kernels.pool import Kind, PoolKernel, Slide
 from prism_passes.kernels.tile import tile_columns
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.dims import Dim
@@ -53,7 +53,7 @@ _AS_IT_IS = Finish()
 
 def pooled(
     f: Function,
-    kind: Literal["maximum", "sum", "weighted_sum"],
+    kind: Kind,
     image: Tensor,
     windows: Sequence[Window],
     counts: Sequence[Dim],
@@ -62,8 +62,9 @@ def pooled(
 ) -> Tensor:
     batch, *sizes, channels = image.shape
     slides = tuple(Slide(*map(dims.plain, (each.kernel, each.stride, each.dilation, each.before))) for each in windows)
-    kernel = PoolKernel(kind, image.dtype, channels, slides, processor_of(f).lanes(image.dtype), finish.epilogue)
     rows, taps = batch * dims.product(counts[:-1]), math.prod(slide.taps for slide in slides)
+    channels //= taps if kind == "overlap" else 1
+    kernel = PoolKernel(kind, image.dtype, channels, slides, processor_of(f).lanes(image.dtype), finish.epilogue)
     groups, rows_per_group = shared_out(rows, counts[-1] * channels * taps)
     result = image.dtype, [batch, *counts, channels]
     inputs = [image, *weights, *finish.tensors]
@@ -71,7 +72,7 @@ def pooled(
 
 
 def convolved(
-    f: Function, image: Tensor, w: Tensor, windows: Sequence[Window], counts: Sequence[Dim], finish: Finish
+    f: Function, w: Tensor, windows: Sequence[Window], counts: Sequence[Dim], image: Tensor, finish: Finish
 ) -> Tensor:
     """The weights are [groups, maps, depth, *taps]."""
     groups, maps, depth, *taps = w.shape
@@ -79,6 +80,17 @@ def convolved(
         by_tap = views.transpose(f, views.reshape(f, w, [groups, math.prod(taps)]), [1, 0])
         return pooled(f, "weighted_sum", image, windows, counts, by_tap, finish=finish)
     return _by_panels(f, _padded(f, image, windows), w, windows, counts, finish)
+
+
+def convolved_back(
+    f: Function, w: Tensor, windows: Sequence[Window], counts: Sequence[Dim], image: Tensor, finish: Finish
+) -> Tensor:
+    """The weights are [depth, maps, *taps], and the windows those of the convolution that this transposes."""
+    (depth, maps, *taps), sizes = w.shape, image.shape[1:-1]
+    by_tap = views.transpose(f, views.reshape(f, w, [depth, maps, math.prod(taps)]), [2, 1, 0])
+    by_tap = views.reshape(f, by_tap, [1, math.prod(taps) * maps, depth, *[1] * len(taps)])
+    products = _by_panels(f, image, by_tap, [Window(size, 1) for size in sizes], sizes, _AS_IT_IS)
+    return pooled(f, "overlap", products, windows, counts, finish=finish)
 
 
 def _padded(f: Function, image: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -89,13 +101,17 @@ def _padded(f: Function, image: Tensor, windows: Sequence[Window]) -> Tensor:
     return pooled(f, "sum", image, points, [window.padded_size for window in windows])
 
 
-def _panels(f: Function, w: Tensor, columns: int) -> Tensor:
-    """[groups, panels, taps, depth, columns]. Past the end of a group its last map repeats."""
-    groups, maps, depth, *taps = w.shape
-    panels, w = math.ceil(maps / columns), views.reshape(f, w, [groups, maps, depth, math.prod(taps)])
+def _panels(f: Function, w: Tensor, kernel: ConvolutionKernel) -> Tensor:
+    """[groups, panels, taps, depth, columns]. In a panel that is wider than its group, the last map repeats."""
+    (groups, maps, depth, *taps), panels, columns = w.shape, kernel.panels_in_a_group, kernel.columns
+
+    def source(axis: int, at: Scalar) -> Scalar:
+        return (kernel.first_map(at / columns) + at % columns).minimum(maps - 1) if axis == 1 else at
+
+    w = views.reshape(f, w, [groups, maps, depth * math.prod(taps)])
     if maps % columns:
-        w = f.remap(w, [groups, panels * columns, *w.shape[2:]], lambda axis, at: at.minimum(w.shape[axis] - 1))
-    return views.transpose(f, views.reshape(f, w, [groups, panels, columns, *w.shape[2:]]), [0, 1, 4, 3, 2])
+        w = f.remap(w, [groups, panels * columns, w.shape[2]], source)
+    return views.transpose(f, views.reshape(f, w, [groups, panels, columns, depth, math.prod(taps)]), [0, 1, 4, 3, 2])
 
 
 def _by_panels(
@@ -119,5 +135,5 @@ def _by_panels(
     workgroups = blocks * math.ceil(groups * kernel.panels_in_a_group / panels_each)
     sizes = [pixels, blocks, block_length, panels_each, *lengths, *pixel_steps, *tap_steps]
     result = image.dtype, [image.shape[0], *counts, groups * maps]
-    inputs = [f.cast(x, types.widened(x.dtype)) for x in (image, _panels(f, w, columns))]
+    inputs = [f.cast(x, types.widened(x.dtype)) for x in (image, _panels(f, w, kernel))]
     return dispatch(f, kernel, workgroups, sizes, [*inputs, *finish.tensors], [result])[0]

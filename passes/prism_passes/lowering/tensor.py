@@ -42,6 +42,11 @@ class Tensor:
     def name(self) -> str:
         return self._name if isinstance(self._name, str) else self._name()
 
+    def emitted(self) -> "Tensor":
+        """Now, rather than on first use."""
+        _ = self.name
+        return self
+
     @property
     def element(self) -> Element:
         return Element.of(self.dtype)

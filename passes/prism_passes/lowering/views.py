@@ -3,8 +3,11 @@
 import itertools
 from collections.abc import Sequence
 
+from prism_passes.dialect import types
+from prism_passes.kernels.transpose import BLOCK_SIDE, TransposeKernel
 from prism_passes.lowering import dims
 from prism_passes.lowering.dims import Dim
+from prism_passes.lowering.dispatch import dispatch, processor_of, shared_out
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.tensor import Tensor, spell_tensor
 
@@ -76,6 +79,14 @@ def window(f: Function, x: Tensor, starts: Sequence[Dim], shape: Sequence[Dim]) 
     return block
 
 
+def unfused(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    """Reshaped to two axes or more, and kept out of what reads it.
+
+    What IREE fuses into a scatter, a scan or a search goes on the stack, however large.
+    """
+    return opaque_reshape(f, reshape(f, x, [x.count]), shape)
+
+
 def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
     """A reshape that IREE fuses nothing across, if the rank changes.
 
@@ -86,13 +97,13 @@ def opaque_reshape(f: Function, x: Tensor, shape: Sequence[Dim]) -> Tensor:
 
 
 def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
+    if x.with_channels_last and list(order) != sorted(order):
+        return transpose(f, x.with_channels_last, [with_second_last(range(x.rank)).index(axis) for axis in order])
     shape, moved = [x.shape[axis] for axis in order], [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         return reshape(f, x, shape)
     if x.known is not None:
         return f.known(x.known.transpose(order), x.dtype)
-    if x.with_channels_last:
-        return transpose(f, x.with_channels_last, [with_second_last(range(x.rank)).index(axis) for axis in order])
     is_swap = list(order) == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
     if is_swap and x.untransposed:
         return x.untransposed
@@ -107,15 +118,29 @@ def with_second_last(entries: Sequence[Dim]) -> list[Dim]:
 
 
 def channels_last(f: Function, x: Tensor) -> Tensor:
-    return transpose(f, x, with_second_last(range(x.rank)))
+    return x.with_channels_last or _exchanged(f, x, 2, x.shape[1])
 
 
 def channels_first(f: Function, x: Tensor) -> Tensor:
-    """The inverse. What follows may go on with `x`, and IREE drops the transposition if nothing reads it."""
-    moved = transpose(f, x, [0, x.rank - 1, *range(1, x.rank - 1)])
-    if moved is not x and not moved.unreshaped:
-        moved.with_channels_last = x
+    """The inverse. What follows may go on with `x`, so the elements are not moved until something needs that."""
+    moved = f.deferred(
+        x.dtype, [x.shape[0], x.shape[-1], *x.shape[1:-1]], lambda: _exchanged(f, x, x.rank - 1, x.shape[-1])
+    )
+    moved.with_channels_last, moved.untransposed = x, x if x.rank == 3 else None
     return moved
+
+
+def _exchanged(f: Function, x: Tensor, cut: int, channels: Dim) -> Tensor:
+    """The axes from `cut` on change places with those between the first and `cut`."""
+    order = [0, *range(cut, x.rank), *range(1, cut)]
+    rows, columns = dims.product(x.shape[1:cut]), dims.product(x.shape[cut:])
+    lanes = processor_of(f).lanes(x.dtype) if x.dtype in types.FLOATS else None
+    if not lanes or x.known is not None or x.count == 0 or 1 in (rows, columns) or dims.less(channels, lanes) == 1:
+        return transpose(f, x, order)
+    blocks = x.shape[0] * dims.steps_within(rows, BLOCK_SIDE) * dims.steps_within(columns, BLOCK_SIDE)
+    groups, blocks_per_group = shared_out(blocks, BLOCK_SIDE**2)
+    sizes, result = [blocks, blocks_per_group, rows, columns], (x.dtype, [x.shape[axis] for axis in order])
+    return dispatch(f, TransposeKernel(x.dtype, lanes), groups, sizes, [x], [result])[0]
 
 
 def entry(f: Function, x: Tensor, axis: int, index: Dim) -> Tensor:

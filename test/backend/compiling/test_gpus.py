@@ -154,6 +154,7 @@ def test_int64_in_32_bits_is_right_or_an_error():
     [
         ("vulkan", "g (double[2] x) => (y) { y = Neg(x) }", "input 'x'.*has no float64"),
         ("metal", "g (float[2] x) => (y) { [widen] y = Cast<to=11>(x) }", "'widen'.*float64, which this device lacks"),
+        ("vulkan", "g () => (y) { y = Constant<value_int=4294967296>() }", "output 'y'.*4294967296"),
         ("vulkan", "g (uint64[2] x) => (y) { y = Abs(x) }", "has no uint64.*--arch"),
         ("vulkan", "g (int64[2] x) => (y) <int64 c = {4294967296}> { [sum] y = Add(x, c) }", "'sum'.*4294967296"),
     ],

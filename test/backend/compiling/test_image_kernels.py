@@ -15,7 +15,8 @@ PLANES = """
     b = Conv(y0, w19_19_1_1)  c = Add(y0, b)  y1 = Clip(c, low, high)
     y2 = Conv<group=19, pads=[2,0,1,4], dilations=[2,1], strides=[1,2]>(y1, w19_1_2_3, w19)
     y3 = Conv<group=2, pads=[2,2,2,3], dilations=[1,2]>(x, w6_3_2_2)
-    y4 = MaxPool<kernel_shape=[3,2], pads=[1,1,2,0], strides=[2,3]>(y3)"""
+    y4 = MaxPool<kernel_shape=[3,2], pads=[1,1,2,0], strides=[2,3]>(y3)
+    y5 = ConvTranspose<strides=[2,2], pads=[0,1,0,0]>(y3, w6_3_2_3)"""
 MORE_PLANES = """
     y0 = Conv<group=6, pads=[1,1,1,1]>(x, w12_1_3_3, w12)  y1 = Conv<strides=[2,3]>(x, w1_6_1_1)
     a = Conv<auto_pad="SAME_UPPER", strides=[2,2]>(x, w150_6_3_3)  y2 = Clip(a, , high)
@@ -27,10 +28,13 @@ MORE_PLANES = """
     y12 = ConvTranspose<strides=[2,2]>(y8, w6_5_2_2, w5)  y13 = Mul(y8, w1_1_1_1)  y14 = Where(yes, y8, w6_1_1)
     y15 = ConvTranspose<strides=[2,3], pads=[1,0,0,1], group=2>(y8, w6_2_3_4)
     y16, y17 = Split<axis=1, num_outputs=2>(y8)  y18 = Pad(y8, pads, high)  y19 = Concat<axis=-1>(y8, y7)
-    y20 = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1], strides=[2,1], count_include_pad=1>(y8)"""
+    y20 = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1], strides=[2,1], count_include_pad=1>(y8)
+    g = ConvTranspose<strides=[2,3], pads=[1,0,1,1], output_padding=[1,2]>(y8, w6_19_3_2, w19)  y21 = Relu(g)
+    y22 = ReduceSum(y2, planes)  y23 = ReduceMax<keepdims=0>(y0, second)  y24 = ReduceMin(y0, last)
+    h = Softmax<axis=0>(y2)  i = Greater(h, high)  j = Where(i, high, y2)  y25 = Conv(j, w3_150_1_1)"""
 LINES = """a = Conv<pads=[2,1], strides=[2]>(x, w17_6_3, w17)  y0 = Relu(a)  y1 = Transpose<perm=[0,2,1]>(y0)
     y2 = Conv<group=17, pads=[3,0], dilations=[3]>(y0, w17_1_2)  y3 = MaxPool<kernel_shape=[2], pads=[1,1]>(y0)
-    y4 = MatMul(y1, y0)"""
+    y4 = MatMul(y1, y0)  y5 = ConvTranspose<strides=[3]>(y0, w17_9_7, w9)"""
 VOLUMES = """y0 = Conv<pads=[1,0,1,1,1,0], strides=[1,2,1]>(x, w9_6_2_2_2, w9)
     y1 = Conv<group=9, pads=[1,1,1,1,1,1]>(y0, w9_1_3_2_3)  y2 = MaxPool<kernel_shape=[2,1,2], pads=[1,0,0,0,0,1]>(y0)
 """
@@ -42,6 +46,7 @@ def model_with_weights(body, rank, dtype="f4", shape=None):
     shapes = {name: [*map(int, name[1:].split("_"))] for node in nodes for name in node.input if name[:1] == "w"}
     constants = {name: random.integers(-1, 2, shape).astype(dtype) for name, shape in shapes.items()}
     constants |= {"low": np.array(-1, dtype), "high": np.array(2, dtype), "yes": True, "pads": [0, 1, 2, 0, 0, 0, 1, 3]}
+    constants |= {"planes": [2, 3], "second": [1], "last": [-1]}
     outputs = [helper.make_empty_tensor_value_info(name) for node in nodes for name in node.output if name[0] == "y"]
     return model_of(nodes, [declare("x", dtype, shape or ["n", 6, *"hwd"[:rank]])], outputs, 22, constants)
 
@@ -59,7 +64,7 @@ def check(body, rank, dtype="f4", arch=None, shape=None):
 
 def test_dynamic_sizes():
     empty = check(PLANES, 2).run({"x": np.zeros((0, 6, 5, 5), "f4")})
-    assert [y.shape[:2] for y in empty] == [(0, 19), (0, 19), (0, 19), (0, 6), (0, 6)]
+    assert [y.shape[:2] for y in empty] == [(0, 19), (0, 19), (0, 19), (0, 6), (0, 6), (0, 3)]
     text = lowered_text(model_with_weights(PLANES, 2))
     assert all(f"flow.dispatch @{name}" in text for name in ("convolution", "window_maximum", "window_weighted_sum"))
 

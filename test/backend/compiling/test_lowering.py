@@ -21,6 +21,7 @@ def test_every_lowering_is_in_a_family():
     covered = set().union(*(operators_in(family_model(body)) for body in FAMILIES.values()))
     tested_apart = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "If", "Loop", "Scan", "BitCast"}
     tested_apart |= {"LogSoftmax", "RMSNormalization"}  # in test_row_kernels.py
+    tested_apart |= {"ConvTranspose", "MatMulInteger"}  # in test_image_kernels.py and test_matmul_kernel.py
     assert set(lowered_kinds()) - covered == tested_apart
 
 
@@ -35,6 +36,13 @@ def test_updates_in_place_do_not_share_their_memory():
     model = parse(f"g (float[A,2,B,4] x) => (pads, joins, tops, places, sums) <{CONSTANTS}> {{ {body} }}")
     feeds = {"x": np.random.default_rng(0).random((3, 2, 5, 4), "f4")}
     assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=1e-5, atol=1e-6)
+
+
+def test_a_running_sum_of_a_fill():
+    model = parse("""g (float[N] x) => (y) <int64 axis = {0}> {
+        n = Shape(x)  ones = ConstantOfShape<value=int64[1] {1}>(n)  y = CumSum(ones, axis)
+    }""")
+    assert compiled(model).run({"x": np.zeros(3, "f4")})[0].tolist() == [1, 2, 3]
 
 
 def test_a_look_up_in_a_column():

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from support import BFLOAT16, assert_close, compiled, declare, model_of
+from support import BFLOAT16, assert_close, compiled, declare, model_of, parse
 
 SIZES = [(1, 1, 1), (5, 0, 3), (7, 113, 65), (13, 240, 16), (521, 17, 130), (6, 500, 64), (1050, 3, 2)]
 
@@ -31,3 +31,18 @@ def check_products(run, dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8", *(pytest.param(x, marks=pytest.mark.slow) for x in ("f2", BFLOAT16))])
 def test_every_layout(dtype):
     check_products(compiled(four_layouts(dtype)).run, dtype)
+
+
+def test_products_of_bytes_are_exact():
+    model = parse("""g (uint8[B,M,K] a, int8[K,N] b, uint8[B,N,K] c, uint8[M] rows, int8[N] columns) => (p, q)
+        <uint8 top = {255}> {
+        p = MatMulInteger(a, b, rows, columns)  t = Transpose<perm=[0,2,1]>(c)  q = MatMulInteger(a, t, top)
+    }""")
+    random = np.random.default_rng(0)
+    for m, k, n in [*SIZES, (2, 3001, 17), (0, 2, 2)]:
+        a, c = (random.choice([0, 1, 255], shape, p=[0.1, 0.1, 0.8]).astype("u1") for shape in ((2, m, k), (2, n, k)))
+        b, rows, columns = (random.integers(256, size=size).astype("u1") for size in ((k, n), m, n))
+        a[1], b, columns = ~a[1], b.view("i1"), columns.view("i1")
+        p, q = compiled(model).run({"a": a, "b": b, "c": c, "rows": rows, "columns": columns})
+        np.testing.assert_array_equal(p, (a.astype("i4") - rows[:, None]) @ (b.astype("i4") - columns), strict=True)
+        np.testing.assert_array_equal(q, (a.astype("i4") - 255) @ c.swapaxes(1, 2), strict=True)

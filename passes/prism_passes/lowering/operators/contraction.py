@@ -6,15 +6,17 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from prism_passes.codegen.elements import F32, I32
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
 from prism_passes.kernels.matmul import MOST_ROWS_PER_WORKGROUP, MatMulKernel
 from prism_passes.kernels.tile import tile_columns
 from prism_passes.lowering import dims, views
-from prism_passes.lowering.broadcasting import broadcast_read, broadcast_shape, broadcast_to
+from prism_passes.lowering.broadcasting import broadcast_read, broadcast_shape, broadcast_to, elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.dispatch import blocks_of_tiles, dispatch
+from prism_passes.lowering.folds import fold
 from prism_passes.lowering.function import Function, Read
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
@@ -30,6 +32,26 @@ def _contract(f: Function, shape: Sequence[Dim], reads: Sequence[Read]) -> Tenso
 
 @lowers("MatMul")
 def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
+    return f.cast(_product(f, a, b), a.dtype)
+
+
+@lowers("MatMulInteger", since=10)
+def matmul_integer(f: Function, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
+    """The kernel reads the right factor as the bytes that it is, so its zero point is made up for afterwards."""
+    if f.processor is None or min(a.rank, b.rank) < 2:
+        raise Refusal("its kernel is for matrices on a CPU")
+    left = f.cast(a, types.FLOAT32)
+    if a_zero is not None:
+        by_row = views.reshape(f, a_zero, [a_zero.count, 1]) if a_zero.rank == 1 else a_zero
+        left = elementwise(f, types.FLOAT32, lambda value, zero: value - zero.to(F32), left, by_row)
+    product = _product(f, left, b)
+    if b_zero is None or (b_zero.constant is not None and not b_zero.constant.any()):
+        return product
+    row_sums = views.reshape(f, fold(f, left, [left.rank - 1], types.INT32, 0, operator.add), [*left.shape[:-1], 1])
+    return elementwise(f, types.INT32, lambda total, row, zero: total - row * zero.to(I32), product, row_sums, b_zero)
+
+
+def _product(f: Function, a: Tensor, b: Tensor) -> Tensor:
     if a.rank == 0 or b.rank == 0:
         raise Refusal("its inputs cannot be scalars")
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
@@ -41,22 +63,22 @@ def matmul(f: Function, a: Tensor, b: Tensor) -> Tensor:
         left, right = _stacked(f, a, [], [dims.product(batch) * m, a.shape[-1]]), _stacked(f, b, [], [inner, n])
     else:
         left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
-    return views.reshape(f, f.cast(_batch_product(f, left, right), a.dtype), [*batch, *rows, *columns])
+    return views.reshape(f, _batch_product(f, left, right), [*batch, *rows, *columns])
 
 
 def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
-    """Of [batch, M, K] and [batch, K, N]. Half precision gives float32."""
+    """Of [batch, M, K] and [batch, K, N]. On the kernel, half precision gives float32."""
     (batch, m, k), n = a.shape, b.shape[2]
     if a.dtype not in types.FLOATS or f.processor is None:
         return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
-    if 0 in (batch, m, n):
-        return f.empty(a.dtype, [batch, m, n])
     lanes = f.processor.lanes(a.dtype)
     columns = tile_columns(f.processor, a.dtype, max(n, lanes) if dims.is_static(n) else None)
     panels, (blocks, rows) = dims.steps_within(n, columns), blocks_of_tiles(m, MOST_ROWS_PER_WORKGROUP)
-    kernel = MatMulKernel(a.dtype, columns, lanes, a.untransposed is not None, b.untransposed is not None)
+    kernel = MatMulKernel(a.dtype, b.dtype, columns, lanes, a.untransposed is not None, b.untransposed is not None)
+    if 0 in (batch, m, n):
+        return f.empty(kernel.product_dtype, [batch, m, n])
     sizes, stored = [m, n, k, panels, blocks, rows], [x.untransposed or x for x in (a, b)]
-    return dispatch(f, kernel, batch * panels * blocks, sizes, stored, [(types.widened(a.dtype), [batch, m, n])])[0]
+    return dispatch(f, kernel, batch * panels * blocks, sizes, stored, [(kernel.product_dtype, [batch, m, n])])[0]
 
 
 def _stacked(f: Function, x: Tensor, batch: Sequence[Dim], matrix: Sequence[Dim]) -> Tensor:

@@ -90,7 +90,8 @@ def transpose(f: Function, x: Tensor, *, perm: Sequence[int] | None) -> Tensor:
     order = list(range(x.rank))[::-1] if perm is None else checked_axes(perm, x.rank)
     if len(order) != x.rank:
         raise Refusal(f"perm has {len(order)} entries for a tensor of rank {x.rank}")
-    if f.processor and x.rank > 3 and not x.with_channels_last and views.with_second_last(order) == [*range(x.rank)]:
+    puts_channels_first = x.rank > 3 and views.with_second_last(order) == [*range(x.rank)]
+    if puts_channels_first and f.processor and x.known is None and not x.with_channels_last:
         return views.channels_first(f, x)  # as in front of a Conv, in a model that has its channels last
     return views.transpose(f, x, order)
 

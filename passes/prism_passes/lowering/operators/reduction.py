@@ -32,6 +32,9 @@ _REDUCTIONS: dict[str, tuple[Combine, Callable[[DType], float]]] = {
 
 
 def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
+    if x.with_channels_last and dims.are_static(axes) and (1 in axes or set(range(2, x.rank)) <= set(axes)):
+        stored = views.with_second_last(range(x.rank))  # the axes that are left keep their order
+        return _reduce(f, kind, x.with_channels_last, [*map(stored.index, axes)])
     combine, identity = _REDUCTIONS[kind]
     count, wide = dims.product(size_at(x.shape, axis) for axis in axes), types.widened(x.dtype)
     is_long_sum = combine is operator.add and wide == types.FLOAT32 and dims.at_most(count, _LONGEST_FLOAT32_SUM) != 1
@@ -43,8 +46,7 @@ def _reduce(f: Function, kind: str, x: Tensor, axes: Sequence[Dim]) -> Tensor:
         if total.count == 0 or not takes_blocks(f, count):
             return total
         # Fused with what reads it, the reduction would leave a whole row to one thread.
-        apart = views.opaque_reshape(f, views.reshape(f, total, [total.count]), [total.count, 1])
-        return views.reshape(f, apart, total.shape)
+        return views.reshape(f, views.unfused(f, total, [total.count, 1]), total.shape)
 
     if dims.are_static(axes):
         total = folded(x, axes)
@@ -112,7 +114,7 @@ def cumulative_sum(f: Function, x: Tensor, axis: Tensor, *, exclusive: int, reve
     def in_order(tensor: Tensor) -> Tensor:
         return views.flipped(f, tensor, 1) if reverse else tensor
 
-    terms = f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype))
+    terms = views.unfused(f, f.cast(in_order(views.reshape(f, x, shape)), types.widened(x.dtype)), shape)
     sums, carry = f.empty(terms.dtype, shape), f.full(terms.dtype, shape[::2], 0)
     block = f.block([terms, terms], operator.add, "iree_linalg_ext")
     text = (

@@ -38,8 +38,7 @@ def scatter_rows(f: Function, table: Tensor, places: Tensor, rows: Tensor, width
         wide = table.dtype if reduction == "none" else types.widened(table.dtype)
 
     def matrix(x: Tensor, dtype: DType, shape: Sequence[Dim]) -> Tensor:
-        """What IREE fuses into a scatter goes on the stack, however large."""
-        return views.opaque_reshape(f, views.reshape(f, f.cast(x, dtype), [x.count]), shape)
+        return views.unfused(f, f.cast(x, dtype), shape)
 
     old = matrix(own_copy(f, f.cast(table, wide)), wide, [dims.quotient(table.count, width), width])
     new, at = matrix(rows, wide, [places.count, width]), matrix(places, INT64, [places.count, 1])

@@ -55,8 +55,7 @@ def _key(x: Scalar) -> Scalar:
 
 
 def _by_insertion(f: Function, keys: Tensor, count: Dim) -> Tensor:
-    flat = views.reshape(f, keys, [keys.count])
-    keys, shape = views.opaque_reshape(f, flat, keys.shape), [keys.shape[0], count]
+    keys, shape = views.unfused(f, keys, keys.shape), [keys.shape[0], count]
     best, places = f.full(keys.dtype, shape, np.iinfo(keys.dtype).min), f.full(INT32, shape, 2**31 - 1)
     text = (
         f"iree_linalg_ext.topk dimension(1) ins({keys.name} : {keys.type}) "

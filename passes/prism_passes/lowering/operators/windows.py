@@ -1,6 +1,7 @@
 """Operators that slide a window. Padding that depends on the input's size is left to the rules, which make it a Pad."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from prism_passes.codegen.elements import I64
@@ -16,6 +17,7 @@ from prism_passes.lowering.operators.contraction import matmul
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.lowering.updates import inserted, own_copy
+from prism_passes.rules.spatial.transposed_convolution import transposed_windows
 from prism_passes.rules.spatial.windows import Window, windows_of
 
 
@@ -35,22 +37,21 @@ def conv(
 ) -> Tensor:
     """Where no kernel applies, it is a product with a matrix of the input's windows, or a sum over the taps."""
     _require_explicit_pads(auto_pad)
-    if x.rank != w.rank or x.rank < 3 or group < 1 or len(kernel_shape or w.shape[2:]) != x.rank - 2:
+    if x.rank != w.rank or x.rank < 3 or group < 1:
         raise Misfit("it needs an input [N, C, ...], weights [M, C / group, ...] and a positive group")
     windows = windows_of(x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
     (batch, channels, *_), (maps, depth, *kernel) = x.shape, w.shape
     maps_each = dims.quotient(maps, group)
     f.host.require_equal(channels, depth * group, "its input's channels do not fit its weights")
     f.host.require_equal(maps, maps_each * group, "its output channels do not divide into its groups")
-    for size, stated in zip(kernel, kernel_shape or (), strict=False):
-        f.host.require_equal(size, stated, "its kernel_shape is not that of its weights")
+    _check_kernel_and_bias(f, w, b, kernel_shape, maps)
     counts = [_count(f, window) for window in windows]
-    if b is not None:
-        f.host.require_shape(b.shape, [maps], "it needs one bias for each output channel")
 
     weights = views.reshape(f, w, [group, maps_each, depth, *kernel])
     if images.have_kernels(f, x, windows, depth) and dims.is_static(maps) and w.count != 0:
-        return _on_kernel(f, views.channels_last(f, x), weights, b, windows, counts)
+        return _finished_by_kernel(
+            f, x, [batch, maps, *counts], b, partial(images.convolved, f, weights, windows, counts)
+        )
     image = _padded(f, x, windows)
     image = views.reshape(f, image, [batch, group, depth, *image.shape[2:]])
     sums = (_tap_by_tap if depth == 1 and group > 1 else _by_product)(f, image, weights, windows, counts)
@@ -61,12 +62,39 @@ def conv(
     return f.compute(x.dtype, y.shape, lambda total, bias: total + bias.to(total.element), reads)
 
 
-def _on_kernel(
-    f: Function, image: Tensor, w: Tensor, b: Tensor | None, windows: Sequence[Window], counts: Sequence[Dim]
+@lowers("ConvTranspose")
+def conv_transpose(f: Function, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
+    """Each pixel times every tap, and then the sums of what overlaps. The rules would multiply zeros between pixels."""
+    _require_explicit_pads(geometry["auto_pad"])
+    if geometry["output_shape"] or group != 1 or x.rank != w.rank or not dims.are_static(w.shape) or w.count == 0:
+        raise Refusal("its kernel needs pads, one group, and weights of a static shape")
+    windows = transposed_windows(x, w, **geometry)  # type: ignore[arg-type]
+    is_strided = max(window.stride for window in windows) > 1 and all(window.dilation == 1 for window in windows)
+    if not (is_strided and x.dtype == types.widened(x.dtype) and images.have_kernels(f, x, [], x.shape[1])):
+        raise Refusal("its kernel is for strides without dilations, in float32 or float64 on a CPU")
+    f.host.require_equal(x.shape[1], w.shape[0], "its input's channels do not fit its weights")
+    _check_kernel_and_bias(f, w, b, geometry["kernel_shape"], w.shape[1])
+    counts = [f.host.as_size(window.size, "its pads are larger than its result") for window in windows]
+    shape = [x.shape[0], w.shape[1], *counts]
+    return _finished_by_kernel(f, x, shape, b, partial(images.convolved_back, f, w, windows, counts))
+
+
+def _check_kernel_and_bias(f: Function, w: Tensor, b: Tensor | None, kernel_shape: list[int] | None, maps: Dim) -> None:
+    if kernel_shape:
+        f.host.require_shape(w.shape[2:], kernel_shape, "its kernel_shape is not that of its weights")
+    if b is not None:
+        f.host.require_shape(b.shape, [maps], "it needs one bias for each output channel")
+
+
+def _finished_by_kernel(
+    f: Function, x: Tensor, shape: Sequence[Dim], b: Tensor | None, run: Callable[[Tensor, images.Finish], Tensor]
 ) -> Tensor:
+    """The kernel is not called until it is known whether an Add or a Clip can join it."""
+    image = views.channels_last(f, x).emitted()  # or a deep network would be one deep recursion
+
     def finished(addend: Tensor | None, low: float | None, high: float | None) -> Tensor:
-        finish = images.Finish(b, addend and views.channels_last(f, addend), low, high)
-        return views.channels_first(f, images.convolved(f, image, w, windows, counts, finish))
+        finish = images.Finish(b, addend and views.channels_last(f, addend).emitted(), low, high)
+        return views.channels_first(f, f.deferred(x.dtype, views.with_second_last(shape), lambda: run(image, finish)))
 
     y = finished(None, None, None)
     y.added_and_clipped = finished
