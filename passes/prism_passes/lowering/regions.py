@@ -62,7 +62,8 @@ def _send_integer(f: Function, number: Dim) -> _Typed:
 
 
 def _receive_size(f: Function, names: Iterator[str]) -> Dim:
-    return f.host.data(Scalar(f.code, next(names), INDEX), is_size=True)
+    """Hidden from IREE's analysis of ranges, which would size a buffer by the value before the first turn."""
+    return f.host.data(f.code.value(f"util.optimization_barrier {next(names)} : index", INDEX), is_size=True)
 
 
 def _admitting(slots: Sequence[_Slot], tensors: Sequence[Tensor], where: str) -> list[_Slot]:

@@ -17,6 +17,7 @@ from iree.compiler import ir
 from iree.compiler.api import ctypes_dl as api
 
 from prism_passes.toolchain.allocation import use_the_allocator
+from prism_passes.toolchain.constant_terms import tie_terms_to_their_loops
 
 _Spans = Mapping[str, Sequence[int]]
 _SECONDS_BETWEEN_RELEASES = 0.02
@@ -98,7 +99,10 @@ def main(
     to_the_end.import_module(module)
 
     _embed(module, archive, embedded)
-    if not (to_flow.execute() and to_stream.execute_text_pass_pipeline(_REGIONS_TO_BLOCKS) and to_stream.execute()):
+    if not to_flow.execute():
+        return False
+    tie_terms_to_their_loops(module)
+    if not (to_stream.execute_text_pass_pipeline(_REGIONS_TO_BLOCKS) and to_stream.execute()):
         return False
     if is_cpu:
         _add_guard(module, guard)
