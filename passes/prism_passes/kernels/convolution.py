@@ -15,7 +15,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.kernels.epilogue import Epilogue, Output
 from prism_passes.kernels.executable import Workgroup
-from prism_passes.kernels.tile import TILE_ROWS, add_products, tile_rows
+from prism_passes.kernels.tile import STEPS_UNROLLED, TILE_ROWS, add_products, tile_rows
 
 _TILES_THAT_PREFETCH = 8
 
@@ -113,14 +113,18 @@ class _Block:
         def add_run(tap: Scalar, *sums: Scalar) -> list[Scalar]:
             offset = sum(map(operator.mul, tap.unraveled(kernel.taps), self.tap_steps), tap.like(0))
             starts = [window + offset for window in windows]
+            first_row = tap * kernel.run
 
-            def weights(step: Scalar) -> Scalar:
-                row = tap * kernel.run + step
-                self.weights.prefetch(share + row * max(kernel.columns // _TILES_THAT_PREFETCH, 1), 1, level=2)
-                return self.weights.load(panel_start + row * kernel.columns, kernel.columns)
+            def prefetch(step: Scalar) -> None:
+                at = share + (first_row + step) * max(kernel.columns // _TILES_THAT_PREFETCH, 1)
+                self.weights.prefetch(at, math.ceil(kernel.columns * STEPS_UNROLLED / _TILES_THAT_PREFETCH), level=2)
 
             return add_products(
-                sums, tap.like(kernel.run), lambda row, step: self.image.load(starts[row] + step), weights
+                sums,
+                tap.like(kernel.run),
+                lambda row, step: self.image.load(starts[row] + step),
+                lambda step: self.weights.load(panel_start + (first_row + step) * kernel.columns, kernel.columns),
+                prefetch,
             )
 
         zeros = [self.code.constant(0, self.image.element, kernel.columns)] * TILE_ROWS

@@ -10,8 +10,11 @@ from prism_passes.dialect.types import DType
 from prism_passes.kernels.epilogue import Epilogue, Output
 from prism_passes.kernels.executable import Workgroup
 
-Kind: TypeAlias = Literal["maximum", "sum", "weighted_sum", "overlap"]
-"""A weighted sum is a depthwise convolution. In an overlap each pixel holds a window, to be added to the result."""
+Kind: TypeAlias = Literal["copy", "maximum", "weighted_sum", "overlap"]
+"""A copy has one tap, and pads with zeros. A weighted sum is a depthwise convolution.
+
+In an overlap, each pixel of the image holds a whole window, which is added to its place in the result.
+"""
 _Walk: TypeAlias = tuple[Scalar, Scalar, Callable[[Scalar], tuple[Scalar, Scalar]]]
 """The bounds of a loop along an axis, and for each of its turns the place in the image and the tap."""
 
@@ -111,6 +114,8 @@ class _Rows:
             return values.apply(
                 "vector.fma", self.weights.load(tap * self.kernel.channels + channel, self.lanes), total
             )
+        if self.kernel.kind == "copy":
+            return values
         return total.maximum(values) if self.kernel.kind == "maximum" else total + values
 
 

@@ -7,7 +7,7 @@ from prism_passes.dialect.types import DType
 from prism_passes.kernels.processor import Processor
 
 TILE_ROWS = 6
-_STEPS_UNROLLED = 4
+STEPS_UNROLLED = 4
 
 
 def tile_columns(processor: Processor, dtype: DType, wanted: int | None) -> int:
@@ -24,20 +24,31 @@ def tile_rows(first: Scalar, end: Scalar) -> list[Scalar]:
 
 
 def add_products(
-    sums: Sequence[Scalar], steps: Scalar, left: Callable[[int, Scalar], Scalar], right: Callable[[Scalar], Scalar]
+    sums: Sequence[Scalar],
+    steps: Scalar,
+    left: Callable[[int, Scalar], Scalar],
+    right: Callable[[Scalar], Scalar],
+    prefetch: Callable[[Scalar], None] | None = None,
 ) -> list[Scalar]:
-    """Each step adds the number `left(row, step)` times the vector `right(step)` to each row of sums."""
+    """Each step adds the number `left(row, step)` times the vector `right(step)` to each row of sums.
 
-    def add(step: Scalar, *so_far: Scalar) -> list[Scalar]:
+    One step in `STEPS_UNROLLED` calls `prefetch(step)`, so that the arithmetic hides the wait for memory.
+    """
+
+    def add(step: Scalar, *so_far: Scalar) -> Sequence[Scalar]:
         vector = right(step)
         return [vector.apply("vector.fma", left(row, step), total) for row, total in enumerate(so_far)]
 
-    def add_several(first: Scalar, *so_far: Scalar) -> list[Scalar]:
-        for offset in range(_STEPS_UNROLLED):
-            so_far = tuple(add(first + offset, *so_far))
-        return list(so_far)
+    if prefetch is None:
+        return steps.code.loop((0, steps, 1), sums, add)
 
-    unrolled = steps & -_STEPS_UNROLLED
-    return steps.code.loop(
-        (unrolled, steps, 1), steps.code.loop((0, unrolled, _STEPS_UNROLLED), sums, add_several), add
-    )
+    def add_several(first: Scalar, *before: Scalar) -> Sequence[Scalar]:
+        prefetch(first)
+        so_far: Sequence[Scalar] = before
+        for offset in range(STEPS_UNROLLED):
+            so_far = add(first + offset, *so_far)
+        return so_far
+
+    unrolled = steps & -STEPS_UNROLLED
+    sums = steps.code.loop((0, unrolled, STEPS_UNROLLED), sums, add_several)
+    return steps.code.loop((unrolled, steps, 1), sums, add)

@@ -8,7 +8,7 @@ from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
-from prism_passes.errors import ModelError, Refusal
+from prism_passes.errors import Diagnostic, ModelError, Refusal
 from prism_passes.lowering import narrowing
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
@@ -48,8 +48,13 @@ def _refuse_unknown_operators(program: Program) -> None:
         if lowering_for(node.operator) is None and not can_decompose(node.operator):
             first_of_kind.setdefault(str(node.operator), node)
     if first_of_kind:
-        reason = "cannot be compiled: it has no lowering and no rule in opset {}; run this model on onnxruntime instead"
-        raise ModelError(*(node.diagnostic(reason.format(node.operator.opset)) for node in first_of_kind.values()))
+        raise ModelError(*map(_unknown_operator, first_of_kind.values()))
+
+
+def _unknown_operator(node: Node) -> Diagnostic:
+    version = "" if node.operator.domain else f" in opset {node.operator.opset}"
+    problem = f"cannot be compiled: it has no lowering and no rule{version}"
+    return node.diagnostic(f"{problem}; run this model on onnxruntime instead")
 
 
 class _EntryFunction:

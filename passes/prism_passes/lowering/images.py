@@ -79,7 +79,8 @@ def convolved(
     if depth == maps == 1:
         by_tap = views.transpose(f, views.reshape(f, w, [groups, math.prod(taps)]), [1, 0])
         return pooled(f, "weighted_sum", image, windows, counts, by_tap, finish=finish)
-    return _by_panels(f, _padded(f, image, windows), w, windows, counts, finish)
+    image = framed(f, image, [window.before for window in windows], [window.padded_size for window in windows])
+    return _by_panels(f, image, w, windows, counts, finish)
 
 
 def convolved_back(
@@ -93,12 +94,11 @@ def convolved_back(
     return pooled(f, "overlap", products, windows, counts, finish=finish)
 
 
-def _padded(f: Function, image: Tensor, windows: Sequence[Window]) -> Tensor:
-    """A sum over windows of one tap writes it in one pass."""
-    if not any(window.is_padded for window in windows):
+def framed(f: Function, image: Tensor, before: Sequence[Dim], sizes: Sequence[Dim]) -> Tensor:
+    """Padded with zeros to these spatial sizes, in one pass."""
+    if dims.same_shape(sizes, image.shape[1:-1]):
         return image
-    points = [Window(window.size, 1, before=window.before) for window in windows]
-    return pooled(f, "sum", image, points, [window.padded_size for window in windows])
+    return pooled(f, "copy", image, [Window(1, 1, before=pad) for pad in before], sizes)
 
 
 def _panels(f: Function, w: Tensor, kernel: ConvolutionKernel) -> Tensor:

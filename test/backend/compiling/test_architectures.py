@@ -13,7 +13,7 @@ import pytest
 import onnx_prism
 from prism_passes.kernels.processor import AVX2, AVX512, NEON, SSE
 from prism_passes.toolchain.devices import device_named
-from support import MODELS, assert_close, compiled, loss_model
+from support import MODELS, assert_close, compiled, loss_model, slow_unless
 from support.devices import RUNNER
 from support.exports import assert_same_gradient, check_gradients, differentiated, recorded, with_prefix
 
@@ -52,7 +52,7 @@ def test_unknown_names(options, message):
 
 @on_x86
 @pytest.mark.parametrize("arch", ["x86-64-v2", "x86-64-v3"])
-@pytest.mark.parametrize("name", ["mlp_legacy", pytest.param("gpt2_dynamo", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", slow_unless(["mlp_legacy"], ["mlp_legacy", "gpt2_dynamo"]))
 def test_narrower_vectors(name, arch):
     if not set(device_named("cpu", arch).instructions) <= set(device_named().instructions):
         pytest.skip(f"this processor is older than {arch}")

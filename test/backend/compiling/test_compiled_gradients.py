@@ -4,16 +4,15 @@ import numpy as np
 import pytest
 
 import onnx_prism
-from support import MODELS, assert_close, slow_unless
+from support import MODELS, slow_unless
 from support.exports import (
     NAMES,
     assert_like_onnxruntime,
-    assert_same_gradient,
     check_gradients,
+    check_training_graph,
     differentiated,
     recorded,
     runner_of,
-    with_prefix,
 )
 
 
@@ -24,14 +23,7 @@ def test_gradients(name):
 
 @pytest.mark.parametrize("name", slow_unless(["mlp_ort_training"], ["mlp_ort_training", "gpt2_ort_training"]))
 def test_onnxruntimes_training_graph(name):
-    arrays, model = recorded(name), onnx_prism.decompose(MODELS / f"{name}.onnx")
-    arrays |= {key: np.ones_like(array) for key, array in arrays.items() if key.endswith(".buffer")}
-    run = runner_of(model)
-    for is_reset in True, False:
-        results = run(arrays | {"lazy_reset_grad": np.array([is_reset])})
-        assert_close(results["loss"], arrays["loss"], rtol=2e-6)
-        for weight, expected in with_prefix(arrays, "grad:").items():
-            assert_same_gradient(results[f"{weight}_grad.accumulation.buffer.updated"], expected + (not is_reset))
+    check_training_graph(name, runner_of)
 
 
 @pytest.mark.parametrize("name", slow_unless(["mlp_dynamo"], ["mlp_dynamo", "gpt2_dynamo", "resnet_dynamo"]))

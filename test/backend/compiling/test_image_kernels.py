@@ -31,7 +31,8 @@ MORE_PLANES = """
     y20 = AveragePool<kernel_shape=[2,2], pads=[1,1,1,1], strides=[2,1], count_include_pad=1>(y8)
     g = ConvTranspose<strides=[2,3], pads=[1,0,1,1], output_padding=[1,2]>(y8, w6_19_3_2, w19)  y21 = Relu(g)
     y22 = ReduceSum(y2, planes)  y23 = ReduceMax<keepdims=0>(y0, second)  y24 = ReduceMin(y0, last)
-    h = Softmax<axis=0>(y2)  i = Greater(h, high)  j = Where(i, high, y2)  y25 = Conv(j, w3_150_1_1)"""
+    h = Softmax<axis=0>(y2)  i = Greater(h, high)  j = Where(i, high, y2)  y25 = Conv(j, w3_150_1_1)
+    y26 = Pad(y8, frame)  y27 = Pad(y8, pads)"""
 LINES = """a = Conv<pads=[2,1], strides=[2]>(x, w17_6_3, w17)  y0 = Relu(a)  y1 = Transpose<perm=[0,2,1]>(y0)
     y2 = Conv<group=17, pads=[3,0], dilations=[3]>(y0, w17_1_2)  y3 = MaxPool<kernel_shape=[2], pads=[1,1]>(y0)
     y4 = MatMul(y1, y0)  y5 = ConvTranspose<strides=[3]>(y0, w17_9_7, w9)"""
@@ -46,9 +47,11 @@ def model_with_weights(body, rank, dtype="f4", shape=None):
     shapes = {name: [*map(int, name[1:].split("_"))] for node in nodes for name in node.input if name[:1] == "w"}
     constants = {name: random.integers(-1, 2, shape).astype(dtype) for name, shape in shapes.items()}
     constants |= {"low": np.array(-1, dtype), "high": np.array(2, dtype), "yes": True, "pads": [0, 1, 2, 0, 0, 0, 1, 3]}
-    constants |= {"planes": [2, 3], "second": [1], "last": [-1]}
+    constants |= {"frame": [0, 0, 1, 0, 0, 0, 0, 2], "planes": [2, 3], "second": [1], "last": [-1]}
     outputs = [helper.make_empty_tensor_value_info(name) for node in nodes for name in node.output if name[0] == "y"]
-    return model_of(nodes, [declare("x", dtype, shape or ["n", 6, *"hwd"[:rank]])], outputs, 22, constants)
+    return model_of(
+        nodes, [declare("x", dtype, shape or ["n", "c" if rank == 1 else 6, *"hwd"[:rank]])], outputs, 22, constants
+    )
 
 
 def check(body, rank, dtype="f4", arch=None, shape=None):

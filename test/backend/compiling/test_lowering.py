@@ -45,6 +45,14 @@ def test_a_running_sum_of_a_fill():
     assert compiled(model).run({"x": np.zeros(3, "f4")})[0].tolist() == [1, 2, 3]
 
 
+def test_a_slice_whose_bounds_have_a_dynamic_length():
+    module = compiled(family_model("y = Slice(x, start, end)", "float[N] x, int64[K] start, int64[K] end"))
+    x = np.arange(3, dtype="f4")
+    assert module.run({"x": x, "start": [1], "end": [9]})[0].tolist() == [1, 2]
+    with pytest.raises(onnx_prism.Error, match="must have the length 1"):
+        module.run({"x": x, "start": [1, 1], "end": [9, 9]})
+
+
 def test_a_look_up_in_a_column():
     body = "c = Gather<axis=1>(x, one)  a = Gather(c, i)  d = Slice(x, at0, at1, last)  b = Gather(d, i)"
     model = parse(f"g (float[4,4] x, int64[4] i) => (a, b) <{CONSTANTS}> {{ {body} }}")
@@ -217,7 +225,7 @@ def test_bad_inputs_raise_and_the_module_works_afterwards(change, message):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("[n] y = RandomUniformLike(x)", "'n'.*no lowering and no rule"),
+        ("[n] y = com.microsoft.Unheard(x)", "'n'.*no lowering and no rule"),
         ("[n] y = ReduceSum(x, axes)", "'n'.*length of its axes"),
         ("[n] y = Transpose<perm=[0,0]>(x)", "'n'.*repeat"),
         ("[n] y = Concat<axis=2>(x, x)", "'n'.*axis is 2"),

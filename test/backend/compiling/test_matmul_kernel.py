@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from support import BFLOAT16, assert_close, compiled, declare, model_of, parse
+from support import BFLOAT16, assert_close, compiled, declare, model_of, parse, slow_unless
 
 SIZES = [(1, 1, 1), (5, 0, 3), (7, 113, 65), (13, 240, 16), (521, 17, 130), (6, 500, 64), (1050, 3, 2)]
 
@@ -28,7 +28,7 @@ def check_products(run, dtype):
             assert_close(product, a.astype("f8") @ b.astype("f8"), rtol=0)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8", *(pytest.param(x, marks=pytest.mark.slow) for x in ("f2", BFLOAT16))])
+@pytest.mark.parametrize("dtype", slow_unless(["f4"], ["f4", "f8", "f2", BFLOAT16]))
 def test_every_layout(dtype):
     check_products(compiled(four_layouts(dtype)).run, dtype)
 

@@ -4,9 +4,9 @@ import random
 
 import pytest
 
-from support import onnx_cases, operators_in
+from support import onnx_cases
 from support.compiled_coverage import verdicts
-from support.node_tests import maths_cases
+from support.node_tests import assert_nearly_all_right, maths_cases
 
 SAMPLED = 20
 ALWAYS = [
@@ -16,12 +16,7 @@ ALWAYS = [
 
 
 def assert_coverage(names):
-    cases, reached = maths_cases(), 0
-    for name, outcome, reason in verdicts(cases[name] for name in names):
-        assert outcome != "wrong", f"{name}: {reason}"
-        assert outcome == "right" or any(kind in reason for kind in operators_in(cases[name].model)), reason
-        reached += outcome == "right"
-    assert reached >= 0.9 * len(names)
+    assert_nearly_all_right(verdicts(maths_cases()[name] for name in names))
 
 
 def test_a_sample():

@@ -7,7 +7,6 @@ import onnx_prism
 from support import BFLOAT16, FORMS, assert_close, compiled, loss_model, lowered_text, parse
 from support.loss_formula import RTOL, expected_gradient, expected_loss
 
-RANDOM = np.random.default_rng(0)
 SLOW = pytest.mark.slow
 
 
@@ -16,8 +15,9 @@ def test_softmax_along_each_axis():
         a = LogSoftmax<axis = 1>(x)  b = LogSoftmax(x)  p = Softmax<axis = -2>(x)  q = Softmax(x)
     }"""
     assert lowered_text(parse(text)).count("flow.dispatch") == 4
+    random = np.random.default_rng(0)
     for shape in (1, 1, 1), (2, 3, 64), (2, 70, 67), (1, 2, 9000), (0, 3, 2), (2, 0, 2):
-        x = RANDOM.normal(3e4, 30, shape).astype("f4")
+        x = random.normal(3e4, 30, shape).astype("f4")
         x.flat[1:4] = [-np.inf, np.nan, np.inf][: max(x.size - 1, 0)] or 0
         results = compiled(parse(text)).run({"x": x})
         for axis, log_prob, probabilities in zip((1, 2), results[:2], results[2:], strict=True):
@@ -36,9 +36,10 @@ def test_normalizations(element, dtype):
     }}"""
     model = parse(text, 23)
     assert lowered_text(model).count("flow.dispatch @normalization") == 3
+    random = np.random.default_rng(0)
     for batch in 1, 1000, 0:
-        feeds = {"x": RANDOM.normal(100, 2, (batch, 2, 35)), "s": RANDOM.normal(size=35)}
-        feeds |= {name: RANDOM.normal(size=(2, 35)) for name in ("scale", "bias")}
+        feeds = {"x": random.normal(100, 2, (batch, 2, 35)), "s": random.normal(size=35)}
+        feeds |= {name: random.normal(size=(2, 35)) for name in ("scale", "bias")}
         x, s, scale, bias = (array.astype(dtype).astype("f8") for array in feeds.values())
         a, b = ((x - x.mean(axes, keepdims=True)) / np.sqrt(x.var(axes, keepdims=True) + 1e-5) for axes in (2, (1, 2)))
         expected = a * s, b * scale + bias, x / np.sqrt((x * x).mean(2, keepdims=True) + 1e-5) * s
@@ -49,12 +50,13 @@ def test_normalizations(element, dtype):
 
 def check_gradient(model, shape, dtype, reduction, output="x_grad"):
     assert "flow.dispatch @cross_entropy_gradient" in lowered_text(model)
+    random = np.random.default_rng(0)
     for batch in 5, 1, 0:
         sizes = [batch, *shape[1:]]
-        x, w = RANDOM.normal(0, 3, sizes).astype(dtype), RANDOM.uniform(0.5, 2, shape[1]).astype(dtype)
-        t = RANDOM.integers(0, shape[1], [batch, *shape[2:]])
+        x, w = random.normal(0, 3, sizes).astype(dtype), random.uniform(0.5, 2, shape[1]).astype(dtype)
+        t = random.integers(0, shape[1], [batch, *shape[2:]])
         t[1:2], x[1:2], x[:1, 0] = -100, np.nan, -np.inf
-        dy = RANDOM.normal(size=t.shape).astype(dtype) if reduction == "none" else np.ones((), dtype)
+        dy = random.normal(size=t.shape).astype(dtype) if reduction == "none" else np.ones((), dtype)
         options, log_prob = {"reduction": reduction, "ignore_index": -100}, expected_loss(x, t, ignore_index=-100)[1]
         feeds = {"x": x, "t": t, "w": w, "loss_grad": dy}
         module = compiled(model)
@@ -95,11 +97,12 @@ def test_gradient_from_a_training_graph(form):
 
 def test_broadcast_that_only_the_run_shows():
     model = parse("g (float[a, b, c] x, float[d, e, f] y) => (float[?, ?, ?] z) { z = Sub(x, y) }")
+    random = np.random.default_rng(0)
     for first, second in (
         ((2, 1, 37), (1, 3, 1)),
         ((2, 3, 16), (2, 3, 16)),
         ((1, 1, 1), (700, 3, 40)),
         ((0, 1, 2), (1, 3, 1)),
     ):
-        x, y = (RANDOM.normal(size=shape).astype("f4") for shape in (first, second))
+        x, y = (random.normal(size=shape).astype("f4") for shape in (first, second))
         np.testing.assert_array_equal(compiled(model).run({"x": x, "y": y})[0], x - y, strict=True)

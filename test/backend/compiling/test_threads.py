@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnx_prism
-from support import MODELS, loss_model, parse
+from support import MODELS, ONNX_MLIR_TEXT, loss_model, parse
 
 FIRST_USE = """
 import sys
@@ -46,7 +46,7 @@ def test_decompose_and_grad(tmp_path):
         lambda: onnx_prism.decompose(shared),
         lambda: onnx_prism.decompose(shared, target="core"),
         lambda: onnx_prism.decompose(MODELS / "seg_dynamo.onnx", opset=13),
-        lambda: onnx_prism.decompose(MODELS.parent / "onnx-mlir-text" / "sce_plain.mlir"),
+        lambda: onnx_prism.decompose(ONNX_MLIR_TEXT / "sce_plain.mlir"),
         *[lambda: onnx_prism.decompose(text)] * 4,
         lambda: onnx_prism.grad(shared),
     ]

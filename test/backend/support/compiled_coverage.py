@@ -12,7 +12,7 @@ from onnx import ModelProto, compose
 import onnx_prism
 from onnx_prism import backend
 from support import assert_same_outputs, data_of, lowered_text
-from support.node_tests import expected_of
+from support.node_tests import expected_of, rtol_of
 
 TESTS_IN_A_MODEL = 32
 
@@ -32,8 +32,7 @@ def assert_right(cases):
     outputs = iter(prepared.run([array for case in cases for array in data_of(case)[0].values()]))
     for case in cases:
         expected = expected_of(case)
-        rtol = 2**-6 if expected[0].dtype.name == "bfloat16" else case.rtol  # as ONNX's own runner allows
-        assert_same_outputs([next(outputs) for _ in expected], expected, rtol=rtol, atol=case.atol)
+        assert_same_outputs([next(outputs) for _ in expected], expected, rtol=rtol_of(case), atol=case.atol)
 
 
 def _together(cases):

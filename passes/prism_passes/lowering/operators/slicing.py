@@ -7,7 +7,7 @@ import numpy as np
 
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.errors import Refusal
-from prism_passes.lowering import dims, views
+from prism_passes.lowering import dims, images, views
 from prism_passes.lowering.axes import axes_in, placed, size_at
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.function import Function
@@ -18,6 +18,9 @@ from prism_passes.lowering.updates import inserted, own_copy
 
 @lowers("Slice")
 def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None, steps: Tensor | None) -> Tensor:
+    # Where nothing fixes their length, it is taken to be 1, as in PyTorch's x[offsets[i]:offsets[i + 1]].
+    length = next((each.count for each in (starts, ends, axes, steps) if each and dims.is_static(each.count)), 1)
+    starts, ends = _of_length(f, starts, length), _of_length(f, ends, length)
     firsts, lasts = f.integers(starts, "the starts"), f.integers(ends, "the ends")
     sliced = checked_axes(range(len(firsts)), x.rank) if axes is None else axes_in(f, axes, x.rank)
     strides = [1] * len(firsts) if steps is None else f.integers(steps, "the steps")
@@ -34,6 +37,11 @@ def slice_(f: Function, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | 
         picks = [[a + gap * n for n in range(size)] for a, gap, size in zip(offsets, gaps, shape, strict=True)]
         return f.known(x.known[np.ix_(*(np.array(pick, int) for pick in picks))], x.dtype)
     return f.remap(x, shape, lambda axis, position: position * f.host.scalar(gaps[axis]) + f.host.scalar(offsets[axis]))
+
+
+def _of_length(f: Function, bounds: Tensor, length: int) -> Tensor:
+    f.host.require_equal(bounds.count, length, f"its starts and its ends must have the length {length}")
+    return views.reshape(f, bounds, [length])
 
 
 def _clamped_range(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
@@ -102,10 +110,14 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
 
 
 def _pad_with_value(f: Function, x: Tensor, before: Sequence[Dim], shape: Sequence[Dim], value: Tensor) -> Tensor:
-    if x.with_channels_last:
-        before, shape = map(views.with_second_last, (before, shape))
-        return views.channels_first(f, _pad_with_value(f, x.with_channels_last, before, shape, value))
     f.host.require_equal(value.count, 1, "its constant_value must be a scalar")
+    if image := x.with_channels_last:
+        adds_zeros = value.constant is not None and not any(value.constant.tobytes()) and dims.are_static(before)
+        is_spatial = dims.same_shape(shape[:2], x.shape[:2])
+        if adds_zeros and is_spatial and images.have_kernels(f, x, []):
+            return views.channels_first(f, images.framed(f, image, before[2:], shape[2:]))
+        before, shape = map(views.with_second_last, (before, shape))
+        return views.channels_first(f, _pad_with_value(f, image, before, shape, value))
     filled = f.compute(x.dtype, shape, lambda scalar: scalar, [(views.reshape(f, value, []), [])])
     return inserted(f, own_copy(f, filled), before, x)
 

@@ -40,9 +40,9 @@ def conv(
     if x.rank != w.rank or x.rank < 3 or group < 1:
         raise Misfit("it needs an input [N, C, ...], weights [M, C / group, ...] and a positive group")
     windows = windows_of(x.shape[2:], w.shape[2:], auto_pad=auto_pad, pads=pads, strides=strides, dilations=dilations)
-    (batch, channels, *_), (maps, depth, *kernel) = x.shape, w.shape
+    batch, (maps, depth, *kernel) = x.shape[0], w.shape
     maps_each = dims.quotient(maps, group)
-    f.host.require_equal(channels, depth * group, "its input's channels do not fit its weights")
+    x = _with_channels(f, x, depth * group)
     f.host.require_equal(maps, maps_each * group, "its output channels do not divide into its groups")
     _check_kernel_and_bias(f, w, b, kernel_shape, maps)
     counts = [_count(f, window) for window in windows]
@@ -69,14 +69,20 @@ def conv_transpose(f: Function, x: Tensor, w: Tensor, b: Tensor | None, *, group
     if geometry["output_shape"] or group != 1 or x.rank != w.rank or not dims.are_static(w.shape) or w.count == 0:
         raise Refusal("its kernel needs pads, one group, and weights of a static shape")
     windows = transposed_windows(x, w, **geometry)  # type: ignore[arg-type]
+    x = _with_channels(f, x, w.shape[0])
     is_strided = max(window.stride for window in windows) > 1 and all(window.dilation == 1 for window in windows)
     if not (is_strided and x.dtype == types.widened(x.dtype) and images.have_kernels(f, x, [], x.shape[1])):
         raise Refusal("its kernel is for strides without dilations, in float32 or float64 on a CPU")
-    f.host.require_equal(x.shape[1], w.shape[0], "its input's channels do not fit its weights")
     _check_kernel_and_bias(f, w, b, geometry["kernel_shape"], w.shape[1])
     counts = [f.host.as_size(window.size, "its pads are larger than its result") for window in windows]
     shape = [x.shape[0], w.shape[1], *counts]
     return _finished_by_kernel(f, x, shape, b, partial(images.convolved_back, f, w, windows, counts))
+
+
+def _with_channels(f: Function, x: Tensor, channels: Dim) -> Tensor:
+    """The weights may fix a number of channels that the input leaves open."""
+    channels = f.host.require_equal(x.shape[1], channels, "its input's channels do not fit its weights")
+    return views.reshape(f, x, [x.shape[0], channels, *x.shape[2:]])
 
 
 def _check_kernel_and_bias(f: Function, w: Tensor, b: Tensor | None, kernel_shape: list[int] | None, maps: Dim) -> None:
