@@ -13,7 +13,7 @@ from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.program import Program
-from prism_passes.errors import Diagnostic
+from prism_passes.errors import Diagnostic, UsageError
 from prism_passes.reading import PathLike
 from prism_passes.training.blocked_loss import block_logits_on_request
 from prism_passes.transforms import decompose as decomposition
@@ -71,6 +71,8 @@ def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> Mod
 
 def save(model: ModelLike, path: PathLike) -> None:
     """Write the model as the commands do: atomically, in the extension's format, with a data file if need be."""
+    if isinstance(path, ModelProto):
+        raise UsageError("save takes the model first, and then the path")
     for warning in saving.save(Source.open(model).model().copy(), path):
         warnings.warn(str(warning), stacklevel=2)
 

@@ -26,9 +26,11 @@ def _tie(generic: ir.Operation) -> None:
     body = generic.regions[0].blocks[0]
     arguments = list(body.arguments)
     varying, accumulators = set(arguments), set(arguments[-len(generic.results) :])
-    for operation in [each.operation for each in body.operations]:
+    *operations, end = [each.operation for each in body.operations]
+    for operation in operations:
         operands = list(operation.operands)
-        if len(operands) == 2 and not accumulators.isdisjoint(operands):
+        is_last_step = not set(end.operands).isdisjoint(operation.results)
+        if is_last_step and len(operands) == 2 and not accumulators.isdisjoint(operands):
             for index, operand in enumerate(operands):
                 if operand not in varying:
                     _define_first_operand(generic)

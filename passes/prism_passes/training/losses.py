@@ -8,7 +8,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, UsageError
-from prism_passes.rewrite.tensor import Tensor, widened
+from prism_passes.rewrite.tensor import Tensor, op, widened
 from prism_passes.training import options as option_handling
 from prism_passes.training.emission import Emitter
 from prism_passes.training.ports import Ports, float_value
@@ -60,8 +60,10 @@ def attach_loss(program: Program, kind: str, of: str | None, given: Mapping[str,
     named = program.main.dim_names.get(name, {})
     dim_names = {new: named[old] for new, old in enumerate(axes) if old in named}
 
-    def formula(*inputs: Tensor) -> Tensor:
-        return entry.function(*widened(inputs), **options).cast(tensor.dtype)
+    def formula(scores: Tensor, labels: Tensor) -> Tensor:
+        if not label_type.is_static:  # or too few labels would be broadcast, and give a plausible loss
+            labels = op.Reshape(labels, op.Gather(op.Shape(scores), axes)).sized([scores.shape[axis] for axis in axes])
+        return entry.function(*widened([scores, labels]), **options).cast(tensor.dtype)
 
     ports = Ports(program)
     labels_name, loss_name = (f"{name}_{port}" if ports.is_taken(port) else port for port in ("labels", "loss"))

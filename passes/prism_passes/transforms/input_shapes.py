@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral
 
+import numpy as np
+
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
@@ -23,7 +25,9 @@ def fix(program: Program, shapes: Mapping[str, Sequence[int]]) -> None:
         if declared is None:
             hint = suggestion(name, arguments) or f"; it has {', '.join(arguments) or 'none'}"
             raise UsageError(f"{program.file} has no input tensor '{name}'{hint}")
-        if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
+        if not isinstance(shape, Sequence | np.ndarray) or not all(
+            isinstance(size, Integral) and size >= 0 for size in shape
+        ):
             raise UsageError(f"the shape of '{name}' must be a sequence of sizes from 0 up")
         old = (None,) * len(shape) if declared.shape is None else declared.shape
         if len(old) != len(shape) or any(size not in (None, new) for size, new in zip(old, shape, strict=True)):

@@ -1,6 +1,6 @@
 """A training loop, on onnxruntime or on a compiled step."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,7 +43,7 @@ def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
     """onnxruntime has no base class for its errors."""
     model = Source.open(step).model()
     try:
-        session = onnxruntime_session(model, providers, optimized=True)
+        session = onnxruntime_session(model, [providers] if isinstance(providers, str) else providers, optimized=True)
     except Exception as error:
         raise ModelError.about(model.file, f"onnxruntime cannot load it: {first_line(error)}") from None
 
@@ -56,6 +56,10 @@ def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
     file, graph = model.file, model.proto.graph
     defaults, outputs = {x.name for x in graph.initializer}, [info.name for info in graph.output]
     return _Stepper(file, model.input_types(), defaults, outputs, run)
+
+
+def _has_nan(arrays: Iterable[Array]) -> bool:
+    return any(np.isnan(array).any() for array in arrays)
 
 
 class Trainer:
@@ -92,8 +96,12 @@ class Trainer:
         check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._stepper.optional])
         arrays = self._checked(self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)})
         results = self._stepper.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
-        self.state = dict(zip(self.state, results[len(self._results) :], strict=True))
-        return dict(zip(self._results, results, strict=False))
+        own_results, state = results[: len(self._results)], results[len(self._results) :]
+        if _has_nan(each for each in own_results if each.ndim == 0) and _has_nan(state):
+            problem = "this batch makes the loss and the weights NaN, so they stay as they were"
+            raise ModelError.about(self._file, f"{problem}; check its labels and the learning rate")
+        self.state = dict(zip(self.state, state, strict=True))
+        return dict(zip(self._results, own_results, strict=True))
 
     def trained_model(self) -> ModelProto:
         """A copy of the model with the weights as they are now."""

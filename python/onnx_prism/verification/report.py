@@ -29,6 +29,7 @@ class Report:
     failure: str | None = None
     """Why the rewritten model does not run."""
     culprit: Culprit | None = None
+    notes: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         outputs = [
@@ -60,7 +61,8 @@ class Report:
 
     def raise_unless_passed(self) -> None:
         if errors := [Diagnostic(Place(self.file), problem) for problem in self._problems()]:
-            notes = [Diagnostic(Place(self.file), x, "note") for x in (self.culprit.notes() if self.culprit else ())]
+            texts = [*self.notes, *(self.culprit.notes() if self.culprit else ())]
+            notes = [Diagnostic(Place(self.file), text, "note") for text in texts]
             raise ModelError(errors[0], *notes, *errors[1:])  # a long list is cut short
         if doubt := self._doubt():
             raise inconclusive(self.file, f"{doubt}; {GIVE_INPUTS}")

@@ -17,6 +17,7 @@ from onnx_prism.verification.evaluators import EvaluationError, Evaluator, LoadE
 from onnx_prism.verification.original import Run, given_run, inconclusive, made_runs
 from onnx_prism.verification.precision import precisions
 from onnx_prism.verification.report import Report, RunRecord
+from onnx_prism.verification.sensitivity import sensitivity_notes
 from onnx_prism.verification.ties import settle_ties
 from prism_passes.errors import Error, Refusal
 
@@ -56,6 +57,7 @@ def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance:
                 first_failure = first_failure or (run if difference.problem else None)
     if first_failure:
         report.culprit = _culprit(before, after, report, first_failure, tolerance)
+        report.notes = sensitivity_notes(before.model(), first_failure, report.differences, tolerance)
     return report
 
 

@@ -118,3 +118,21 @@ def test_a_bad_batch_leaves_the_state_alone():
         with pytest.raises(onnx_prism.Error, match=message):
             trainer.step(feeds)
     assert weights_of(trainer).tolist() == [1, -2, 3]
+
+
+@pytest.mark.parametrize(
+    ("loss", "labels", "words"),
+    [
+        ("cross-entropy", [0], "the step failed"),
+        ("mse", np.ones((1, 2), "f4"), "the step failed"),
+        ("cross-entropy", [1, 2, 1], "NaN"),
+    ],
+)
+def test_a_bad_batch_raises_and_leaves_the_weights(loss, labels, words):
+    model = parse("g (float[n, 2] x) => (float[m, 2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }")
+    trainer = onnx_prism.Trainer(
+        model, onnx_prism.grad(model, loss=loss, optimizer="sgd"), providers="CPUExecutionProvider"
+    )
+    with pytest.raises(onnx_prism.Error, match=words):
+        trainer.step({"x": np.ones((3, 2), "f4"), "labels": labels})
+    assert trainer.state["w"].tolist() == [1, 2]

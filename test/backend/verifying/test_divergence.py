@@ -123,3 +123,12 @@ def test_a_compiled_module(prism):
     onnx.save(graph("a = Neg(x) [inexact] b = Erf(a) y = Neg(b)"), "m.onnx")
     status, _, said = prism("compile", "m.onnx", "-o", "m.vmfb", "--verify", "--rtol", "0", "--atol", "0")
     assert status == 1 and "first part at node 'inexact' (Erf)" in said
+
+
+def test_a_model_that_magnifies_rounding_is_said_to(verify):
+    chaotic, near = "b = Mul(a, huge) y = Sin(b)", ", float huge = {1e7}, float near = {1.0000002}"
+    assert (
+        "in their last bit"
+        in verify(*(graph(f"{a} {chaotic}", near) for a in ("a = Abs(x)", "c = Abs(x) a = Mul(c, near)"))).said
+    )
+    assert "in their last bit" not in verify(graph("y = Sin(x)"), graph("y = Cos(x)")).said
