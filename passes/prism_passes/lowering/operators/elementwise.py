@@ -16,7 +16,7 @@ from prism_passes.dialect.node import LARGEST_INLINE_CONSTANT
 from prism_passes.dialect.types import BOOL, INT32, INT64, DType
 from prism_passes.errors import Refusal
 from prism_passes.lowering import dims, views
-from prism_passes.lowering.broadcasting import broadcast_shape, elementwise
+from prism_passes.lowering.broadcasting import broadcast_shape, broadcast_to, elementwise
 from prism_passes.lowering.dims import Dim
 from prism_passes.lowering.folds import forbid
 from prism_passes.lowering.function import Function
@@ -118,6 +118,10 @@ for _kind, _bodies in (_SAME_TYPE | _PREDICATES).items():
 
 @lowers("Where")
 def where(f: Function, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    is_settled = condition.constant is not None and condition.count == 1
+    if is_settled and (x.known is None or y.known is None):  # IREE can fail on a loop that ignores one of its operands
+        chosen = x if np.all(condition.constant) else y
+        return broadcast_to(f, chosen, broadcast_shape(f, condition.shape, x.shape, y.shape))
     return apply(f, x.dtype, Scalar.select, dims.select, condition, x, y)
 
 
