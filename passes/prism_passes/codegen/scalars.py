@@ -216,6 +216,14 @@ class Scalar:
             rest = rest / size
         return [rest, *reversed(coordinates)][: len(sizes)]
 
+    def offset_in(self, sizes: Sequence[Like], strides: Sequence[Scalar]) -> Scalar:
+        """Where this position of a row-major block lies, if the block's axes have these strides."""
+        return sum((at * stride for at, stride in zip(self.unraveled(sizes), strides, strict=True)), self.like(0))
+
+    def steps_of(self, step: int) -> Scalar:
+        """`len(range(0, self, step))`"""
+        return (self.maximum(0) + (step - 1)) / step
+
     def __neg__(self) -> Scalar:
         return self.apply("arith.negf") if self.element.is_float else self.like(0) - self
 

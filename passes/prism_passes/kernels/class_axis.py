@@ -205,7 +205,7 @@ class Row(Task):
 class Columns(Task):
     def __init__(self, scores: Buffer, classes: Scalar, lanes: int, inner: Scalar, number: Scalar) -> None:
         super().__init__(scores, classes, lanes)
-        runs_per_sample = (inner + (lanes - 1)) / lanes
+        runs_per_sample = inner.steps_of(lanes)
         sample, offset = number / runs_per_sample, number % runs_per_sample * lanes
         self._inner = inner
         self._position = sample * inner + offset

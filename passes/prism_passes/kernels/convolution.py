@@ -6,9 +6,9 @@ as stay in the second-level cache.
 """
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
@@ -64,11 +64,8 @@ class _Block:
     def __init__(self, kernel: ConvolutionKernel, workgroup: Workgroup) -> None:
         self.kernel, self.code, axes = kernel, workgroup.code, kernel.pixel_axes
         pixels, blocks, block_length, panels_each, *geometry = workgroup.sizes
-        self.lengths, self.pixel_steps, self.tap_steps = (
-            geometry[:axes],
-            geometry[axes : 2 * axes],
-            geometry[2 * axes :],
-        )
+        self.lengths, self.pixel_steps = geometry[:axes], geometry[axes : 2 * axes]
+        self.tap_steps = geometry[2 * axes :]
         self.image, self.weights = (workgroup.next_buffer(types.widened(kernel.dtype)) for _ in range(2))
         self.output = Output(kernel.epilogue, workgroup, kernel.dtype)
         self.first_pixel = workgroup.number % blocks * block_length
@@ -79,15 +76,10 @@ class _Block:
     def write(self) -> None:
         def write_pixels(first: Scalar) -> None:
             pixels = tile_rows(first, self.end_pixel)
-            windows = [self._window_of(pixel) for pixel in pixels]
-            self.code.each(
-                (self.first_panel, self.end_panel, 1), lambda panel: self._write_tile(pixels, windows, panel)
-            )
+            windows = [pixel.offset_in(self.lengths, self.pixel_steps) for pixel in pixels]
+            self.code.each((self.first_panel, self.end_panel, 1), partial(self._write_tile, pixels, windows))
 
         self.code.each((self.first_pixel, self.end_pixel, TILE_ROWS), write_pixels)
-
-    def _window_of(self, pixel: Scalar) -> Scalar:
-        return sum(map(operator.mul, pixel.unraveled(self.lengths), self.pixel_steps), pixel.like(0))
 
     def _write_tile(self, pixels: Sequence[Scalar], windows: Sequence[Scalar], panel: Scalar) -> None:
         kernel = self.kernel
@@ -111,7 +103,7 @@ class _Block:
         kernel = self.kernel
 
         def add_run(tap: Scalar, *sums: Scalar) -> list[Scalar]:
-            offset = sum(map(operator.mul, tap.unraveled(kernel.taps), self.tap_steps), tap.like(0))
+            offset = tap.offset_in(kernel.taps, self.tap_steps)
             starts = [window + offset for window in windows]
             first_row = tap * kernel.run
 

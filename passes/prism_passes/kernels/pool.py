@@ -70,10 +70,8 @@ class _Rows:
     def write(self) -> None:
         def write_row(row: Scalar) -> None:
             sample, *place = row.unraveled([0, *self.counts[:-1]])
-            first = row * self.counts[-1]
-            self.code.each(
-                (0, self.counts[-1], 1), lambda last: self._write_pixel(sample, [*place, last], first + last)
-            )
+            first, columns = row * self.counts[-1], (0, self.counts[-1], 1)
+            self.code.each(columns, lambda column: self._write_pixel(sample, [*place, column], first + column))
 
         self.code.each(self.rows, write_row)
 
@@ -111,9 +109,8 @@ class _Rows:
             source = source * math.prod(slide.taps for slide in self.kernel.slides) + tap
         values = self.image.load(source * self.kernel.channels + channel, self.lanes)
         if self.weights is not None:
-            return values.apply(
-                "vector.fma", self.weights.load(tap * self.kernel.channels + channel, self.lanes), total
-            )
+            weights = self.weights.load(tap * self.kernel.channels + channel, self.lanes)
+            return values.apply("vector.fma", weights, total)
         if self.kernel.kind == "copy":
             return values
         return total.maximum(values) if self.kernel.kind == "maximum" else total + values
@@ -121,16 +118,12 @@ class _Rows:
 
 def _taps_inside(slide: Slide, size: Scalar, place: Scalar) -> _Walk:
     origin = place * slide.stride - slide.padding_before
-    first, end = _steps_within(-origin, slide.dilation), _steps_within(size - origin, slide.dilation)
+    first, end = (-origin).steps_of(slide.dilation), (size - origin).steps_of(slide.dilation)
     return first, end.minimum(slide.taps), lambda tap: (origin + tap * slide.dilation, tap)
 
 
 def _covering_windows(slide: Slide, size: Scalar, place: Scalar) -> _Walk:
     """They are not dilated."""
     at = place + slide.padding_before
-    first, end = _steps_within(at + 1 - slide.taps, slide.stride), _steps_within(at + 1, slide.stride)
+    first, end = (at + 1 - slide.taps).steps_of(slide.stride), (at + 1).steps_of(slide.stride)
     return first, end.minimum(size), lambda source: (source, at - source * slide.stride)
-
-
-def _steps_within(distance: Scalar, step: int) -> Scalar:
-    return (distance.maximum(0) + (step - 1)) / step

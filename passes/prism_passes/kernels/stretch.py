@@ -1,6 +1,5 @@
 """A copy that broadcasts along axes which only the run shows. IREE would gather it element by element."""
 
-import operator
 from dataclasses import dataclass
 
 from prism_passes.codegen.scalars import Scalar
@@ -23,7 +22,7 @@ class StretchKernel:
         source, result = workgroup.next_buffer(self.dtype), workgroup.next_buffer(self.dtype)
 
         def copy_row(row: Scalar) -> None:
-            start = sum(map(operator.mul, row.unraveled(shape), strides), code.constant(0))
+            start = row.offset_in(shape, strides)
 
             def copy_vector(at: Scalar) -> None:
                 values = code.branch(

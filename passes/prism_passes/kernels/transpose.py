@@ -27,9 +27,8 @@ class TransposeKernel:
             places = [start + (row + lane).minimum(rows - 1) * columns + column for lane in range(lanes)]
             for at in places:  # there are more rows than the processor follows by itself
                 source.prefetch(at + BLOCK_SIDE, lanes)
-            for lane, values in enumerate(
-                transposed([source.load_first(at, columns - column, lanes) for at in places])
-            ):
+            square = [source.load_first(at, columns - column, lanes) for at in places]
+            for lane, values in enumerate(transposed(square)):
                 count = (column + lane < columns).select(rows - row, 0)
                 result.store_first(values, start + (column + lane) * rows + row, count)
 
@@ -37,9 +36,7 @@ class TransposeKernel:
             return block * BLOCK_SIDE, ((block + 1) * BLOCK_SIDE).minimum(size), lanes
 
         def copy_block(block: Scalar) -> None:
-            matrix, down, across = block.unraveled(
-                [0, *((size + (BLOCK_SIDE - 1)) / BLOCK_SIDE for size in (rows, columns))]
-            )
+            matrix, down, across = block.unraveled([0, rows.steps_of(BLOCK_SIDE), columns.steps_of(BLOCK_SIDE)])
 
             def copy_strip(row: Scalar) -> None:
                 code.each(squares(across, columns), lambda column: copy_square(matrix * rows * columns, row, column))
@@ -56,9 +53,8 @@ def transposed(rows: Sequence[Scalar]) -> Sequence[Scalar]:
     def interleaved(first: Scalar, second: Scalar, start: int) -> Scalar:
         lanes = [start + lane // 2 + lane % 2 * size for lane in range(size)]
         spelled = spell(first.element, size)
-        return first.code.value(
-            f"vector.shuffle {first.name}, {second.name} {lanes} : {spelled}, {spelled}", first.element, size
-        )
+        text = f"vector.shuffle {first.name}, {second.name} {lanes} : {spelled}, {spelled}"
+        return first.code.value(text, first.element, size)
 
     for _ in range(size.bit_length() - 1):
         pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)

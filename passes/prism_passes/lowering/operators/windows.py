@@ -49,9 +49,8 @@ def conv(
 
     weights = views.reshape(f, w, [group, maps_each, depth, *kernel])
     if images.have_kernels(f, x, windows, depth) and dims.is_static(maps) and w.count != 0:
-        return _finished_by_kernel(
-            f, x, [batch, maps, *counts], b, partial(images.convolved, f, weights, windows, counts)
-        )
+        run = partial(images.convolved, f, weights, windows, counts)
+        return _finished_by_kernel(f, x, [batch, maps, *counts], b, run)
     image = _padded(f, x, windows)
     image = views.reshape(f, image, [batch, group, depth, *image.shape[2:]])
     sums = (_tap_by_tap if depth == 1 and group > 1 else _by_product)(f, image, weights, windows, counts)
