@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -56,11 +55,5 @@ def beyond_32_bits(what: object) -> str:
     return f"{what} is beyond the 32 bits in which this device computes int64; choose another --device or --arch"
 
 
-class FloatLayout(NamedTuple):
-    word: Element
-    """The integer of the same width."""
-    fraction_bits: int
-    exponent_bias: int
-
-
-FLOAT_LAYOUTS = {F32: FloatLayout(I32, 23, 127), F64: FloatLayout(I64, 52, 1023)}
+FLOAT_LAYOUTS = {F32: (I32, 23, 127), F64: (I64, 52, 1023)}
+"""The integer of the same width, the bits of the fraction, and the bias of the exponent."""
