@@ -43,5 +43,6 @@ def read_by(node: NodeProto) -> Iterator[str]:
 
 def _cycle(nodes: Sequence[NodeProto]) -> Refusal:
     names = [f"'{node.name or next(filter(None, node.output))}' ({node.op_type})" for node in nodes]
-    shown = [*names[:_MOST_NAMES_SHOWN], *["..."] * (len(names) > _MOST_NAMES_SHOWN), names[0]]
-    return Refusal(f"its nodes form a cycle: {' needs '.join(shown)}; break it, or write it as a Loop")
+    if len(names) > _MOST_NAMES_SHOWN:
+        names[_MOST_NAMES_SHOWN:] = ["..."]
+    return Refusal(f"its nodes form a cycle: {' needs '.join([*names, names[0]])}; break it, or write it as a Loop")

@@ -7,9 +7,10 @@ import math
 from collections.abc import Callable
 
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
+from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.elementwise.activation import GELU_CUBIC, GELU_SLOPE
+from prism_passes.rules.gradients.broadcasting import unbroadcast
 
 SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Abs": lambda y, x: op.Where(x > 0, 1.0, op.Where(x < 0, -1.0, x * 0)),

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from prism_passes.dialect.types import INT64
-from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
+from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, current_opset, full, op, vector
+from prism_passes.rules.gradients.broadcasting import unbroadcast
 from prism_passes.rules.idioms.axes import flat, from_front
 from prism_passes.rules.idioms.element_types import is_known_zero
 from prism_passes.rules.idioms.refusals import require

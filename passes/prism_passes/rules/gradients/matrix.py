@@ -1,7 +1,8 @@
 """Gradients of matrix products."""
 
-from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
+from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rules.gradients.broadcasting import unbroadcast
 from prism_passes.rules.idioms.axes import as_rows
 from prism_passes.rules.idioms.refusals import require
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from prism_passes.rewrite.gradient import Gradients, gradient, unbroadcast
+from prism_passes.rewrite.gradient import Gradients, gradient
 from prism_passes.rewrite.tensor import Tensor
+from prism_passes.rules.gradients.broadcasting import unbroadcast
 from prism_passes.rules.idioms.axes import axes_from
 from prism_passes.rules.layers.normalization import standardize
 
