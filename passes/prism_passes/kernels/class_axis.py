@@ -164,6 +164,22 @@ class Row(Task):
         self.code.each((self._start, whole, self.lanes), lambda at: store(self._load(at), at))
         store(tail, whole, mask)
 
+    def store_and_sum(self, buffer: Buffer, term: Callable[[Scalar], Scalar]) -> tuple["Row", Scalar]:
+        """The row of terms in the buffer, and their sum. A score of minus infinity must add nothing."""
+
+        def stored(scores: Scalar, at: Scalar, mask: Scalar | None = None) -> list[Scalar]:
+            buffer.store(value := term(scores), at, mask)
+            return [value]
+
+        def stored_ahead(at: Scalar) -> list[Scalar]:
+            # The next row arrives while this one is computed on.
+            self.scores.prefetch(at + self.classes, self.lanes, level=2)
+            return stored(self._load(at), at)
+
+        whole, mask, tail = self._split(self._start, self._stop)
+        (total,) = self._add_up(self._start, whole, self.lanes, stored_ahead, stored(tail, whole, mask))
+        return Row(buffer, self.classes, self.lanes, self._position), total.across_lanes("add")
+
     def total(self, term: Callable[[Scalar], Scalar]) -> Scalar:
         """Unlike `sums`, for any term."""
         whole, mask, tail = self._split(self._start, self._stop)

@@ -7,7 +7,8 @@ import numpy as np
 from prism_passes.codegen.scalars import Scalar
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
-from prism_passes.kernels.class_axis import ClassAxis, Row, Task
+from prism_passes.kernels.buffer import Buffer
+from prism_passes.kernels.class_axis import ClassAxis, Row, Task, Transform
 from prism_passes.kernels.executable import Workgroup
 from prism_passes.kernels.vector_math import exp, log1p
 
@@ -25,11 +26,16 @@ def log_sum_exp(task: Task) -> tuple[Scalar, Scalar]:
     return maximum, log1p(below_maximum + (maxima - 1))
 
 
-def _maximum_and_share(task: Task) -> tuple[Scalar, Scalar]:
-    """A probability is exp(score - maximum) times the share."""
+def _store_from_probabilities(task: Task, result: Buffer, transform: Transform) -> None:
     maximum = task.maximum()
-    (total,) = task.sums(lambda score: [exp(score - maximum)], 1)
-    return maximum, 1 / total
+    if isinstance(task, Row) and result.stored == result.element:  # it can hold the exponentials meanwhile
+        exponentials, total = task.store_and_sum(result, lambda score: exp(score - maximum))
+        share = 1 / total
+        exponentials.store_scores(result, lambda each, own_class: transform(each * share, own_class))
+    else:
+        (total,) = task.sums(lambda score: [exp(score - maximum)], 1)
+        share = 1 / total
+        task.store_scores(result, lambda score, own_class: transform(exp(score - maximum) * share, own_class))
 
 
 @dataclass(frozen=True)
@@ -52,8 +58,7 @@ class SoftmaxKernel:
                 maximum, log_sum = log_sum_exp(task)
                 task.store_scores(result, lambda score, _: (score - maximum) - log_sum)
             else:
-                maximum, share = _maximum_and_share(task)
-                task.store_scores(result, lambda score, _: exp(score - maximum) * share)
+                _store_from_probabilities(task, result, lambda probability, _: probability)
             return []
 
         self.axis.run_tasks(workgroup, scores, run_task)
@@ -79,15 +84,12 @@ class SoftmaxErrorKernel:
             label, scale = task.load_own(labels), task.load_own(scales)
             is_ignored = task.load_own(flags).differs(0)
 
+            def error(probability: Scalar, own_class: Scalar) -> Scalar:
+                scaled = own_class.equals(label).select(probability - 1, probability) * scale
+                return scaled if isinstance(task, Row) else is_ignored.select(0, scaled)
+
             def store() -> None:
-                maximum, share = _maximum_and_share(task)
-
-                def error(score: Scalar, own_class: Scalar) -> Scalar:
-                    probability = exp(score - maximum) * share
-                    scaled = own_class.equals(label).select(probability - 1, probability) * scale
-                    return scaled if isinstance(task, Row) else is_ignored.select(0, scaled)
-
-                task.store_scores(result, error)
+                _store_from_probabilities(task, result, error)
 
             if isinstance(task, Row):
                 task.code.when(is_ignored, lambda: task.store_scores(result, lambda score, _: score.like(0)), store)
