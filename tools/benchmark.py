@@ -46,7 +46,10 @@ def machine() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
     versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnxruntime", "onnxscript")]
-    return f"Measured on {CORES} cores of an {(names or [platform.machine()])[0]}, with {', '.join(versions)}."
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return (
+        f"Measured on {CORES} cores of an {(names or [platform.machine()])[0]} ({vectors}), with {', '.join(versions)}."
+    )
 
 
 def draw(comparisons: Sequence[Comparison], path: Path) -> None:

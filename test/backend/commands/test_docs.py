@@ -153,3 +153,11 @@ def test_every_public_name_is_documented(name):
 def test_the_operator_table_is_current():
     check = "import operator_table as t; assert t.PAGE.read_text(encoding='utf-8') == t.page(), 'run tools/dev.py docs'"
     subprocess.run([sys.executable, "-c", check], cwd=ROOT / "tools", check=True)
+
+
+def test_the_readme_repeats_figures_of_the_benchmark():
+    headline = re.findall(r"\| ([^|]+) \| (\d\.\d\d) \|$", (ROOT / "README.md").read_text(), re.MULTILINE)
+    measured = (ROOT / "docs" / "performance.md").read_text()
+    assert headline
+    for peer, ratio in headline:
+        assert re.search(rf"\| {re.escape(peer)}[^|]*\|[^|]*\| \*\*{ratio}\*\* \|", measured), (peer, ratio)
