@@ -26,6 +26,7 @@ GOALS = {
     **{f"opset {number}": {"opset": number} for number in (13, 11, 10)},
 }
 ADVISED_GOALS = {name: {"target": name} for name in ("coreml", "onnxruntime", "openvino")}
+TRANSFORMERS = ("bert", "gpt2", "llama")
 
 
 def assert_fits(prism, model, goal):
@@ -38,7 +39,10 @@ def assert_fits(prism, model, goal):
 
 @pytest.mark.parametrize("goal", slow_unless(GOALS, GOALS | ADVISED_GOALS))
 @pytest.mark.parametrize("name", NAMES)
-def test_with_dynamic_sizes(prism, name, goal):
+def test_with_dynamic_sizes(request, prism, name, goal):
+    if goal == "coreml" and name.startswith(TRANSFORMERS):
+        cause = "positions of a dynamic length need Range, which Core ML lacks"
+        request.applymarker(pytest.mark.xfail(reason=cause, raises=onnx_prism.Error))
     original, options = onnx.load(MODELS / f"{name}.onnx"), (GOALS | ADVISED_GOALS)[goal]
     with warnings.catch_warnings(action="ignore"):
         model = onnx_prism.decompose(original, **options)
