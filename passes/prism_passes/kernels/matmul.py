@@ -37,6 +37,8 @@ class MatMulKernel:
     lanes: int
     left_is_transposed: bool = False
     right_is_transposed: bool = False
+    right_is_in_panels: bool = False
+    """One matrix, as [panels, K, columns]."""
     name = "matmul"
 
     @property
@@ -79,6 +81,8 @@ class _Block:
         return (self.matrix * self.m + row) * self.k + inner
 
     def _right_at(self, inner: Scalar, column: Scalar) -> Scalar:
+        if self.kernel.right_is_in_panels:
+            return column * self.k + inner * self.kernel.columns
         if self.kernel.right_is_transposed:
             return (self.matrix * self.n + column) * self.k + inner
         return (self.matrix * self.k + inner) * self.n + column

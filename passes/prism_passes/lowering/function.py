@@ -50,6 +50,7 @@ class Function:
         self.kernels: dict[Kernel, str] = {}
         self.weights: dict[str, Callable[[], Array]] = {}
         """The contents of globals, which the text only names."""
+        self._symbols: dict[Callable[[], Array], str] = {}
 
     # Tensors that the host knows.
 
@@ -85,10 +86,12 @@ class Function:
             if self._narrows(dtype):
                 self.require_narrow(numbers := load())
                 return self.cast(self.known(numbers.astype(types.INT32)), dtype).name
-            symbol, spelled = f"weight{len(self.weights)}", spell_tensor(Element.of(dtype), shape)
-            self.weights[symbol] = load
-            parameter = f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{symbol}">'
-            self.globals.append(f"util.global private @{symbol} = {parameter} : {spelled}")
+            spelled = spell_tensor(Element.of(dtype), shape)
+            if (symbol := self._symbols.get(load)) is None:
+                symbol = self._symbols[load] = f"weight{len(self.weights)}"
+                self.weights[symbol] = load
+                parameter = f'#flow.parameter.named<"{PARAMETER_SCOPE}"::"{symbol}">'
+                self.globals.append(f"util.global private @{symbol} = {parameter} : {spelled}")
             return self.code.assign(f"util.global.load immutable @{symbol} : {spelled}")
 
         return Tensor(dtype, shape, self._on_first_use(load_global))

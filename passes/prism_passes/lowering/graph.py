@@ -13,6 +13,7 @@ from prism_passes.errors import Misfit, ModelError, Refusal
 from prism_passes.lowering import narrowing
 from prism_passes.lowering.function import Function
 from prism_passes.lowering.operators.loss import check_labels
+from prism_passes.lowering.panels import feeds_one_product
 from prism_passes.lowering.registry import Lowerable, lowering_for
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.rewrite.call import Call, Operand
@@ -51,7 +52,9 @@ class GraphLowering:
         self._f.host.subject = str(node)
         if weight := node.weight:
             narrowing.require_type(self._f.device, weight.type.dtype)
-            return [self._f.weight(weight.type.dtype, [size or 0 for size in weight.type.shape or ()], weight.load)]
+            tensor = self._f.weight(weight.type.dtype, [size or 0 for size in weight.type.shape or ()], weight.load)
+            tensor.movable_contents = weight.load if feeds_one_product(node) else None
+            return [tensor]
         wanted = [output is not None for output in node.outputs]
         if node.is_a(*LOSSES):  # the log-probabilities are stored only if something reads them
             wanted = [True, True] if any(map(self._program.is_used, node.outputs[1:])) else [True]

@@ -36,6 +36,8 @@ class Tensor:
         """For an image that was computed with axis 1 at the end: that tensor. Often nothing needs this one."""
         self.added_and_clipped: Callable[[Tensor | None, float | None, float | None], Tensor] | None = None
         """For the result of a kernel that can also add a tensor of this shape, and clip: calls it again to do so."""
+        self.movable_contents: Callable[[], Array] | None = None
+        """For a weight that only a matrix product reads, and so may be stored in another order."""
         self._name = name
 
     @cached_property

@@ -107,7 +107,11 @@ def transpose(f: Function, x: Tensor, order: Sequence[int]) -> Tensor:
     is_swap = list(order) == [*range(x.rank - 2), x.rank - 1, x.rank - 2]
     if is_swap and x.untransposed:
         return x.untransposed
-    result = f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+
+    def moved_copy() -> Tensor:
+        return f.compute(x.dtype, shape, lambda value: value, [(x, [order.index(axis) for axis in range(x.rank)])])
+
+    result = f.deferred(x.dtype, shape, moved_copy) if x.movable_contents else moved_copy()
     result.untransposed = x if is_swap else None
     return result
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from support import BFLOAT16, assert_close, compiled, declare, model_of, parse, slow_unless
+from support import BFLOAT16, assert_close, compiled, declare, lowered_text, model_of, parse, slow_unless
 
 SIZES = [(1, 1, 1), (5, 0, 3), (7, 113, 65), (13, 240, 16), (521, 17, 130), (6, 500, 64), (1050, 3, 2)]
 
@@ -46,3 +46,26 @@ def test_products_of_bytes_are_exact():
         p, q = compiled(model).run({"a": a, "b": b, "c": c, "rows": rows, "columns": columns})
         np.testing.assert_array_equal(p, (a.astype("i4") - rows[:, None]) @ (b.astype("i4") - columns), strict=True)
         np.testing.assert_array_equal(q, (a.astype("i4") - 255) @ c.swapaxes(1, 2), strict=True)
+
+
+@pytest.mark.parametrize("dtype", slow_unless(["f4"], ["f4", "f8", "f2", BFLOAT16]))
+def test_weights_in_panels(dtype):
+    """Each weight is stored once: in panels if one product alone reads it, and else as it is."""
+    random, inner = np.random.default_rng(0), 500
+    widths = {"plain": 37, "narrow": 3, "swapped": 130, "by_gemm": 64, "shared": 20}
+    weights = {name: random.integers(-1, 2, (inner, width)).astype(dtype) for name, width in widths.items()}
+    stored = {name: w.T.copy() if name in ("swapped", "by_gemm") else w for name, w in weights.items()}
+    nodes = [
+        *(helper.make_node("MatMul", ["x", name], [f"{name}_y"]) for name in ("plain", "narrow", "shared")),
+        helper.make_node("Transpose", ["swapped"], ["back"]),
+        helper.make_node("MatMul", ["x", "back"], ["swapped_y"]),
+        helper.make_node("Gemm", ["x", "by_gemm"], ["by_gemm_y"], transB=1),
+        helper.make_node("Neg", ["shared"], ["negated"]),
+    ]
+    outputs = [declare(name, dtype, [None, None]) for name in (*(f"{name}_y" for name in weights), "negated")]
+    model = model_of(nodes, [declare("x", dtype, ["m", inner])], outputs, 22, stored)
+    assert lowered_text(model).count("#flow.parameter.named") == len(weights)
+    for m in 0, 1, 13, 530:
+        x = random.integers(-1, 2, (m, inner)).astype(dtype)
+        for product, weight in zip(compiled(model).run({"x": x}), weights.values(), strict=False):
+            assert_close(product, x.astype("f8") @ weight.astype("f8"), rtol=0)

@@ -15,9 +15,10 @@ from prism_passes.kernels.tile import tile_columns
 from prism_passes.lowering import dims, views
 from prism_passes.lowering.broadcasting import broadcast_read, broadcast_shape, broadcast_to, elementwise
 from prism_passes.lowering.dims import Dim
-from prism_passes.lowering.dispatch import blocks_of_tiles, dispatch
+from prism_passes.lowering.dispatch import blocks_of_tiles, dispatch, processor_of
 from prism_passes.lowering.folds import fold
 from prism_passes.lowering.function import Function, Read
+from prism_passes.lowering.panels import in_panels
 from prism_passes.lowering.registry import lowers
 from prism_passes.lowering.tensor import Tensor
 
@@ -54,27 +55,33 @@ def matmul_integer(f: Function, a: Tensor, b: Tensor, a_zero: Tensor | None, b_z
 def _product(f: Function, a: Tensor, b: Tensor) -> Tensor:
     if a.rank == 0 or b.rank == 0:
         raise Refusal("its inputs cannot be scalars")
-    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    rows, right_columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
     inner = b.shape[-2:][0]
     f.host.require_equal(a.shape[-1], inner, "the inner sizes of its inputs differ")
     batch = broadcast_shape(f, a.shape[:-2], b.shape[:-2])
-    m, n = dims.product(rows), dims.product(columns)
-    if b.rank <= 2:  # one matrix on the right, so all rows on the left make one product
-        left, right = _stacked(f, a, [], [dims.product(batch) * m, a.shape[-1]]), _stacked(f, b, [], [inner, n])
-    else:
-        left, right = _stacked(f, a, batch, [m, a.shape[-1]]), _stacked(f, b, batch, [inner, n])
-    return views.reshape(f, _batch_product(f, left, right), [*batch, *rows, *columns])
+    m, n = dims.product(rows), dims.product(right_columns)
+    is_one_product = b.rank <= 2  # with one matrix on the right, all rows on the left make one
+    stack, height = ([], dims.product(batch) * m) if is_one_product else (batch, m)
+    left = _stacked(f, a, stack, [height, a.shape[-1]])
 
+    def right() -> Tensor:
+        return _stacked(f, b, stack, [inner, n])
 
-def _batch_product(f: Function, a: Tensor, b: Tensor) -> Tensor:
-    """Of [batch, M, K] and [batch, K, N]. On the kernel, half precision gives float32."""
-    (batch, m, k), n = a.shape, b.shape[2]
     if a.dtype not in types.FLOATS or f.processor is None:
-        return _contract(f, [batch, m, n], [(a, [0, 1, 3]), (b, [0, 3, 2])])
-    lanes = f.processor.lanes(a.dtype)
-    columns = tile_columns(f.processor, a.dtype, max(n, lanes) if dims.is_static(n) else None)
+        product = _contract(f, [*left.shape[:2], n], [(left, [0, 1, 3]), (right(), [0, 3, 2])])
+    else:
+        columns = tile_columns(f.processor, a.dtype, max(n, f.processor.lanes(a.dtype)) if dims.is_static(n) else None)
+        panels = in_panels(f, b, columns)
+        product = _on_the_kernel(f, left, panels or right(), n, columns, is_in_panels=panels is not None)
+    return views.reshape(f, product, [*batch, *rows, *right_columns])
+
+
+def _on_the_kernel(f: Function, a: Tensor, b: Tensor, n: Dim, columns: int, *, is_in_panels: bool) -> Tensor:
+    """Of [batch, M, K] and [batch, K, N]. Half precision gives float32."""
+    (batch, m, k), lanes = a.shape, processor_of(f).lanes(a.dtype)
     panels, (blocks, rows) = dims.steps_within(n, columns), blocks_of_tiles(m, MOST_ROWS_PER_WORKGROUP)
-    kernel = MatMulKernel(a.dtype, b.dtype, columns, lanes, a.untransposed is not None, b.untransposed is not None)
+    layouts = a.untransposed is not None, b.untransposed is not None, is_in_panels
+    kernel = MatMulKernel(a.dtype, b.dtype, columns, lanes, *layouts)
     if 0 in (batch, m, n):
         return f.empty(kernel.product_dtype, [batch, m, n])
     sizes, stored = [m, n, k, panels, blocks, rows], [x.untransposed or x for x in (a, b)]
