@@ -22,7 +22,7 @@ _HEX_BOOLS = r'dense<(?P<hex>"0x[0-9A-Fa-f]*+")>\s*+:\s*+tensor<(?P<dims>(?:[0-9
 _DISPOSABLE = r"(?P<disposable>#onnx\.dense_disposable<\s*+[0-9]++\s*+:)"
 _START = re.compile(
     rf"{_HEX_BOOLS}|{_DISPOSABLE}|{SKIPPED}"
-    rf"|(?<![\w.!#%@$-])(?:(?P<custom>{'|'.join(map(re.escape, CUSTOM_SYNTAX))})(?![\w.])"
+    rf"|(?<![\w.!#%@$-])(?:(?P<custom>{'|'.join(map(re.escape, CUSTOM_SYNTAX))})(?![\w.]|\s*+=)"
     r"|(?P<location>loc)(?=\s*+\())|(?<=\))\s*+(?P<properties><\{)"
     r"|(?P<name>[%@^][A-Za-z0-9_$.-]*+[^\x00-\x7f](?:[A-Za-z0-9_$.-]|[^\x00-\x7f])*+)"
 )

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 _Types: TypeAlias = list[TensorType | None]
 
-INFERENCE_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError)
+# onnx raises ValueError for a type that is left empty, as in a sequence of unknown elements.
+INFERENCE_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
 
 
 @lru_cache(maxsize=16384)

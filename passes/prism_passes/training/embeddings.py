@@ -1,6 +1,7 @@
 """PyTorch's options for an embedding, which ONNX's Gather lacks."""
 
 import functools
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from numbers import Integral
@@ -60,7 +61,7 @@ def _is_look_up(node: Node) -> bool:
 
 def _options(node: Node) -> tuple[int | None, bool]:
     row, is_scaled = annotation(node, PADDING_IDX), annotation(node, SCALE_GRAD_BY_FREQ)
-    if row is not None and not row.removeprefix("-").isdecimal():
+    if row is not None and not re.fullmatch(r"-?\d{1,18}", row):
         raise Refusal(f"its padding index is {row!r}, not a number; give it with --padding-idx")
     if is_scaled not in (None, "0", "1"):
         raise Refusal(f"its scale_grad_by_freq is {is_scaled!r}, not 0 or 1; make it a constant")

@@ -1,5 +1,6 @@
 """What a decomposition is asked to do."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -78,7 +79,7 @@ def _checked_names(ops: Iterable[str]) -> frozenset[str]:
 def _checked_opset(opset: int | str | None, file: TargetFile | None) -> int | None:
     if opset is None:
         return None
-    if not str(opset).isdecimal() or not OLDEST_TARGET_OPSET <= int(opset) <= NEWEST_OPSET:
+    if not re.fullmatch(r"\d{1,9}", str(opset)) or not OLDEST_TARGET_OPSET <= int(opset) <= NEWEST_OPSET:
         raise UsageError(f"the opset is {opset!r}, but must be from {OLDEST_TARGET_OPSET} to {NEWEST_OPSET}")
     if file and int(opset) not in file.opsets:
         raise UsageError(f"the opset is {opset}, but {file.name} takes {file.opsets[0]} to {file.opsets[-1]}")

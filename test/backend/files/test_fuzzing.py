@@ -146,3 +146,14 @@ def test_options(seed):
         argument = f"{name}={mutated(options, other, chance)}".replace("\0", "")  # no shell can pass that
         statuses.add(status_of(opt, argument, model)[0])
     assert {0, 2} <= statuses <= {0, 1, 2}
+
+
+def test_an_attribute_may_be_named_like_an_operation(tmp_path):
+    path = tmp_path / "named.mlir"
+    path.write_text((ONNX_MLIR_TEXT / "sce_plain.mlir").read_text().replace("reduction =", "onnx.Return ="))
+    assert try_text(path, "") == 0
+
+
+def test_an_opset_too_long_for_python_to_convert():
+    with pytest.raises(onnx_prism.Error, match="must be from"):
+        onnx_prism.decompose(ONNX_MLIR_TEXT / "sce_plain.mlir", opset="9" * 5000)
