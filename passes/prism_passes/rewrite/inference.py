@@ -66,6 +66,10 @@ def _where_onnx_fails(call: Call) -> _Types | None:
     if operator.kind == "STFT" and len(shape) == 2:  # PyTorch leaves out the axis of the parts
         real = replace(first, type=TensorType(dtype, (*shape, 1)))
         return _result_types(replace(call, operands=(real, *call.operands[1:])))
+    if operator.kind == "ConvTranspose" and "output_shape" in call.attributes and set(shape[2:]) - {1}:
+        # onnx drops the axes on which output_shape is smaller than the input
+        point = replace(first, type=TensorType(dtype, (*shape[:2], *[1] * len(shape[2:]))))
+        return _result_types(replace(call, operands=(point, *call.operands[1:])))
     if operator.kind == "MaxUnpool" and len(call.operands) > 2:  # onnx does not read output_shape
         told = call.operands[2].constant if call.operands[2] else None
         if told is not None and told.ndim == 1 and told.min(initial=0) >= 0:

@@ -50,7 +50,13 @@ class SkeletonWriter(protos.ProtoWriter):
         return f"n{len(self._nodes) - 1}"
 
     def add_node(self, node: Node, owner: GraphProto | FunctionProto) -> NodeProto:
+        is_told_its_size = node.is_a("ConvTranspose") and "output_shape" in node.attributes
+        pool = owner.node.add(op_type="GlobalMaxPool") if is_told_its_size else None
         proto = super().add_node(node, owner)
+        if pool is not None:  # onnx drops the axes on which output_shape is smaller than the input
+            pool.input.extend(proto.input[:1])
+            pool.output.append(f"pooled {proto.name}")
+            proto.input[:1] = pool.output
         if ceil_mode.is_miscounted(node.operator):
             ceil_mode.spell_as_padding(proto)
         return proto

@@ -128,3 +128,20 @@ def test_ceil_mode_drops_a_window_in_the_padding_whatever_onnx_infers(is_inferre
         differentiated = onnx_prism.grad(model, wrt="x")
     _, gradient = run_onnxruntime(differentiated, feeds | {"y_grad": np.ones_like(expected)})
     assert_close(np.sum(gradient * feeds["x"]), 2 * expected.sum(), rtol=1e-4)  # y is homogeneous of degree 2
+
+
+@pytest.mark.parametrize("reader", ["LogSoftmax", "Flatten", "GlobalAveragePool"])
+@pytest.mark.parametrize("sizes", ["1,1,5,5", "n,1,5,w"])
+def test_conv_transpose_to_a_smaller_size_keeps_its_axes(reader, sizes):
+    model = parse(
+        f"""g (float[{sizes}] x, float[1,2,3,3] w) => (float[{"?,?" if reader == "Flatten" else "?,?,?,?"}] y) {{
+            t = ConvTranspose<output_shape=[4,4]>(x, w)
+            y = {reader}(t)
+        }}"""
+    )
+    random = np.random.default_rng(0)
+    feeds = {"x": random.random((1, 1, 5, 5), "f4"), "w": random.random((1, 2, 3, 3), "f4")}
+    (actual,), (expected,) = (
+        run_onnxruntime(each, feeds) for each in (onnx_prism.decompose(model, target="core"), model)
+    )
+    assert_close(actual, expected, rtol=1e-5)
