@@ -80,6 +80,7 @@ class _Importer:
         in_functions = [entry for function in model.proto.functions for entry in function.opset_import]
         opsets = _opsets([*in_functions, *model.proto.opset_import])
         self._program = Program(model.file, opsets)
+        self._program.ir_version = model.proto.ir_version
         self._operators = Memo[tuple[str, str], operators.Operator](
             lambda key: self._program.operator(key[0], operators.canonical_domain(key[1]))
         )

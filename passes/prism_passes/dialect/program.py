@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from iree.compiler import ir
-from onnx import AttributeProto
+from onnx import AttributeProto, helper
 
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.bindings import Value, address, new_context
@@ -37,6 +37,8 @@ class Program:
         self.frozen_inputs: list[str] = []
         self.has_corrected_sizes = False
         """Whether the model declared sizes that no runtime computes; see ceil_mode.py."""
+        self.ir_version = 0
+        """Of the model, if it was read as ONNX."""
         self.is_retargeted = False
         """Whether the opset was chosen, so that the IR version and the imports should follow it."""
         self.warnings: list[Diagnostic] = []
@@ -64,6 +66,10 @@ class Program:
         if len(chosen) != 1:
             raise ModelError.about(self.file, f"found {len(entries)} functions; name the model's own @main_graph")
         return chosen[0]
+
+    def is_too_new_for(self, opset: int) -> bool:
+        """Whether a runtime that knows no later opset may refuse the file for its IR version."""
+        return self.ir_version > helper.find_min_ir_version_for([helper.make_opsetid("", opset)])
 
     def library(self) -> Library:
         return Library(self.functions)
