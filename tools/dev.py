@@ -33,13 +33,13 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], LAYERS, ["mypy"]]),
     "wheel": ("package", [["python", "tools/check_package.py"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
-    "example": ("torch", [["python", "examples/distilgpt2.py"]]),
-    "finetune": ("torch", [["python", "examples/finetune_distilgpt2.py"]]),
-    "models": ("torch", [["python", "tools/models.py"]]),
+    "example": ("onnxruntime,torch", [["python", "examples/distilgpt2.py"]]),
+    "finetune": ("onnxruntime,torch", [["python", "examples/finetune_distilgpt2.py"]]),
+    "models": ("onnxruntime,torch", [["python", "tools/models.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),
-    "onnxruntime-target": (None, [["python", "tools/onnxruntime_target.py"]]),
+    "onnxruntime-target": ("onnxruntime", [["python", "tools/onnxruntime_target.py"]]),
     "onnx-mlir-tests": (None, [["python", "tools/onnx_mlir_tests.py"]]),
-    "benchmark": ("torch,benchmark", [["python", "tools/benchmark.py"]]),
+    "benchmark": ("onnxruntime,torch,benchmark", [["python", "tools/benchmark.py"]]),
 }
 
 

@@ -5,14 +5,13 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import onnxruntime
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 from onnx_prism.model import Model
+from onnx_prism.onnxruntime_sessions import onnxruntime_session as onnxruntime_session
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification import randomness
-from prism_passes.dialect import types
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Error, first_line
 
@@ -92,28 +91,6 @@ def _on_onnxruntime(model: Model, *, exact_int8: bool = False) -> _Run:
     settings = {"session.x64quantprecision": "1"} if exact_int8 else {}
     session = onnxruntime_session(model, optimized=exact_int8, settings=settings)
     return lambda feeds: session.run(None, dict(feeds))
-
-
-def onnxruntime_session(
-    model: Model,
-    providers: Sequence[str] = ("CPUExecutionProvider",),
-    *,
-    optimized: bool = False,
-    settings: Mapping[str, str] | None = None,
-) -> Any:
-    for info in (*model.proto.graph.input, *model.proto.graph.output):
-        if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
-            raise LoadError(f"its Python interface has no {tensor.dtype}")
-    options = onnxruntime.SessionOptions()
-    if not optimized:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    for key, value in (settings or {}).items():
-        options.add_session_config_entry(key, value)
-    if model.folder is not None:
-        folder = str(model.folder.resolve())
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    return onnxruntime.InferenceSession(model.proto.SerializeToString(), options, list(providers))
 
 
 def _reference(model: Model) -> _Run:

@@ -1,0 +1,62 @@
+"""onnxruntime is optional: its many builds share one folder, so installing one would overwrite the user's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx import ModelProto, helper
+
+from onnx_prism.model import Model
+from prism_passes.dialect import types
+from prism_passes.errors import Error, first_line
+
+_OLDEST = (1, 23)
+_IR_VERSION_THAT_ALL_READ = 10
+
+
+class MissingRuntime(Error, ImportError):
+    """No build of onnxruntime is installed that will do."""
+
+
+def import_onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise MissingRuntime(f"this needs onnxruntime ({first_line(error)}); run: pip install onnxruntime") from None
+    if tuple(map(int, re.findall(r"\d+", onnxruntime.__version__)[:2])) < _OLDEST:
+        needs = f"this needs onnxruntime {'.'.join(map(str, _OLDEST))} or newer, not {onnxruntime.__version__}"
+        raise MissingRuntime(f"{needs}; run: pip install --upgrade {onnxruntime.package_name}")
+    return onnxruntime
+
+
+def onnxruntime_session(
+    model: Model,
+    providers: Sequence[str] = ("CPUExecutionProvider",),
+    *,
+    optimized: bool = False,
+    threads: int = 0,
+    settings: Mapping[str, str] | None = None,
+) -> Any:
+    """Unless it is optimised, it runs the model's very nodes, and holds on to as little memory as it can."""
+    onnxruntime = import_onnxruntime()
+    for info in (*model.proto.graph.input, *model.proto.graph.output):
+        if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
+            raise Error(f"its Python interface has no {tensor.dtype}")
+    options, entries = onnxruntime.SessionOptions(), dict(settings or {})
+    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        entries |= {"session.disable_prepacking": "1", "session.intra_op.allow_spinning": "0"}
+    if model.folder is not None:
+        entries["session.model_external_initializers_file_folder_path"] = str(model.folder.resolve())
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    return onnxruntime.InferenceSession(_serialized(model.proto), options, list(providers))
+
+
+def _serialized(proto: ModelProto) -> bytes:
+    """Each build refuses newer IR versions, although only the opsets need them. Of two fields, the later counts."""
+    needed = max(helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True), _IR_VERSION_THAT_ALL_READ)
+    older = ModelProto(ir_version=needed).SerializeToString() if needed < proto.ir_version else b""
+    return proto.SerializeToString() + older
