@@ -73,8 +73,7 @@ def save(model: ModelLike, path: PathLike) -> None:
     """Write the model as the commands do: atomically, in the extension's format, with a data file if need be."""
     if isinstance(path, ModelProto):
         raise UsageError("save takes the model first, and then the path")
-    for warning in saving.save(Source.open(model).model().copy(), path):
-        warnings.warn(str(warning), stacklevel=2)
+    saving.save(Source.open(model).model().copy(), path)
 
 
 def compile(

@@ -10,8 +10,8 @@ from onnx import ModelProto, numpy_helper
 from onnx_prism import npz
 from onnx_prism.feeds import check_feed, check_names
 from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.onnxruntime_sessions import onnxruntime_session
 from onnx_prism.runtime import Compiled
-from onnx_prism.verification.evaluators import onnxruntime_session
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import ModelError, first_line

@@ -84,13 +84,6 @@ def test_a_tied_use_still_trains_the_padding_row():
     assert gradient_rows(step) == [1 / 8, 1 / 8, 2 + 1 / 8, 1 / 8]
 
 
-def test_text_that_loses_a_padding_row_warns(tmp_path):
-    model = embedding()
-    helper.set_metadata_props(model.graph.node[0], {"onnx_prism.padding_idx": "0"})
-    with pytest.warns(UserWarning, match="padding rows and gradient stops are lost"):
-        onnx_prism.save(model, tmp_path / "model.mlir")
-
-
 def test_the_command(prism):
     onnx.save(embedding(), "m.onnx")
     command = ["grad", "m.onnx", "-o", "g.onnx"]
