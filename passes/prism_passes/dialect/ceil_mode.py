@@ -32,7 +32,9 @@ def spell_as_padding(pool: NodeProto) -> None:
 
 
 def drops_a_window(pool: Node) -> bool:
-    """Whether the static sizes of a pool in ceil_mode leave the end of a padded axis outside every window."""
+    """Whether it is a miscounted pool whose static sizes leave the end of a padded axis outside every window."""
+    if not is_miscounted(pool.operator) or not pool.attribute("ceil_mode"):
+        return False
     x, y = (pool.program.tensor_type(value) for value in (pool.operands[0], pool.results[0]))
     given = {name: helper.get_attribute_value(attribute) for name, attribute in pool.attributes.items()}
     if not (x and x.shape and y and y.shape):

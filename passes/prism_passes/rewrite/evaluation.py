@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from onnx import helper
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, TensorType
@@ -18,8 +19,8 @@ ELEMENTWISE = frozenset({
 MOVING = frozenset({"Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"})
 """These only move the elements of their first input."""
 # onnx's evaluator is trusted with simple operators only.
-_FOLDABLE = ELEMENTWISE | MOVING | {
-    *("Concat", "ConstantOfShape", "CumSum", "GatherElements", "GatherND", "Range", "Trilu"),
+FOLDABLE = ELEMENTWISE | MOVING | {
+    *("Concat", "ConstantOfShape", "CumSum", "GatherElements", "GatherND", "NonZero", "Range", "Trilu"),
     *("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum"),
 }  # fmt: skip
 
@@ -34,11 +35,15 @@ def evaluate(call: Call, arrays: Sequence[Array | None], limit: int) -> Array | 
         static = [size for size in sizes or () if size is not None]
         is_static = sizes is not None and len(static) == len(sizes)
         return np.array(static if kind == "Shape" else math.prod(static), np.int64) if is_static else None
-    if kind not in _FOLDABLE or any(x and array is None for x, array in zip(call.operands, arrays, strict=True)):
+    if kind not in FOLDABLE or any(x and array is None for x, array in zip(call.operands, arrays, strict=True)):
         return None
     (result,) = call.result_types()
     given = [array for array in arrays if array is not None]
-    if result is None or not result.is_static or not all(map(_is_plain, [result.dtype, *(x.dtype for x in given)])):
+    if result is None or not all(map(_is_plain, [result.dtype, *(x.dtype for x in given)])):
+        return None
+    if kind == "NonZero" and given[0].ndim:
+        result = TensorType(result.dtype, (given[0].ndim, int(np.count_nonzero(given[0]))))
+    if not result.is_static:
         return None
     if math.prod(size or 0 for size in result.shape or ()) > max(limit, *(array.size for array in given)):
         return None
@@ -71,8 +76,9 @@ def _run(call: Call, arrays: Sequence[Array | None]) -> Array | None:
         return None
     try:
         with np.errstate(all="ignore"):  # unlike catch_warnings, this holds for one thread
-            evaluator = ReferenceEvaluator(proto, opsets={"": call.operator.opset})
             feeds = {name: array for name, array in zip(proto.input, arrays, strict=True) if name}
+            graph = helper.make_graph([proto], "fold", [], [helper.make_empty_tensor_value_info(proto.output[0])])
+            evaluator = ReferenceEvaluator(graph, opsets={"": call.operator.opset})  # a bare node gets the newest opset
             return np.asarray(evaluator.run(None, feeds)[0])  # type: ignore[index]
     except Exception:  # an index out of range, say: the node stays, and fails when it is run
         return None

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 
 from prism_passes.dialect import ceil_mode, operators, types
+from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import TensorType
 from prism_passes.dialect.verifier import type_problems
 from prism_passes.errors import Refusal, first_line
@@ -36,7 +37,10 @@ def _result_types(call: Call) -> _Types:
     _check_types(call, [None] * len(call.wanted))
     if known := _where_onnx_fails(call):
         return known
-    results = _by_onnx(call)
+    proto = call.node_proto()
+    if ceil_mode.is_miscounted(call.operator):
+        ceil_mode.spell_as_padding(proto)
+    results = _by_onnx(call, proto)
     _check_types(call, results)
     return results
 
@@ -77,11 +81,24 @@ def _where_onnx_fails(call: Call) -> _Types | None:
     return None
 
 
-def _by_onnx(call: Call) -> _Types:
-    operator, proto = call.operator, call.node_proto()
+def may_be_misread(operator: Operator) -> bool:
+    return str(operator) in ("ConvTranspose", "STFT") or ceil_mode.is_miscounted(operator)
+
+
+def is_misread(call: Call) -> bool:
+    """Whether onnx's inference, which runtimes apply as they load a model, contradicts the sizes that they compute."""
+    if not may_be_misread(call.operator) or isinstance(results := result_types_or_problem(call), str):
+        return False
+    try:
+        inferred = _by_onnx(call, call.node_proto())
+    except Refusal:
+        return True
+    return any(ours and theirs and not ours.merged(theirs) for ours, theirs in zip(results, inferred, strict=False))
+
+
+def _by_onnx(call: Call, proto: onnx.NodeProto) -> _Types:
+    operator = call.operator
     assert operator.schema is not None
-    if ceil_mode.is_miscounted(operator):
-        ceil_mode.spell_as_padding(proto)
     named = {name: operand for name, operand in zip(proto.input, call.operands, strict=True) if operand}
     known = {name: array for name, x in named.items() if (array := x.constant) is not None}
     if operator.kind == "Pad" and "input3" in known:  # its axes may be int32, which onnx's inference cannot read

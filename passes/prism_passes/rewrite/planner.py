@@ -11,6 +11,7 @@ from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET
 from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.inference import is_misread
 from prism_passes.rewrite.plan import Plan, PlannedLoop
 from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for, try_rule
@@ -18,6 +19,7 @@ from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
 from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.trace import Step, Trace
 
+MISREAD = "has sizes that ONNX's shape inference gets wrong"
 NO_RULE = "there is no rule for it"
 _ASSUMED_DYNAMIC_SIZE = 64
 _ELEMENTS_WORTH_ONE_OPERATOR = 4096
@@ -57,11 +59,14 @@ class Planner:
         """Why the call cannot stay: the opset lacks it, or the target does not take it."""
         operator = call.operator
         if operator.domain or operator.schema is None or operator.opset == self.opset:
-            return self.target.objection(call)
+            return self._objection_in_opset(call)
         wanted = operators.operator(operator.kind, "", self.opset)
         if wanted.schema is operator.schema or (wanted.schema is not None and not self.target.lists(wanted)):
-            return self.target.objection(replace(call, operator=wanted))
+            return self._objection_in_opset(replace(call, operator=wanted))
         return not_in_opset(wanted)
+
+    def _objection_in_opset(self, call: Call) -> str | None:
+        return self.target.objection(call) or (MISREAD if is_misread(call) else None)
 
     def plan(self, call: Call) -> Plan:
         """Raises `Refusal` with what blocks the rules."""

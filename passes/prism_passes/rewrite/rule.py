@@ -48,6 +48,9 @@ class Rule:
             returned = self.binding.function(*arguments, **self.binding.keywords(call))
             results = [returned] if isinstance(returned, Tensor) else list(returned)
             trace.finish(results, result_types or self._private_types(inputs, results, call), call.wanted)
+        for output, expected in zip(trace.outputs, result_types or (), strict=False):
+            if output is not None and expected is not None and output.type.merged(expected) is None:
+                raise Refusal(f"its rule gives {output.type.described()}, where ONNX infers {expected.described()}")
         return trace
 
     def _private_types(
@@ -117,11 +120,12 @@ def try_rule(rule: Decomposition, call: Call, opset: int) -> Trace:
         raise Refusal(f"its rule failed ({cause}); check its inputs' shapes and its attributes") from None
 
 
-def traced_result_types(call: Call) -> list[TensorType | None]:
-    """The types that the operator's rules give its outputs, for when there is no schema to infer them."""
+def traced_results(call: Call) -> Sequence[Tensor | None]:
+    """The outputs as the operator's rules give them: with their types, and their values if those fold."""
     for rule in rules_for(call.operator):
         try:
-            return [None if x is None else x.type for x in try_rule(rule, call, operators.NEWEST_OPSET).outputs]
+            if not rule.error:
+                return try_rule(rule, call, operators.NEWEST_OPSET).outputs
         except Refusal:
             continue
     return [None] * len(call.wanted)

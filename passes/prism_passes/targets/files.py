@@ -93,6 +93,7 @@ def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
         local_functions=flag("local_functions", base.local_functions),
         accepted=accepted,
         vetoes=vetoes,
+        files=(path, *base.files),
     )
 
 

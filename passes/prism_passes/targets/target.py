@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from prism_passes.dialect.operators import Operator
 from prism_passes.rewrite.call import Call
-from prism_passes.targets.conditions import Condition
+from prism_passes.targets.conditions import Condition, Opsets, Span
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class TargetFile:
     accepted: Mapping[str, Sequence[Accept]]
     """By operator, spelled as `str(operator)`."""
     vetoes: Mapping[str, Sequence[Veto]]
+    files: tuple[Path, ...] = ()
+    """Its own, and those that it extends."""
 
     def lists(self, operator: Operator) -> bool:
         """Whether the operator is taken under at least some conditions."""
@@ -60,6 +63,13 @@ class TargetFile:
     def objection(self, call: Call) -> str | None:
         """Why the call is not taken, as a phrase that reads after "it" or "which"; None if it is taken."""
         return _objection(self, call) if self.may_object(call.operator) else None
+
+    def opsets_before_faults(self, operator: Operator) -> list[int]:
+        """The last opset before each range in which the operator is refused or wrong."""
+        conditions = [each for veto in self.vetoes.get(str(operator), ()) for each in veto.conditions]
+        ranges = [choice for each in conditions if isinstance(each, Opsets) for choice in each.allowed.choices]
+        firsts = [choice.low if isinstance(choice, Span) else choice for choice in ranges]
+        return [int(first) - 1 for first in firsts if first - 1 in self.opsets]
 
     def cost(self, call: Call) -> float:
         """A factor on the cost of a call that is taken: that of the cheapest entry that fits."""

@@ -1,28 +1,33 @@
 """The decomposition pass: prepare the program, find a route for each node that needs one, and write the routes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from prism_passes.dialect import operators
+from prism_passes.dialect.graph import Function, Inference
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify, verify_types
-from prism_passes.rewrite.planner import Planner, can_decompose
+from prism_passes.errors import ModelError
+from prism_passes.rewrite.planner import MISREAD, Planner, can_decompose
 from prism_passes.rewrite.rule import ATEN
 from prism_passes.rewrite.target import Target, Without
 from prism_passes.rules.loss import LOSS_FORMS, LOSSES
+from prism_passes.targets.target import TargetFile
 from prism_passes.transforms import input_shapes
 from prism_passes.transforms.accumulators import expose_accumulators
 from prism_passes.transforms.aten_options import note_aten_options
 from prism_passes.transforms.flex_attention import open_flex_attention
-from prism_passes.transforms.legalize import Legalizer
+from prism_passes.transforms.legalize import Finding, Legalizer
 from prism_passes.transforms.local_functions import inline_functions, specialize_functions
 from prism_passes.transforms.narrow_weights import widen_narrow_weights
 from prism_passes.transforms.outcome import Outcome, meant
 from prism_passes.transforms.propagation import Knowledge, fold_constants, propagate
 from prism_passes.transforms.request import Request
+from prism_passes.transforms.runnable import runnable_routes
 from prism_passes.transforms.sequences import resolve_sequences
-from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
+from prism_passes.transforms.shape_inference import check_as_runtimes_do, check_shapes, infer_shapes
 from prism_passes.transforms.unblock import fuse_to_unblock
 
 _FIRST_OPSET_WITH_SEQUENCES, _FIRST_OPSET_WITH_CARRIED_SEQUENCES = 11, 13
@@ -31,15 +36,30 @@ _FIRST_OPSET_WITH_SEQUENCES, _FIRST_OPSET_WITH_CARRIED_SEQUENCES = 11, 13
 def decompose(program: Program, request: Request) -> Outcome:
     outcome, legalizer = survey(program, request)
     outcome.raise_if_blocked()
+    is_moved = bool(request.opset) or outcome.opset != outcome.first_opset or outcome.lowers_ir_version
+    program.is_retargeted |= is_moved
     if legalizer is not None:
+        # A function with conflicts was not valid before. Where inference was complete, each call has been checked.
+        watched = [each for each in program.functions if each.inference is Inference.CONSISTENT and not each.defines]
         legalizer.apply(outcome.findings)
-    if request.opset or outcome.opset != outcome.first_opset:
-        program.is_retargeted = True
-        verify(program)
+        if request.input_shapes or not outcome.changes_nothing:
+            _check_result(program, watched, is_moved=is_moved)
     if request.target and not request.target.lists(program.operator("Constant")):
         for node in program.walk():
             node.is_initializer |= node.is_a("Constant") and "sparse_value" not in node.attributes
     return outcome
+
+
+def _check_result(program: Program, functions: Sequence[Function], *, is_moved: bool) -> None:
+    try:
+        if is_moved:
+            verify(program)
+        for function in functions:
+            check_as_runtimes_do(function)
+    except ModelError as error:
+        why = f"the result would not be valid in opset {program.opsets['']}"
+        faults = (replace(each, message=f"{each.message}; {why}, so try another --opset") for each in error.diagnostics)
+        raise ModelError(*faults) from None
 
 
 def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | None]:
@@ -47,10 +67,12 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     file, first_opset = request.target, program.opsets.get("", ROOMY_OPSET)  # ai.onnx.ml needs no such import
     opset = request.opset_for(first_opset)
     outcome = Outcome(first_opset, opset)
+    outcome.lowers_ir_version = file is not None and program.is_too_new_for(file.opsets[-1])
     if not request.keeps_functions:
         outcome.inlined_functions = len(program.library().functions)
         inline_functions(program)
-    target = Without(_names_to_remove(program, request), file)
+    names = _names_to_remove(program, request)
+    target = Without(names, file)
     expose_accumulators(program, target)
     note_aten_options(program)
     callee = program.library().callee
@@ -77,7 +99,10 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     _check_shapes(program)
     if request.input_shapes:
         fold_constants(knowledge)
-    legalizer = _find_routes(outcome, request, target, knowledge)
+    legalizer = _find_routes(outcome, request, names, knowledge)
+    rest = replace(outcome, findings=[finding for finding in outcome.findings if finding.objection != MISREAD])
+    if rest.changes_nothing and not request.input_shapes:  # such nodes do harm only beside sizes that we write
+        outcome.findings = []
     _warn_of_unchecked(program, legalizer.unchecked)
     if file and file.static_shapes:
         outcome.obstacles = input_shapes.dynamic_sizes(program, file.name)
@@ -93,13 +118,17 @@ def _knowledge(program: Program, request: Request, suspects: Sequence[Node]) -> 
     return propagate(program, spares_ifs=True)
 
 
-def _find_routes(outcome: Outcome, request: Request, target: Target, knowledge: Knowledge) -> Legalizer:
+def _find_routes(outcome: Outcome, request: Request, names: set[str], knowledge: Knowledge) -> Legalizer:
     """Fills in the outcome's findings, and may move its opset. Returns what can apply them."""
     file = request.target
     loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
 
     def legalizer_at(opset: int) -> Legalizer:
-        return Legalizer(Planner(target, opset, loss_form, approximate=request.approximate), knowledge)
+        def planner_for(base: Target | None) -> Planner:
+            return Planner(Without(names, base), opset, loss_form, approximate=request.approximate)
+
+        planner, is_free = planner_for(file), file is None and (request.ops is None or opset < outcome.first_opset)
+        return Legalizer(planner, knowledge, runnable_routes(planner, planner_for) if is_free else None)
 
     def survey_at(opset: int) -> Legalizer:
         legalizer = legalizer_at(opset)
@@ -120,7 +149,22 @@ def _find_routes(outcome: Outcome, request: Request, target: Target, knowledge: 
         findings = (second := legalizer_at(newer)).survey()
         if not any(finding.blocker for finding in findings):
             outcome.opset, outcome.findings, legalizer = newer, findings, second
-    return legalizer
+    return legalizer if request.opset else _before_faults(outcome, file, legalizer_at) or legalizer
+
+
+def _before_faults(outcome: Outcome, file: TargetFile, legalizer_at: Callable[[int], Legalizer]) -> Legalizer | None:
+    """Move to an opset before the one in which a fault of the target begins, if fewer nodes are then added."""
+
+    def growth(findings: Sequence[Finding]) -> tuple[bool, bool, int]:
+        plans = [each.plan for each in findings if each.plan and not each.is_respelled]
+        return any(each.blocker for each in findings), any(x.caveats for x in plans), sum(x.size for x in plans)
+
+    best = None
+    opsets = {each for x in outcome.findings for each in file.opsets_before_faults(x.operator) if each < outcome.opset}
+    for opset in sorted(opsets, reverse=True):
+        if growth(findings := (older := legalizer_at(opset)).survey()) < growth(outcome.findings):
+            outcome.opset, outcome.findings, best = opset, findings, older
+    return best
 
 
 def _warn_of_unchecked(program: Program, unchecked: Sequence[Node]) -> None:

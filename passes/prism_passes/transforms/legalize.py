@@ -1,7 +1,9 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+
+from onnx import NodeProto
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
@@ -13,6 +15,7 @@ from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.inference import may_be_misread
 from prism_passes.rewrite.plan import Plan
 from prism_passes.rewrite.planner import Planner, not_in_opset
 from prism_passes.rewrite.restatement import Restatement
@@ -49,8 +52,10 @@ class Finding:
 
 
 class Legalizer:
-    def __init__(self, planner: Planner, knowledge: Knowledge) -> None:
+    def __init__(self, planner: Planner, knowledge: Knowledge, plan: Callable[[Call], Plan] | None = None) -> None:
+        """`plan` chooses the routes in the planner's place."""
         self.planner = planner
+        self._route = plan or planner.plan
         self.opset = planner.opset
         self._target = planner.target
         self._knowledge = knowledge
@@ -89,7 +94,8 @@ class Legalizer:
             if node.erased or (stays and not self._target.may_object(self._in_opset(node.operator))):
                 continue
             if finding.is_folded:
-                knowledge.materialize(node.results[0])
+                knowledge.materialize_results(node)
+                knowledge.forget_with_dead_producers(node)
                 continue
             for index in range(len(node.operands)) if knowledge.values else ():
                 knowledge.materialize(node.operands[index])
@@ -101,7 +107,8 @@ class Legalizer:
 
     def _always_stays(self, operator: Operator) -> bool:
         moved = self._in_opset(operator)
-        return str(operator) != "Constant" and moved.schema is operator.schema and not self._target.may_object(moved)
+        is_suspect = str(operator) == "Constant" or self._target.may_object(moved) or may_be_misread(moved)
+        return moved.schema is operator.schema and not is_suspect
 
     def _examine(self, node: Node) -> Finding | None:
         operator = node.operator
@@ -124,7 +131,8 @@ class Legalizer:
             finding = Finding(node, operator, objection, blocker=str(refusal))
         else:
             finding = Finding(node, operator, objection, plan)
-        if node.results[0] in self._knowledge.values and not finding.is_respelled:
+        is_known = all(result is None or result in self._knowledge.values for result in node.outputs)
+        if is_known and not finding.is_respelled:
             return Finding(node, operator, objection, is_folded=True)
         return finding
 
@@ -132,7 +140,7 @@ class Legalizer:
         if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self.opset:
             restatement = Restatement(self.opset)  # the cheapest route is to drop it, and its annotation with it
             return self.planner.follow(restatement, restatement.trace(call, self.opset))
-        return self.planner.plan(call)
+        return self._route(call)
 
     def _examine_constant(self, node: Node, moved: Operator) -> Finding | None:
         """Every target has constants. Older opsets have fewer ways to write them."""
@@ -185,10 +193,23 @@ def _changes_nothing(plan: Plan, node: Node) -> bool:
     return list(step.inputs) == plan.trace.inputs and step.call.attributes == node.attributes
 
 
+def _without_omitted(source: NodeProto, operator: Operator) -> NodeProto:
+    """An input or output that is written as "" at the end may be one that this opset does not have."""
+    if operator.schema is None or "" not in (*source.input[-1:], *source.output[-1:]):
+        return source
+    proto = NodeProto.FromString(source.SerializeToString())
+    for names, least in (proto.input, operator.schema.min_input), (proto.output, operator.schema.min_output):
+        while len(names) > least and not names[-1]:
+            names.pop()
+    return proto
+
+
 def _restamp(node: Node) -> None:
     """Give a node that means the same in the program's new opset that opset's operator, and its name in the dialect."""
     program = node.program
     operator = program.operator(node.operator.kind, node.operator.domain)
+    if node.source is not None and operator.schema is not node.operator.schema:
+        node.source = _without_omitted(node.source, operator)
     if operator.dialect_name(len(node.results)) == node.dialect_name or not node.operator.is_standard:
         node.operator = operator
         return

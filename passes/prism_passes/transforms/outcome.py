@@ -18,6 +18,7 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     obstacles: list[Diagnostic] = field(default_factory=list)
     """What blocks the model as a whole, rather than one node."""
+    lowers_ir_version: bool = False
     inlined_functions: int = 0
     resolved_sequence_reads: int = 0
     fused: Counter[str] = field(default_factory=Counter)
@@ -50,7 +51,7 @@ class Outcome:
     @property
     def changes_nothing(self) -> bool:
         work = self.findings, self.obstacles, self.inlined_functions, self.fused, self.resolved_sequence_reads
-        return not any(work) and self.opset == self.first_opset
+        return not any(work) and self.opset == self.first_opset and not self.lowers_ir_version
 
     def notes(self) -> list[str]:
         """What the routes assume, and where they approximate."""

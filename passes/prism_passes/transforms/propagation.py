@@ -17,10 +17,12 @@ from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import evaluation
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.rule import traced_result_types
+from prism_passes.rewrite.rule import traced_results
 from prism_passes.transforms.canonicalize import erase_with_dead_producers
 from prism_passes.transforms.partial_values import SHAPE_INPUTS, Partly, evaluate_partly, shaped_by
 from prism_passes.transforms.shape_inference import infer_shapes
+
+_SIZES = (types.BOOL, types.INT32, types.INT64)
 
 
 class Knowledge:
@@ -44,6 +46,11 @@ class Knowledge:
             return
         program.replace(value, Builder(producer).constant(self.values.pop(value)).results[0])
         self.forget_with_dead_producers(producer)
+
+    def materialize_results(self, node: Node) -> None:
+        for result in [] if node.erased else list(node.results):
+            if not node.erased and self.program.is_used(result):
+                self.materialize(result)
 
     def replace(self, old: Value, new: Value) -> None:
         self.program.replace(old, new)
@@ -96,7 +103,9 @@ class Knowledge:
     def _learn(self, node: Node) -> None:
         try:
             call = self.call(node)
-            inferred = call.result_types() if call.operator.schema else traced_result_types(call)
+            is_traced = call.operator.schema is None or _is_other_arithmetic_of_sizes(call)
+            traced = traced_results(call) if is_traced else ()
+            inferred = call.result_types() if call.operator.schema else [None if x is None else x.type for x in traced]
         except Refusal:
             return
         for result, found in zip(node.results, inferred, strict=False):
@@ -105,6 +114,10 @@ class Knowledge:
             self.refine(node.results[0], shaped_by(shape, node, inferred[0]))
         if self._folded_bytes > limits.MOST_FOLDED_BYTES:
             return
+        for result, tensor in zip(node.results, traced, strict=False):
+            if tensor is not None and tensor.constant is not None and (tensor.dtype in _SIZES or node.is_a("CastLike")):
+                self.values[result] = tensor.constant
+                self.refine(result, tensor.type)
         arrays = [None if value is None else self._array(value) for value in node.inputs]
         if (array := evaluation.evaluate(call, arrays, limits.LARGEST_FOLDED_VALUE)) is not None:
             self.values[node.results[0]] = array
@@ -133,6 +146,15 @@ class Knowledge:
             program.set_type(value, str(found))
 
 
+def _is_other_arithmetic_of_sizes(call: Call) -> bool:
+    """Such as a Split of a shape, which is folded through its rules."""
+    known = [operand.contents is not None for operand in call.operands if operand]
+    if not known or call.operator.kind in evaluation.FOLDABLE:
+        return False
+    first = call.operands[0]
+    return known[0] if call.operator.kind == "CastLike" else all(known) and bool(first and first.type.dtype in _SIZES)
+
+
 def refine_types(program: Program) -> None:
     """Past where ONNX's inference stops, and without changing a node."""
     infer_shapes(program)
@@ -144,8 +166,7 @@ def refine_types(program: Program) -> None:
 def fold_constants(knowledge: Knowledge) -> None:
     # Backwards, so that a chain of known values becomes one constant.
     for node in reversed(list(knowledge.program.walk())):
-        if not node.erased and node.is_used:
-            knowledge.materialize(node.results[0])
+        knowledge.materialize_results(node)
 
 
 def propagate(program: Program, *, spares_ifs: bool = False) -> Knowledge:

@@ -11,7 +11,7 @@ from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.inference import INFERENCE_ERRORS
+from prism_passes.rewrite.inference import INFERENCE_ERRORS, is_misread
 from prism_passes.transforms.skeleton import SkeletonWriter, value_infos
 
 
@@ -36,14 +36,27 @@ def check_shapes(function: Function) -> None:
     if infer_function(function) is not Inference.CONFLICTING:
         return
     writer = SkeletonWriter(function.program)
+    if error := _fault_without_declarations(writer, function):
+        node = writer.culprit(error)
+        if node and node in function.body.nodes() and _is_refused(node):
+            raise writer.explain(error)
+
+
+def check_as_runtimes_do(function: Function) -> None:
+    """Refuse a function that onnx's inference rejects as it is written."""
+    writer = SkeletonWriter(function.program, corrects=False)
+    if error := _fault_without_declarations(writer, function):
+        raise writer.explain(error)
+
+
+def _fault_without_declarations(writer: SkeletonWriter, function: Function) -> Exception | None:
     skeleton = writer.model(function)
     del skeleton.graph.value_info[:]
     try:
         shape_inference.infer_shapes(skeleton, check_type=True, strict_mode=True)
     except INFERENCE_ERRORS as error:
-        node = writer.culprit(error)
-        if node and node in function.body.nodes() and _is_refused(node):
-            raise writer.explain(error) from None
+        return error
+    return None
 
 
 def _is_refused(node: Node) -> bool:
@@ -103,9 +116,17 @@ def _may_be_sizes(tensor: types.TensorType) -> bool:
 
 
 def _infer_as_a_whole(function: Function, strict: bool) -> Inference:
+    """Exporters copy what onnx's inference says of a pool into the model, so sizes after a miscounted one are void."""
+    pools = [x for x in function.body.walk() if ceil_mode.is_miscounted(x.operator) and x.attribute("ceil_mode")]
+    if pools and not function.program.has_corrected_sizes:
+        _infer_by_onnx(function, strict=False)
+    for pool in list(filter(_has_void_sizes, pools)):
+        _forget_sizes_after(pool)
+    return _infer_by_onnx(function, strict)
+
+
+def _infer_by_onnx(function: Function, strict: bool) -> Inference:
     program = function.program
-    for node in filter(_is_declared_too_large, function.body.walk()):
-        _forget_sizes_after(node)
     writer = SkeletonWriter(program)
     skeleton = writer.model(function)
     # Data propagation raises even when inference is told not to.
@@ -124,14 +145,14 @@ def _infer_as_a_whole(function: Function, strict: bool) -> Inference:
     raise failure
 
 
-def _is_declared_too_large(node: Node) -> bool:
-    """Exporters copy what onnx's inference says of a pool into the model."""
-    if not ceil_mode.is_miscounted(node.operator) or not node.attribute("ceil_mode"):
-        return False
+def _has_void_sizes(pool: Node) -> bool:
     try:
-        found, declared = Call.of_node(node).result_types()[0], node.program.tensor_type(node.results[0])
+        call = Call.of_node(pool)
+        found, declared = call.result_types()[0], pool.program.tensor_type(pool.results[0])
     except Refusal:
         return False
+    if not pool.program.has_corrected_sizes:
+        return is_misread(call)
     sizes = zip(found.shape or (), declared.shape or (), strict=False) if found and declared else ()
     return any(size is not None and told == size + 1 for size, told in sizes)
 

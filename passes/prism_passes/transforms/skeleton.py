@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 import onnx
-from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from prism_passes.dialect import ceil_mode, protos, types
 from prism_passes.dialect.bindings import Value
@@ -18,8 +18,10 @@ _FAILURE = re.compile(r"node name: n(\d+)\): (?:\[\w+\] )?((?:(?!node name: ).)*
 
 
 class SkeletonWriter(protos.ProtoWriter):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, *, corrects: bool = True) -> None:
+        """If it `corrects`, the nodes that onnx's inference misreads are written so that it finds their real sizes."""
         super().__init__(program)
+        self._corrects = corrects
         self.values: dict[str, Value] = {}
         self._names: dict[Value, str] = {}
         self._nodes: list[Node] = []
@@ -50,13 +52,14 @@ class SkeletonWriter(protos.ProtoWriter):
         return f"n{len(self._nodes) - 1}"
 
     def add_node(self, node: Node, owner: GraphProto | FunctionProto) -> NodeProto:
-        is_told_its_size = node.is_a("ConvTranspose") and "output_shape" in node.attributes
-        pool = owner.node.add(op_type="GlobalMaxPool") if is_told_its_size else None
+        if not self._corrects:
+            return super().add_node(node, owner)
+        stand_in = f"input of {len(self._nodes)}"
+        before = _stand_in_for_input(node, self.name(node.operands[0]), stand_in) if node.operands else []
+        owner.node.extend(before)
         proto = super().add_node(node, owner)
-        if pool is not None:  # onnx drops the axes on which output_shape is smaller than the input
-            pool.input.extend(proto.input[:1])
-            pool.output.append(f"pooled {proto.name}")
-            proto.input[:1] = pool.output
+        if before:
+            proto.input[0] = stand_in
         if ceil_mode.is_miscounted(node.operator):
             ceil_mode.spell_as_padding(proto)
         return proto
@@ -86,6 +89,15 @@ class SkeletonWriter(protos.ProtoWriter):
         if failure := _FAILURE.search(str(error)):
             return ModelError(self._nodes[int(failure[1])].diagnostic(failure[2].strip()))
         return ModelError.about(self.program.file, f"shape inference failed: {first_line(error)}")
+
+
+def _stand_in_for_input(node: Node, x: str, name: str) -> list[NodeProto]:
+    if node.is_a("ConvTranspose") and "output_shape" in node.attributes:  # onnx drops the axes that would shrink
+        return [helper.make_node("GlobalMaxPool", [x], [name])]
+    if node.is_a("STFT"):  # PyTorch leaves out the axis of the parts
+        shape = helper.make_node("Constant", [], [f"shape of {name}"], value_ints=[0, 0, -1])
+        return [shape, helper.make_node("Reshape", [x, *shape.output], [name])]
+    return []
 
 
 def value_infos(graph: GraphProto, *, has_subgraphs: bool = True) -> Iterator[ValueInfoProto]:

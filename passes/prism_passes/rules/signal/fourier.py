@@ -8,7 +8,7 @@ from prism_passes.dialect.types import FLOAT32, DType
 from prism_passes.rewrite.rule import decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
 from prism_passes.rules.idioms.axes import from_front, padded_at_end, scalar
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import as_size, is_exactly, product, size_as
 
 _LONGEST_DIRECT_TRANSFORM = 1024
@@ -124,6 +124,14 @@ def product_with_waves(
 def _with_parts(signal: Tensor) -> Tensor:
     """PyTorch exports a real signal without its last axis."""
     return signal.unsqueeze(2) if signal.rank == 2 else signal
+
+
+@decomposition("STFT", since=17)
+def of_signal_with_parts(
+    signal: Tensor, frame_step: Tensor, window: Tensor | None, frame_length: Tensor | None, *, onesided: int
+) -> Tensor:
+    only_if(signal.rank == 2, "its signal has the standard's rank")
+    return op.STFT(_with_parts(signal), frame_step, window, frame_length, onesided=onesided)
 
 
 def _frame_length(signal: Tensor, window: Tensor | None, frame_length: Tensor | None) -> Size:

@@ -12,9 +12,9 @@ from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, full, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, full, op, outputs_of
 from prism_passes.rules.idioms.axes import along, flat
-from prism_passes.rules.idioms.element_types import as_float
+from prism_passes.rules.idioms.element_types import as_float, is_integral
 from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import elements, larger, product
 from prism_passes.rules.spatial.windows import (
@@ -27,6 +27,8 @@ from prism_passes.rules.spatial.windows import (
     unpadded,
     windows_of,
 )
+
+_GEOMETRY = ("auto_pad", "ceil_mode", "dilations", "kernel_shape", "pads", "strides")
 
 
 def pool_windows(
@@ -70,20 +72,27 @@ def largest_tap(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geom
 def first_largest_tap(
     x: Tensor, *, storage_order: int, wanted: Sequence[bool], **geometry: Any
 ) -> tuple[Tensor, Tensor]:
-    """With Indices, which name the first maximum of each window in row-major order."""
+    """With Indices, which name the first maximum of each window in row-major order.
+
+    As in onnxruntime and ONNX's evaluator, nothing beats a NaN that comes first, and a later one beats nothing.
+    """
     only_if(any(wanted[1:]), "its Indices are not used")
     windows = pool_windows(x.shape[2:], **geometry)
     sizes = x.shape[2:]
     area = product(sizes)
     # Each pixel carries its distance from the end of the image, so the first has the largest and padding has 0.
-    largest = _padded_below_everything(x, windows)
-    distance = padded((area - arange(area)).reshape(sizes), windows)
-    distance = distance.unsqueeze([0, 1])
+    largest = _padded_below_everything(x if is_integral(x) else op.Where(op.IsNaN(x), -math.inf, x), windows)
+    first = padded((area - arange(area)).reshape(sizes), windows)
+    distance = first.unsqueeze([0, 1])
     for axis, window in enumerate(windows, 2):
         values, distances = (op.Gather(each, window.positions(), axis=axis) for each in (largest, distance))
         top = values.max(axis)
         largest = top.squeeze(axis)
         distance = op.Where(values < top, 0, distances).max(axis, keepdims=False)
+        first = op.Gather(first, window.positions(), axis=axis - 2).max(axis - 2, keepdims=False)
+    if not is_integral(x):
+        leader = op.Gather(x.resized([None, None, area]), area - op.Max(first, 1), axis=2)
+        largest, distance = op.Where(op.IsNaN(leader), leader, largest), op.Where(op.IsNaN(leader), first, distance)
     index = area - distance
     if storage_order:
         column_major = arange(area).reshape(sizes[::-1]).transpose(range(len(sizes))[::-1])
@@ -119,6 +128,26 @@ def max_of_one_row(x: Tensor, *, storage_order: int, wanted: Sequence[bool], **g
     """One spatial axis as two."""
     only_if(not any(wanted[1:]), "its Indices are used")
     return op.MaxPool(x.unsqueeze(2), **for_one_row(x, geometry)).squeeze(2)
+
+
+def _register_without_ceil_mode(kind: str) -> None:
+    @decomposition(kind, since=10)
+    def padded_for_ceil_mode(x: Tensor, *, wanted: Sequence[bool], **attributes: Any) -> list[Tensor]:
+        """The same pool, with pads in place of ceil_mode."""
+        only_if(attributes["ceil_mode"], "it has no ceil_mode")
+        geometry = {name: attributes.pop(name) for name in _GEOMETRY}
+        windows = pool_windows(x.shape[2:], **geometry)
+        only_if(has_static_pads(windows) and all(w.after < w.kernel for w in windows), "no pads can say the same")
+        geometry["ceil_mode"] = 0
+        stated = pool_windows(x.shape[2:], **geometry)
+        overhangs = any(window.after > asked.after for window, asked in zip(windows, stated, strict=True))
+        only_if(not (overhangs and attributes.get("count_include_pad")), "further pads would be counted")
+        kernel = geometry["kernel_shape"]
+        return outputs_of(kind, len(wanted), x, kernel_shape=kernel, **attributes_of(windows), **attributes)
+
+
+for _kind in "AveragePool", "LpPool", "MaxPool":
+    _register_without_ceil_mode(_kind)
 
 
 def _is_dilated(geometry: dict[str, Any]) -> bool:
