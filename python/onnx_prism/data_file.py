@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from onnx import TensorProto, numpy_helper
 
-from onnx_prism.model import Extent, Model, byte_count
+from onnx_prism.model import DATA_FIELDS, Extent, Model, byte_count
 from onnx_prism.progress import progress
 from prism_passes.errors import ModelError
 
@@ -95,7 +95,7 @@ class DataFile:
                 "offset": extent.offset if in_place and extent else self._offsets[extent or index],
                 "length": extent.length if extent else byte_count(tensor),
             }
-            for field in "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data":
+            for field in DATA_FIELDS:
                 tensor.ClearField(field)
             tensor.data_location = TensorProto.EXTERNAL
             del tensor.external_data[:]

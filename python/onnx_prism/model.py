@@ -9,13 +9,14 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
 
-from prism_passes.dialect import types
+from prism_passes.dialect import operators, types
 from prism_passes.dialect.types import Array
 from prism_passes.errors import ModelError, Refusal, first_line
 from prism_passes.reading import impostor
 
+DATA_FIELDS = "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"
 _SMALLEST_MAPPED_BYTES = 2**20  # each map keeps a file open
 _BITS_OF_PACKED_TYPES: dict[int, int] = {
     **dict.fromkeys((TensorProto.INT2, TensorProto.UINT2), 2),
@@ -49,6 +50,22 @@ def graphs_in(model: ModelProto) -> Iterator[GraphProto]:
         yield from (training.initialization, training.algorithm)
 
 
+def _missing_imports(model: ModelProto) -> Iterator[tuple[ModelProto | FunctionProto, str, int]]:
+    owners: list[tuple[ModelProto | FunctionProto, Iterable[NodeProto]]] = [(model, nodes_in(model))]
+    owners += [(function, _with_inner_nodes(function.node)) for function in model.functions]
+    versions = {
+        operators.canonical_domain(x.domain): x.version for owner, _ in owners[::-1] for x in owner.opset_import
+    }
+    for owner, nodes in owners if model.opset_import else ():
+        nodes = list(nodes)
+        used = {operators.canonical_domain(domain) for domain in {node.domain for node in nodes}}
+        missing = used - {operators.canonical_domain(entry.domain) for entry in owner.opset_import}
+        for domain in sorted(each for each in missing if isinstance(each, str)):
+            kinds = {node.op_type for node in nodes if operators.canonical_domain(node.domain) == domain}
+            newest = (schema.since_version for kind in kinds for schema in operators.history(kind, domain))
+            yield owner, domain, versions.setdefault(domain, max(newest, default=1))
+
+
 def byte_count(tensor: TensorProto) -> int:
     """Of its raw data."""
     if types.spell_element(tensor.data_type) is None:
@@ -77,6 +94,18 @@ class Model:
         proto = ModelProto()
         proto.CopyFrom(self.proto)
         return Model(proto, self.file, self.folder)
+
+    def with_every_import(self) -> "Model":
+        """onnxruntime takes a domain that is used and not imported to be of its newest version."""
+        if not any(_missing_imports(self.proto)):
+            return self
+        model = self.copy()
+        for owner, domain, version in list(_missing_imports(model.proto)):
+            owner.opset_import.add(domain=domain, version=version)
+        return model
+
+    def data_files(self) -> set[Path]:
+        return {self.extent(tensor).path for tensor in self.external_tensors() if self.is_at_hand(tensor)}
 
     def input_types(self) -> dict[str, types.TensorType]:
         """Of those that are tensors."""

@@ -11,6 +11,7 @@ import onnx
 from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, serialization
 
+from onnx_prism import amendments
 from onnx_prism.exporter import export_program
 from onnx_prism.importer import import_model
 from onnx_prism.model import Model
@@ -50,7 +51,7 @@ class Source:
     @classmethod
     def open(cls, model: ModelLike) -> "Source":
         if isinstance(model, ModelProto):
-            return cls("model", Model(model, "model"))
+            return cls("model", Model(model, "model").with_every_import())
         if not isinstance(model, str | os.PathLike):
             raise UsageError(f"a model is an onnx.ModelProto or a path, not {type(model).__name__}")
         return cls.of_bytes(read_bytes(model), str(model), format_of(model))
@@ -58,8 +59,15 @@ class Source:
     @classmethod
     def of_bytes(cls, data: bytes, file: str, file_format: str) -> "Source":
         if file_format == MLIR:
-            return cls(file, decode(data, file))
-        return cls(file, Model(_parse(data, file, file_format), file, Path(file).parent))
+            source = cls(file, decode(data, file))
+            if not amendments.are_in(str(source.contents)):
+                return source
+            proto = source.model().proto
+        else:
+            proto = _parse(data, file, file_format)
+        if file_format in (MLIR, ONNX_TEXT):
+            amendments.apply(decode(data, file), proto, file)
+        return cls(file, Model(proto, file, Path(file).parent).with_every_import())
 
     def program(self, *, freeze_defaults: bool = False) -> Program:
         """A new, verified program. With `freeze_defaults`, an input that has an initializer becomes a constant."""
@@ -84,6 +92,9 @@ class Source:
         program = self.program()
         input_shapes.fix(program, shapes)
         return Source(self.file, self.export(program))
+
+    def data_files(self) -> set[Path]:
+        return set() if isinstance(self.contents, str) else self.contents.data_files()
 
     def model(self) -> Model:
         return self.export(self.program()) if isinstance(self.contents, str) else self.contents

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from onnx_prism import files
+from onnx_prism import files, outputs
 from onnx_prism.progress import progress
 from prism_passes import reading
 from prism_passes.dialect.types import Array
@@ -33,6 +33,7 @@ def archive_of(path: PathLike) -> Path:
 
 def write(module: Module, path: PathLike) -> None:
     """Neither file is replaced until both are whole. Should only one be, the archive's checksum tells."""
+    outputs.MODULE.check_name(path)
     if module.archive is None:
         with files.replacing(path) as file:
             _write_code(file, module, path, None)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnx_prism import files
+from onnx_prism import files, outputs
 from prism_passes.dialect.types import BFLOAT16, Array
 from prism_passes.errors import ModelError, first_line
 from prism_passes.reading import PathLike, read_bytes
@@ -33,6 +33,7 @@ def _native(array: Array) -> Array:
 
 def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
     """numpy.savez takes names as keywords, so it cannot store an output named `file`."""
+    outputs.ARRAYS.check_name(path)
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:

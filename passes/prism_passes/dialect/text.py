@@ -2,14 +2,16 @@
 
 import math
 import re
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
 from onnx import AttributeProto, FunctionProto
 
 from prism_passes.dialect import attributes, habits, operators, syntax, types
-from prism_passes.dialect.bindings import new_context, place_of
-from prism_passes.dialect.graph import Function
+from prism_passes.dialect.bindings import Value, address, new_context, place_of
+from prism_passes.dialect.graph import Function, Graph
 from prism_passes.dialect.node import NODE_NAME, WEIGHT
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import MALFORMED
@@ -18,6 +20,7 @@ from prism_passes.errors import Diagnostic, ModelError, Place, first_line, sugge
 FORMAT_VERSION = 1
 _FORMAT, _OPSETS, _DEFINES = "prism.format", "prism.opsets", "prism.function"
 _NAME, _DIM_NAMES = "onnx.name", "onnx.dim_params"
+_VALUE_NAMES, _INITIALIZER = "prism.names", "prism.initializer"
 _ENTRY_POINT = "onnx.EntryPoint"
 _DEFAULT_DOMAIN = "ai.onnx"
 
@@ -73,7 +76,31 @@ def _read_module(program: Program) -> None:
     if not all(0 <= opset < 2**31 for opset in program.opsets.values()):
         raise ValueError(f"{_OPSETS} holds a number that is no opset")
     operators.check_is_known(program.opsets[""], program.file)
+    for function in program.functions:
+        ports = [*map(program.names.__getitem__, function.body.arguments), *function.result_names]
+        _read_value_names(function.body, ChainMap(dict.fromkeys(ports)))
     habits.respell(program)
+
+
+def _read_value_names(graph: Graph, taken: ChainMap[str, None]) -> None:
+    """A name that is taken is passed over, since someone has copied a line."""
+
+    def assign(values: Sequence[Value], names: Iterator[str], scope: ChainMap[str, None]) -> None:
+        for value, name in zip(values, names, strict=False):
+            if name and name not in scope and value not in graph.program.names:
+                graph.program.names[value], scope[name] = name, None
+
+    for node in graph.nodes():
+        named, listed = node.operation.attributes, list[str]()
+        for key in filter(named.__contains__, (_VALUE_NAMES, _INITIALIZER)):
+            listed = [str(name.value) for name in named[key]]
+            node.is_initializer = key == _INITIALIZER and node.dialect_name == "onnx.Constant" and "value" in named
+            del named[key]
+            node.changed("attribute_key")
+        assign(node.results, names := iter(listed), taken)
+        for region in node.regions.values():
+            assign(region.arguments, names, inner := taken.new_child())
+            _read_value_names(region, inner)
 
 
 def _read_function(program: Program, operation: ir.Operation) -> Function:
@@ -134,6 +161,8 @@ class Style:
     has_locations: bool = False
     largest_constant: int | None = None
     """Elements. The data of a larger one is left out."""
+    has_names: bool = False
+    """Whether each operation lists the names of its results, and of its regions' arguments."""
 
 
 def print_program(program: Program, style: Style | None = None) -> str:
@@ -146,6 +175,8 @@ def print_program(program: Program, style: Style | None = None) -> str:
             if node.name:
                 node.operation.attributes[NODE_NAME] = ir.StringAttr.get(node.name)
         module = program.module.clone(ip=False).operation  # passes may go on with the program itself
+        if style.has_names:
+            _write_value_names(program, module)
         for operation in habits.operations_in(module):
             if program.weights and WEIGHT in operation.attributes:
                 _write_weight(program, operation, style)
@@ -169,6 +200,16 @@ def print_program(program: Program, style: Style | None = None) -> str:
         )
     )
     return text if style.is_generic else syntax.to_custom(text)
+
+
+def _write_value_names(program: Program, clone: ir.Operation) -> None:
+    nodes = {address(node.operation): node for node in program.walk()}
+    for original, copy in zip(habits.operations_in(program.module), habits.operations_in(clone), strict=True):
+        if node := nodes.get(address(original)):
+            values = [*node.results, *(x for region in node.regions.values() for x in region.arguments)]
+            if any(names := [program.names.get(value, "") for value in values]):
+                key = _INITIALIZER if node.is_initializer else _VALUE_NAMES
+                copy.attributes[key] = ir.ArrayAttr.get([ir.StringAttr.get(name) for name in names])
 
 
 def _write_weight(program: Program, operation: ir.Operation, style: Style) -> None:

@@ -1,12 +1,13 @@
 """What the subcommands of `onnx-prism` do."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnx_prism import api, files, model_files, npz, runtime, saving
+from onnx_prism import api, files, model_files, npz, outputs, runtime, saving
 from onnx_prism.cli import report
 from onnx_prism.cli.console import Console
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
@@ -22,6 +23,7 @@ from onnx_prism.verification.fixed_sizes import fixed_sizes
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, Place, UsageError, printable
+from prism_passes.reading import PathLike
 from prism_passes.targets.files import load_target, shipped_names
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.request import Request
@@ -33,8 +35,9 @@ if TYPE_CHECKING:
 @fewer_collections()
 def decompose(options: Namespace, console: Console) -> int:
     _check_comparing(options)
-    _check_model_output(options.output)
+    _check_output(options.output, outputs.MODEL)
     request, source = _request(options), Source.open(options.model)
+    _spare_from_model(options.output, source, options.inputs, *(request.target.files if request.target else ()))
     with progress(f"decomposing {options.model}"):
         program = source.program()
         outcome = api.decompose_program(program, request, options.block_logits)
@@ -45,7 +48,7 @@ def decompose(options: Namespace, console: Console) -> int:
         _verify(
             options, console, source.with_input_shapes(request.input_shapes), verifier.Candidate(result, options.model)
         )
-    console.warn(saving.save(result, options.output))
+    saving.save(result, options.output)
     console.record(output=options.output)
     console.say(f"{report.summary(outcome, request.input_shapes)}; wrote {options.output}")
     for note in outcome.notes():
@@ -99,8 +102,9 @@ def verify(options: Namespace, console: Console) -> int:
 
 
 def grad(options: Namespace, console: Console) -> int:
-    _check_model_output(options.output)
+    _check_output(options.output, outputs.MODEL)
     source = Source.open(options.model)
+    _spare_from_model(options.output, source)
     request = training.request_of(
         **{name: getattr(options, name) for name in ("of", "wrt", "frozen", "loss", "optimizer")},
         **{name: getattr(options, name) for name in ("mask_padding", "scale_grad_by_freq")},
@@ -110,7 +114,8 @@ def grad(options: Namespace, console: Console) -> int:
         input_shapes=dict(options.input_shape or ()),
     )
     outcome = training.differentiate_source(source, request)
-    console.warn([*outcome.program.warnings, *saving.save(source.export(outcome.program), options.output)])
+    console.warn(outcome.program.warnings)
+    saving.save(source.export(outcome.program), options.output)
     console.show("\n".join(map(printable, outcome.parameters)))
     console.record(model=options.model, output=options.output, of=outcome.of, parameters=list(outcome.parameters))
     console.record(new_inputs=list(outcome.new_inputs), caveats=list(outcome.notes))
@@ -125,10 +130,9 @@ def compile(options: Namespace, console: Console) -> int:
     if options.output is None:
         raise UsageError("compile needs -o OUT.vmfb")
     _check_comparing(options)
-    _check_output(options.output)
-    if not _is_module(options.output):
-        raise UsageError(f"{options.output} is the name of a model; give the module the extension .vmfb")
+    _check_output(options.output, outputs.MODULE)
     source = _opened(options.model, options)
+    outputs.spare([source.file, *source.data_files(), options.inputs], options.output, archive_of(options.output))
 
     def recompile(model: Model) -> Compiled:
         return api.compile_lowered(_lowered(Source(source.file, model), options, None))
@@ -155,8 +159,12 @@ def _lowered(source: Source, options: Namespace, console: Console | None) -> "Lo
 def _emit_linalg(options: Namespace, console: Console) -> int:
     if options.verify or any(value is not None for value in (options.inputs, options.rtol, options.atol)):
         raise UsageError("--emit linalg makes no module to verify")
-    text = _lowered(_opened(options.model, options), options, console).readable_text()
-    if options.output in (None, "-"):
+    source, is_shown = _opened(options.model, options), options.output in (None, "-")
+    if not is_shown:
+        _check_output(options.output, outputs.IR)
+        outputs.spare([source.file, *source.data_files()], options.output)
+    text = _lowered(source, options, console).readable_text()
+    if is_shown:
         console.show(text.removesuffix("\n"))
         console.record(text=text)
     else:
@@ -167,26 +175,29 @@ def _emit_linalg(options: Namespace, console: Console) -> int:
 
 
 def run(options: Namespace, console: Console) -> int:
-    if options.output is not None:
-        _check_output(options.output)
+    written = [] if options.output is None else [options.output]
+    for path in written:
+        _check_output(path, replace(outputs.ARRAYS, takes_unknown_suffixes=False))
+    outputs.spare([options.file, archive_of(options.file)], *written)
     arrays = npz.read(options.inputs) if options.inputs else {}
     if not _is_module(options.file):
-        compiled = api.compile_lowered(_lowered(Source.open(options.file), options, console))
+        source = Source.open(options.file)
+        outputs.spare(source.data_files(), *written)
+        compiled = api.compile_lowered(_lowered(source, options, console))
     elif options.device or options.arch:
         raise UsageError("--device and --arch are for a model; a module runs on the device that it was compiled for")
     else:
         compiled = runtime.load(options.file)
-    results = compiled.run(compiled._feeds_among(arrays))
-    outputs = dict(zip(compiled.output_names, results, strict=True))
+    results = dict(zip(compiled.output_names, compiled.run(compiled._feeds_among(arrays)), strict=True))
     if options.output:
-        npz.write(options.output, outputs)
+        npz.write(options.output, results)
         console.record(output=options.output)
         console.say(f"wrote {options.output}")
     else:
-        for name, array in outputs.items():
+        for name, array in results.items():
             console.show(f"{printable(name)}: {array.dtype} {[*array.shape]} = {array[()]!s}")
     if options.json:
-        console.record(outputs={name: _array_as_json(x, with_values=not options.output) for name, x in outputs.items()})
+        console.record(outputs={name: _array_as_json(x, with_values=not options.output) for name, x in results.items()})
     return DONE
 
 
@@ -210,13 +221,13 @@ def _check_comparing(options: Namespace) -> None:
         raise UsageError("--inputs, --rtol and --atol need --verify")
 
 
-def _check_model_output(path: str) -> None:
-    _check_output(path)
-    if Path(path).suffix.lower() == ".vmfb":
-        raise UsageError(f"{path} is the name of a module; give the model the extension .onnx, or use `compile`")
+def _spare_from_model(output: str, source: Source, *others: PathLike | None) -> None:
+    """A model may replace a model, and `saving` looks after the weights."""
+    outputs.spare(others, output, *saving.data_files_of(output))
+    outputs.spare([source.file], *saving.data_files_of(output))
 
 
-def _check_output(path: str) -> None:
+def _check_output(path: str, kind: outputs.Kind) -> None:
     """Refuse now what would otherwise show only after the work is done."""
     if path == "-":
         raise UsageError("cannot write this to standard output; give -o the name of a file")
@@ -224,6 +235,7 @@ def _check_output(path: str) -> None:
         raise UsageError(f"cannot write '{path}': it is a folder; give the name of a file")
     if not Path(path).parent.is_dir():
         raise UsageError(f"cannot write {path}: its folder does not exist")
+    kind.check_name(path)
 
 
 def _verify(options: Namespace, console: Console, before: Source, after: verifier.Candidate) -> None:

@@ -7,14 +7,17 @@ from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from onnx_prism import files, model_files
+from onnx_prism import files, model_files, printing
 from onnx_prism.cli import expectations
 from onnx_prism.cli.console import Console
 from onnx_prism.cli.passes import make_pass
 from onnx_prism.cli.status import DONE, MODEL_AT_FAULT
+from onnx_prism.model import Model, nodes_in
 from onnx_prism.model_files import Source
+from onnx_prism.outputs import IR, spare
 from prism_passes.dialect import text
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
@@ -29,7 +32,12 @@ _FIRST_BYTE_OF_ONNX = b"\x08"
 
 def run(options: Namespace, passes: Sequence[Pass], console: Console) -> int:
     pipeline, outputs, failed = _Pipeline(options, passes), [], False
-    for part in _parts(_open(options.file), options.split_input_file):
+    source = _open(options.file)
+    if options.output != "-":
+        IR.check_name(options.output)
+        is_mlir = model_files.format_of(options.file) == model_files.MLIR
+        spare([None if is_mlir else options.file, *source.data_files()], options.output)
+    for part in _parts(source, options.split_input_file):
         output, diagnostics = pipeline.run(part)
         if options.verify_diagnostics:
             comments = part.contents if isinstance(part.contents, str) else ""
@@ -67,6 +75,11 @@ def _parts(source: Source, split: bool) -> Iterator[Source]:
         lines_before += part.count("\n")
 
 
+def _has_notes(model: Model) -> bool:
+    parts: list[Any] = [model.proto, model.proto.graph, *nodes_in(model.proto)]
+    return any(part.doc_string or part.metadata_props for part in parts)
+
+
 class _Pipeline:
     def __init__(self, options: Namespace, passes: Sequence[Pass]) -> None:
         self._options = options
@@ -88,7 +101,7 @@ class _Pipeline:
                 if self._options.mlir_print_ir_after_all:
                     self._dump(f"After {name}", program)
             with self._timed("Output"):
-                return text.print_program(program, self._style), program.warnings
+                return self._print(source, program), program.warnings
         except ModelError as error:
             return "", error.diagnostics
 
@@ -101,6 +114,18 @@ class _Pipeline:
             program = source.program(freeze_defaults=True)
             prepare_for_text(program)
         return program
+
+    def _print(self, source: Source, program: Program) -> str:
+        """A model without notes is shown without the names of its inner values, which would only be in the way."""
+        is_whole = isinstance(source.contents, Model) and (self._options.output != "-" or _has_notes(source.contents))
+        if not is_whole or self._style.largest_constant is not None:
+            return text.print_program(program, self._style)
+        model = source.export(program)
+        if self._passes and model.proto.ir_version >= 4:  # they may have folded the defaults, as constants
+            for info in [info for info in model.proto.graph.input if info.name in program.frozen_inputs]:
+                model.proto.graph.input.remove(info)
+        printed = text.print_program(program, replace(self._style, has_names=True))
+        return printing.completed(printed, model, model_files.MLIR, source.file)
 
     def _dump(self, title: str, program: Program) -> None:
         print(f"// -----// IR Dump {title} //----- //\n{text.print_program(program, self._style)}", file=sys.stderr)

@@ -175,6 +175,8 @@ def targets_table(targets: Sequence[TargetFile]) -> str:
 def _whole_model_changes(outcome: Outcome) -> Iterator[str]:
     if outcome.opset != outcome.first_opset:
         yield f"opset {outcome.first_opset} becomes {outcome.opset}"
+    elif outcome.lowers_ir_version:
+        yield "the IR version, too new for the target, becomes the oldest that has the opset"
     for kind, count in outcome.fused.items():
         yield f"{count} {kind} fused from parts that the target lacks"
     if outcome.resolved_sequence_reads:

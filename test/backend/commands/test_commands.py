@@ -36,8 +36,6 @@ def test_an_input_that_became_a_constant_is_not_silently_ignored(prism):
     np.savez("in.npz", x=np.ones(1, "f4"), w=np.full(1, 5, "f4"))
     status, _, message = prism("run", "m.onnx", "--inputs", "in.npz")
     assert status == 1 and "'w' was compiled as its default" in message
-    status, _, message = prism("decompose", "m.onnx", "-o", "m.mlir")
-    assert status == 0 and "warning: input 'w'" in message
 
 
 def test_bfloat16_in_npz_files(prism):

@@ -1,7 +1,5 @@
 """Files in every format, and as people save them."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -66,14 +64,3 @@ def test_fortran_ordered_and_big_endian_inputs_give_the_same_result(prism):
         prism("decompose", MLP, "-o", "m.onnx", "--verify", "--inputs", x) for x in ("odd.npz", MLP.with_suffix(".npz"))
     ]
     assert verdicts[0][0] == 0 and verdicts[0][1].splitlines()[1:] == verdicts[1][1].splitlines()[1:]
-
-
-def test_onnx_text_says_what_it_cannot_hold(prism):
-    model = onnx.load(MLP)
-    model.graph.node[0].doc_string = "the first layer"
-    with pytest.warns(UserWarning, match="no doc strings or metadata"):
-        onnx_prism.save(model, "m.onnxtext")
-    model.graph.sparse_initializer.add(dims=[4], values={"name": "s", "data_type": 1, "dims": [0]})
-    with pytest.raises(onnx_prism.Error, match="sparse"):
-        onnx_prism.save(model, "sparse.onnxtext")
-    assert not Path("sparse.onnxtext").exists()

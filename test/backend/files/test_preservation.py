@@ -166,3 +166,37 @@ def test_the_same_input_gives_the_same_bytes_under_any_hash_seed():
     command = [sys.executable, "-c", program, MODELS / "seg_dynamo.onnx", MODELS / "mlp_ort_training.onnx"]
     first, second = (subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed}) for seed in "12")
     assert first == second and len(first.split()) == 5
+
+
+@pytest.mark.parametrize("call", ["com.microsoft.FastGelu(x)", "ai.onnx.ml.Binarizer(x)", "local.F(x)"])
+def test_a_domain_that_is_not_imported_works_in_every_command(prism, call):
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 18]>
+        g (float[2] x) => (float y) <float[2] w = {{1, 2}}> {{
+            h = {call} p = Mul(h, w) y = ReduceSum<keepdims = 0>(p) }}
+        <domain: "local", opset_import: ["": 18]> F (i) => (o) {{ o = com.microsoft.FastGelu(i) }}""")
+    if "local" not in call:
+        model.ClearField("functions")
+    onnx.save(model, "m.onnx")
+    np.savez("in.npz", **(feeds := {"x": np.array([-1, 2], "f4")}))
+    expected = [2.0 if ".ml." in call else 3.750387]
+    for options in (), ("--opset", "13"), ("--target", "onnxruntime"), ("--ops", "Gelu"):
+        assert prism("decompose", "m.onnx", "-o", "out.onnx", "--verify", *options)[0] == 0
+        onnx.checker.check_model("out.onnx")
+        np.testing.assert_allclose(run_onnxruntime(onnx.load("out.onnx"), feeds), expected, rtol=1e-5)
+    assert prism("check", "m.onnx", "--target", "onnxruntime")[0] == 0
+    assert prism("grad", "m.onnx", "-o", "out.mlir")[0] == 0
+    if ".ml." not in call:
+        assert prism("run", "m.onnx", "--inputs", "in.npz", "-o", "out.npz")[0] == 0
+        np.testing.assert_allclose(np.load("out.npz")["y"], expected[0], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("target", "given", "written"), [("onnxruntime", 15, 8), ("onnxruntime", 14, 14), ("onnx-mlir", 13, 8)]
+)
+def test_an_ir_version_that_is_too_new_for_the_target_is_lowered(prism, target, given, written):
+    model = parse("g (float[1] x) => (float[1] y) { y = Neg(x) }")
+    model.ir_version = given
+    onnx.save(model, "m.onnx")
+    assert ("as it is" in prism("check", "m.onnx", "--target", target)[1]) == (given == written)
+    result = onnx_prism.decompose(model, target=target)
+    assert result.ir_version == written and run_onnxruntime(result, {"x": np.ones(1, "f4")}) == [-1]
