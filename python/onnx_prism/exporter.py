@@ -77,7 +77,7 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
     arguments = {program.names[argument]: argument for argument in main.body.arguments}
     declared = {info.name: types.spell(info.type) for info in graph.input}
     # While such a pool remains, a runtime's own inference insists on the wrong sizes.
-    corrects = program.has_corrected_sizes and not any(ceil_mode.is_miscounted(x.operator) for x in program.walk())
+    corrects = program.has_corrected_sizes and not any(map(ceil_mode.drops_a_window, program.walk()))
     is_fixed = any(name in declared and declared[name] != program.spelling(x) for name, x in arguments.items())
     if corrects or is_fixed:
         values = {name: value for value, name in program.names.items()} | arguments
