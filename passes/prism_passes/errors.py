@@ -18,6 +18,10 @@ class UsageError(Error):
         return printable(super().__str__())
 
 
+class SlowModuleWarning(UserWarning):
+    """A module was compiled without IREE's optimisations."""
+
+
 class Refusal(Exception):
     """A rule or lowering declines an operator. The caller adds the node's name to this reason."""
 

@@ -11,6 +11,8 @@ from prism_passes.dialect.types import Array, DType
 FORMAT_VERSION = 1
 ENTRY_FUNCTION = "main"
 REFLECTION_KEY = "onnx-prism"
+POLL_FUNCTION = "onnx_prism.poll"
+"""An import that a runtime need not provide. It tells a loop after how many turns to call it again, or 0 to stop."""
 PARAMETER_SCOPE = "model"
 # IREE wraps the message of a failed check in text of its own.
 CHECK_START, CHECK_END = "<onnx-prism>", "</onnx-prism>"

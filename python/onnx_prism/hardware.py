@@ -1,12 +1,17 @@
 """The devices that modules run on, and how arrays get there and back."""
 
+import copy
 import ctypes
+import functools
+import os
 import platform
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as iree
 import numpy as np
+from iree.runtime._binding import create_hal_driver, disable_leak_checker
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType
@@ -18,6 +23,32 @@ IREE_ERRORS = RuntimeError, ValueError, IndexError, NotImplementedError, MemoryE
 _LARGEST_COPIED_OUTPUT = 2**20
 _MOST_POOLED_SHAPES = 2
 _MACHINES = {"x86_64": "x86-64", "amd64": "x86-64", "arm64": "aarch64"}
+_first_users: dict[str, int] = {}
+"""The process that opened each kind of GPU."""
+_owners: "weakref.WeakSet[object]" = weakref.WeakSet()
+
+
+def strand_on_fork(owner: object) -> None:
+    """A child has none of IREE's threads. To free what the owner holds now, it would wait for them for ever."""
+    _owners.add(owner)
+
+
+def _after_fork() -> None:
+    if _cpu_driver.cache_info().currsize or _first_users:
+        stranded = [*map(copy.copy, map(vars, _owners)), _cpu_driver.cache_info().currsize and _cpu_driver()]
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(stranded))
+        disable_leak_checker()
+    _cpu_driver.cache_clear()
+
+
+@functools.cache
+def _cpu_driver() -> Any:
+    """It owns the threads. The one that IREE caches could not be replaced in a forked child."""
+    return create_hal_driver(DRIVERS["cpu"])
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def hardware_for(origin: Origin) -> "Cpu | Gpu":
@@ -34,7 +65,8 @@ class Cpu:
     """Uses arrays where they lie, and keeps its memory between calls."""
 
     def __init__(self) -> None:
-        self.device = iree.get_driver(DRIVERS["cpu"]).create_default_device(allocators=["caching"])
+        self.device = _cpu_driver().create_default_device(allocators=["caching"])
+        strand_on_fork(self)
         self._pooled_shapes: set[object] = set()
 
     def prepare_for(self, arrays: Sequence[Array]) -> None:
@@ -55,7 +87,7 @@ class Cpu:
     def receive(self, view: Any, dtype: DType, others: Sequence[Array]) -> Array:
         mapped = view.map().asarray(view.shape, np.dtype(f"u{dtype.itemsize}"))
         # A tuple drops its items last first, so the block goes back to an allocator that still exists.
-        array: Array = np.ndarray(view.shape, dtype, _memory_of(mapped, owner=(self.device, mapped)))
+        array: Array = np.ndarray(view.shape, dtype, _memory_of(mapped, owner=(self, mapped)))
         # IREE returns one buffer for equal outputs, and for an input that is passed through.
         is_own = array.nbytes > _LARGEST_COPIED_OUTPUT and not any(np.may_share_memory(array, x) for x in others)
         return array if is_own else array.copy()
@@ -68,7 +100,10 @@ class Gpu:
         try:
             if DRIVERS[name] not in iree.HalDriver.query():
                 raise RuntimeError("this build of IREE has no driver for it")
+            if _first_users.setdefault(name, os.getpid()) != os.getpid():
+                raise Refusal(f"a {name} device does not survive a fork; start processes with the method 'spawn'")
             self.device = iree.get_driver(DRIVERS[name]).create_default_device()
+            strand_on_fork(self)
         except IREE_ERRORS as error:
             problem = f"it needs a {name} device, and none is available ({reason_of(error)})"
             raise Refusal(f"{problem}; install the GPU's driver, or compile it with --device cpu") from None

@@ -1,5 +1,6 @@
 """Running compiled modules."""
 
+import os
 import re
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,7 +12,8 @@ from iree.runtime.version import VERSION as IREE_VERSION
 
 from onnx_prism import module_files
 from onnx_prism.feeds import check_feed, check_names
-from onnx_prism.hardware import IREE_ERRORS, hardware_for, reason_of
+from onnx_prism.hardware import IREE_ERRORS, hardware_for, reason_of, strand_on_fork
+from onnx_prism.interrupts import polling_module
 from onnx_prism.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
@@ -33,6 +35,8 @@ def load(path: PathLike) -> "Compiled":
 def _why_it_failed(error: Exception) -> str:
     if check := _FAILED_CHECK.search(str(error)):
         return check[1]
+    if wanted := re.search(r"RESOURCE_EXHAUSTED.*buffer of length (\d+)", str(error)):
+        return f"there is no memory for a tensor of {int(wanted[1]):,} bytes; check the inputs that give its shape"
     if "empty buffer range" in str(error):
         return "a tensor is empty, and Vulkan cannot compute with that; compile the model with --device cpu"
     return f"IREE failed: {first_line(error)}"
@@ -44,9 +48,10 @@ class Compiled:
     def __init__(self, module: Module, file: str) -> None:
         self._file = file
         self._module = module
-        self._lock = threading.Lock()
         self._instance = iree.VmInstance()
-        self._context = None
+        self._process, self._lock, self._context = os.getpid(), threading.Lock(), None
+        self._interrupts: list[BaseException] = []
+        strand_on_fork(self)
         try:
             self._code = iree.VmModule.wrap_buffer(self._instance, module.code)
         except IREE_ERRORS as error:
@@ -56,6 +61,8 @@ class Compiled:
 
     def _start(self) -> Any:
         """Not before it is needed: a module for another machine can still be saved."""
+        if self._process != os.getpid():  # a forked child starts afresh
+            self._process, self._lock, self._context = os.getpid(), threading.Lock(), None
         with self._lock:
             if self._context is None:
                 try:
@@ -68,7 +75,7 @@ class Compiled:
             return self._context
 
     def _imports(self) -> list[Any]:
-        imports = [iree.create_hal_module(self._instance, self._hardware.device)]
+        imports = [iree.create_hal_module(self._instance, self._hardware.device), polling_module(self._interrupts)]
         if self._module.archive is not None:
             index = iree.ParameterIndex()
             index.load_from_file_handle(iree.FileHandle.wrap_memory(self._module.archive), "irpa")
@@ -112,7 +119,11 @@ class Compiled:
                 arguments.push_ref(hardware.send(array).ref)
             with self._lock:
                 hardware.prepare_for(arrays)
-                context.invoke(self._function, arguments, results)
+                try:
+                    context.invoke(self._function, arguments, results)
+                finally:
+                    if self._interrupts:
+                        raise self._interrupts.pop() from None
             for index, port in enumerate(signature.outputs):
                 view, dtype = results.get_as_object(index, iree.HalBufferView), types.dtype_of(port.element_type)
                 if 0 in view.shape:

@@ -13,8 +13,25 @@ from prism_passes.codegen.scalars import Scalar
 LARGEST_FLOAT64_ANGLE = 2.0**64
 
 
+def exp(x: Scalar) -> Scalar:
+    """IREE's own gives no subnormal numbers in float32, so those are squares."""
+    if x.element != F32:
+        return x.apply("math.exp")
+    is_tiny = x < -80
+    root = is_tiny.select(x * 0.5, x).apply("math.exp")
+    return root * is_tiny.select((x < -105).select(0, root), 1)
+
+
+def log(x: Scalar) -> Scalar:
+    """IREE's own takes a subnormal float32 for the smallest normal one."""
+    if x.element != F32:
+        return x.apply("math.log")
+    is_tiny = x < 2.0**-126
+    return (x * is_tiny.select(x.like(2.0**32), 1)).apply("math.log") - is_tiny.select(x.like(32 * math.log(2)), 0)
+
+
 def sigmoid(x: Scalar) -> Scalar:
-    small = (-abs(x)).apply("math.exp")
+    small = exp(-abs(x))
     return (x < 0).select(small, 1) / (1 + small)
 
 
@@ -43,7 +60,10 @@ def erf(x: Scalar) -> Scalar:
 
 
 def sin(x: Scalar) -> Scalar:
-    return _sine_in_float64(x, 0) if x.element == F64 else _within_one_turn(x).apply("math.sin")
+    if x.element == F64:
+        return _sine_in_float64(x, 0)
+    angle = _within_one_turn(x)  # IREE's own adds a turn to a negative one, and so loses all of a small one
+    return abs(angle).apply("math.sin") * x.like(1).apply("math.copysign", angle)
 
 
 def cos(x: Scalar) -> Scalar:
@@ -128,9 +148,11 @@ def remainder(x: Scalar, y: Scalar) -> Scalar:
 
     def parts(value: Scalar) -> tuple[Scalar, Scalar]:
         bits = abs(value).reinterpreted(word)
-        return bits & 2**digits - 1 | 2**digits, bits >> digits
+        exponent = (bits >> digits).maximum(1)  # a subnormal number has the lowest, and no leading 1
+        return bits - ((exponent - 1) << digits), exponent
 
     (dividend, high), (divisor, low) = parts(x), parts(y)
+    divisor = divisor.maximum(1)
 
     def divide(done: Scalar, rest: Scalar) -> list[Scalar]:
         return [(rest << (high - low - done.to(word)).minimum(step)) % divisor]
@@ -171,7 +193,7 @@ def real_power(x: Scalar, exponent: Scalar) -> Scalar:
     x, y = x.to(x.code.widest_float), exponent.to(x.code.widest_float)
     is_whole = y.apply("math.floor").equals(y)
     is_odd = is_whole & (y * 0.5).apply("math.floor").differs(y * 0.5) if is_odd is None else is_odd
-    magnitude = abs(x).equals(1).select(x.like(1), (y * abs(x).apply("math.log")).apply("math.exp"))
+    magnitude = abs(x).equals(1).select(x.like(1), exp(y * log(abs(x))))
     signed = is_odd.select(magnitude.apply("math.copysign", x), magnitude)
     is_complex = (x < 0) & (x > -math.inf) & ~is_whole
     return y.equals(0).select(1, is_complex.select(math.nan, signed)).to(result)

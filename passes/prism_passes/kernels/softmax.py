@@ -28,14 +28,19 @@ def log_sum_exp(task: Task) -> tuple[Scalar, Scalar]:
 
 def _store_from_probabilities(task: Task, result: Buffer, transform: Transform) -> None:
     maximum = task.maximum()
+
+    def exponential(score: Scalar) -> Scalar:
+        """The scale cancels. With it, a probability that is subnormal comes from an exponential that is not."""
+        return exp(score - maximum, scale=score.element.bits)
+
     if isinstance(task, Row) and result.stored == result.element:  # it can hold the exponentials meanwhile
-        exponentials, total = task.store_and_sum(result, lambda score: exp(score - maximum))
+        exponentials, total = task.store_and_sum(result, exponential)
         share = 1 / total
         exponentials.store_scores(result, lambda each, own_class: transform(each * share, own_class))
     else:
-        (total,) = task.sums(lambda score: [exp(score - maximum)], 1)
+        (total,) = task.sums(lambda score: [exponential(score)], 1)
         share = 1 / total
-        task.store_scores(result, lambda score, own_class: transform(exp(score - maximum) * share, own_class))
+        task.store_scores(result, lambda score, own_class: transform(exponential(score) * share, own_class))
 
 
 @dataclass(frozen=True)

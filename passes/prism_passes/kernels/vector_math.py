@@ -17,14 +17,17 @@ def _fma(a: Scalar, b: Scalar | float, c: Scalar | float) -> Scalar:
     return a.apply("math.fma", b, c)
 
 
-def exp(x: Scalar) -> Scalar:
-    """2^n * exp(r). Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf."""
+def exp(x: Scalar, scale: int = 0) -> Scalar:
+    """exp(x) * 2^scale, as 2^n * exp(r).
+
+    Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf.
+    """
     integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
-    low, high = -bias * math.log(2), (bias + 1) * math.log(2)
+    low, high = (-bias - scale) * math.log(2), (bias + 1 - scale) * math.log(2)
     x = (x < low).select(low, x)  # unlike a maximum, this keeps NaN and is one instruction
     x = (x > high).select(high, x)
     # Adding this rounds to a whole number, and leaves n + bias in the low bits.
-    rounder = 1.5 * 2**fraction_bits + bias
+    rounder = 1.5 * 2**fraction_bits + bias + scale
     rounded = _fma(x, 1 / math.log(2), rounder)
     n = rounded - rounder
     r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))

@@ -8,6 +8,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import sympy
@@ -17,6 +18,8 @@ from prism_passes.codegen.scalars import Scalar
 Dim: TypeAlias = Any
 """An int, or a sympy expression."""
 
+MOST_ELEMENTS = 2**48
+"""Of one tensor. No machine has the memory, and sums of such sizes in bytes stay far from overflowing."""
 _BEYOND_ANY_SIZE = 2**62
 
 
@@ -111,6 +114,13 @@ def fits_int32(number: Dim) -> Dim:
     return is_index(number, 2**31)
 
 
+def has_room(shape: Sequence[Dim]) -> Dim:
+    """Whether the sizes that are not 0 have a product of at most `MOST_ELEMENTS`, with nothing wrapping around."""
+    room = MOST_ELEMENTS // product(max(int(size), 1) for size in shape if is_static(size))
+    dynamic = [size for size in shape if not is_static(size)]
+    return _opaque("within", True)(room, *sympy.ordered(dynamic)) if room and dynamic else int(room > 0)
+
+
 def either(a: Dim, b: Dim) -> Dim:
     return select(a, 1, b) if not is_static(b) or b == 0 else 1
 
@@ -162,6 +172,19 @@ def steps_within(distance: Dim, step: Dim) -> Dim:
     return maximum(select(less(0, distance), quotient(distance - 1, step) + 1, 0), 0)
 
 
+def range_length(start: Dim, stop: Dim, step: Dim) -> Dim:
+    """Of any int64, which may be further apart than int64 can say. A length of 2^63 or more comes out negative."""
+    if are_static((start, stop, step)) or all(map(_is_moderate, (start, stop, step))):
+        return steps_within(stop - start, step)
+    return _opaque("range_length", True)(start, stop, step)
+
+
+def _is_moderate(dim: Dim) -> bool:
+    if is_static(dim):
+        return bool(abs(dim) <= MOST_ELEMENTS)
+    return all(symbol.is_nonnegative for symbol in symbols_in(dim)) and all(map(_is_moderate, dim.atoms(sympy.Integer)))
+
+
 def broadcast(a: Dim, b: Dim) -> Dim:
     """The size that two sizes broadcast to, given that they do."""
     if same(a, b) or b == 1 or (is_static(a) and a != 1):
@@ -193,6 +216,15 @@ def evaluate(dim: Dim, scalar_of: Callable[[Dim], Scalar]) -> Scalar:
             return a.maximum(b)
         case "quotient":
             return a.safe_quotient(b)
+        case "range_length":
+            step, unsigned = operands[2], replace(a.element, is_signed=False)
+            low, high = (step < 0).select(b, a), (step < 0).select(a, b)
+            steps = (high - low - 1).to(unsigned) / abs(step).to(unsigned).maximum(1) + 1
+            return (low < high).select(steps.to(a.element), 0)
+        case "within":
+            for size in operands[1:]:
+                a = (size < 0).select(0, a / size.maximum(1))
+            return a.minimum(1)
         case "broadcast":
             return functools.reduce(lambda size, other: size.equals(1).select(other, size), operands)
     raise AssertionError(f"no operation computes {dim}")

@@ -56,6 +56,8 @@ def dispatch(
     if kernel not in f.kernels:
         f.kernels[kernel] = f"{kernel.name}_{len(f.kernels)}"
         f.globals.append(executable(f.kernels[kernel], kernel, len(sizes), len(inputs), len(results)))
+    for _, shape in results:
+        f.host.require_room(shape)
     for size in (workgroups, *sizes):
         f.host.require(dims.less(size, 2**31), "a size is beyond the kernel's limit of 2^31")
     scalars = [f.host.scalar(size).to(I32) for size in sizes]

@@ -77,7 +77,10 @@ class Function:
             words = self._spell_known(array, types.INT32)
             return self.code.assign(f"arith.trunci {words} : {spell_tensor(I32, array.shape)} to {spelled}")
         names = [self.host.scalar(dim).to(element).name for dim in array.flat]
-        return self.code.assign(f"tensor.from_elements {', '.join(names)} : {spelled}")
+        # IREE puts the elements of a higher rank in the wrong places.
+        flat = spell_tensor(element, [array.size][: array.ndim])
+        name = self.code.assign(f"tensor.from_elements {', '.join(names)} : {flat}")
+        return name if flat == spelled else self.code.assign(f"flow.tensor.reshape {name} : {flat} -> {spelled}")
 
     def weight(self, dtype: DType, shape: Sequence[int], load: Callable[[], Array]) -> Tensor:
         def load_global() -> str:
@@ -137,6 +140,7 @@ class Function:
     # Loops.
 
     def empty(self, dtype: DType, shape: Sequence[Dim]) -> Tensor:
+        self.host.require_room(shape)
         spelled = spell_tensor(Element.of(dtype), shape)
         return Tensor(dtype, shape, self.code.assign(f"tensor.empty({self._dynamic_sizes(shape)}) : {spelled}"))
 

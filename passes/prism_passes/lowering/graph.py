@@ -15,6 +15,7 @@ from prism_passes.lowering.function import Function
 from prism_passes.lowering.operators.loss import check_labels
 from prism_passes.lowering.panels import feeds_one_product
 from prism_passes.lowering.registry import Lowerable, lowering_for
+from prism_passes.lowering.requested_sizes import check_requested_sizes
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.plan import Plan, PlannedLoop
@@ -67,6 +68,7 @@ class GraphLowering:
             if len(results) < len(wanted):
                 raise Misfit(f"its subgraph gives {len(results)} of its {len(wanted)} outputs")
             return results
+        check_requested_sizes(self._f, node, inputs)
         while True:
             try:
                 if self._target.objection(call) is None:

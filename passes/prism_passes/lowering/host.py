@@ -107,6 +107,9 @@ class Host:
         self.require(dims.at_most(0, dim), message)
         return dims.maximum(dim, 0)
 
+    def require_room(self, shape: Sequence[Dim]) -> None:
+        self.require(dims.has_room(shape), "a tensor would be too large for any memory")
+
     def require_clear(self, flag: str, message: str) -> None:
         """Fail the call, once all work is done, if the `tensor<i32>` of this name is not zero."""
         with self.code.writing_to(self.epilogue):

@@ -18,6 +18,7 @@ from prism_passes.lowering.function import BUFFER_VIEW, Function, size_of_view
 from prism_passes.lowering.host import Scope
 from prism_passes.lowering.tensor import Tensor
 from prism_passes.lowering.updates import inserted, joined, own_copy
+from prism_passes.module_format import POLL_FUNCTION
 
 Turn: TypeAlias = Callable[[Dim, Sequence[Tensor]], tuple[Dim, Sequence[Tensor], Sequence[Tensor]]]
 """From the index of a turn and the state, to whether to go on, the next state, and what the turn yields."""
@@ -25,6 +26,31 @@ _Typed: TypeAlias = tuple[str, str]
 """A value's name and type."""
 
 _VARIES = dims.size_symbol("varies")
+_POLLING = f"""util.global private mutable @turns_until_poll = 0 : i32
+util.func private @{POLL_FUNCTION}() -> i32 attributes {{vm.fallback = @__never_poll}}
+util.func public @__never_poll() -> i32 attributes {{iree.abi.stub}} {{
+  %turns = arith.constant {2**31 - 1} : i32
+  util.return %turns : i32
+}}
+util.func private @count_turn() {{
+  %zero = arith.constant 0 : i32
+  %one = arith.constant 1 : i32
+  %left = util.global.load @turns_until_poll : i32
+  %is_due = arith.cmpi sle, %left, %zero : i32
+  %turns = scf.if %is_due -> i32 {{
+    %granted = util.call @{POLL_FUNCTION}() : () -> i32
+    scf.yield %granted : i32
+  }} else {{
+    scf.yield %left : i32
+  }}
+  %rest = arith.subi %turns, %one : i32
+  util.global.store %rest, @turns_until_poll : i32
+  %stops = arith.cmpi eq, %turns, %zero : i32
+  scf.if %stops {{
+    util.status.check_ok %one, "interrupted"
+  }}
+  util.return
+}}"""
 
 
 @dataclass(frozen=True)
@@ -108,6 +134,8 @@ class _Stack:
         self._row = row
         self._is_fixed = [f.host.is_in_scope(size) for size in row.shape]
         self._length = count * row.count if count is not None and all(self._is_fixed) else _VARIES
+        if self._length != _VARIES:
+            f.host.require_room([count, *row.shape])
         self._slot = _Slot(row.dtype, (self._length,))
 
     def start(self, f: Function) -> list[_Typed]:
@@ -142,6 +170,7 @@ def repeat(
         names = _fresh(f, arguments)
         with f.host.inside(scope):
             index, _ = _receive_size(f, names), next(names)
+            _poll(f)
             goes_on, after, rows = turn(index, [slot.receive(f, names) for slot in slots])
         if (wider := _admitting(slots, after, "iterations")) == slots:
             break
@@ -162,6 +191,12 @@ def repeat(
     turns, _ = _receive_size(f, names), next(names)
     last = [slot.receive(f, names) for slot in slots]
     return last, [stack.finish(f, turns if count is None else count, names) for stack in stacks]
+
+
+def _poll(f: Function) -> None:
+    if _POLLING not in f.globals:
+        f.globals.append(_POLLING)
+    f.code.lines.append("util.call @count_turn() : () -> ()")
 
 
 def _while(f: Function, first: Sequence[_Typed], arguments: Sequence[str], body: str) -> str:

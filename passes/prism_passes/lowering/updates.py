@@ -34,6 +34,7 @@ def joined(f: Function, parts: Sequence[Tensor], axis: int, shape: Sequence[Dim]
     dtype, starts = parts[0].dtype, [0] * len(shape)
     if 0 in shape:
         return f.empty(dtype, shape)
+    f.host.require_room(shape)
     whole = Tensor(dtype, shape, f.code.assign(f"flow.tensor.alloca : {f.shaped_type(dtype, shape)}"))
     for part in parts:
         whole = inserted(f, whole, starts, part)

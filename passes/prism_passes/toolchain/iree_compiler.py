@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from iree.compiler import ir
 from iree.compiler.version import VERSION as IREE_VERSION
 
 from prism_passes.dialect.types import Array
-from prism_passes.errors import ModelError, UsageError, first_line, printable
+from prism_passes.errors import Diagnostic, ModelError, Place, SlowModuleWarning, UsageError, first_line, printable
 from prism_passes.module_format import Module, Origin, read_aligned
 from prism_passes.toolchain import instructions, parameter_archive
 from prism_passes.toolchain.devices import Device
@@ -67,22 +68,28 @@ def _compile_in(folder: Path, lowered: Lowered) -> Module:
     embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
     paths = {"source": str(source), "archive": str(archive), "output": str(output)}
     guard = instructions.guard(device.instructions)
-    edits = {"embedded": spans if embeds else {}, "is_cpu": device.name == "cpu", "guard": guard}
+    edits = {"embedded": spans if embeds else {}, "machine": device.machine, "guard": guard}
     job.write_text(json.dumps(paths | edits))
-    for tuning in _FAST, _PLAIN:
-        if not (problem := _run(job, *_FLAGS, *device.flags, *tuning)):
-            origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
-            return Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
-    problem = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(problem)}"
-    raise ModelError.about(lowered.file, problem)
+    if problem := _run(job, *_FLAGS, *device.flags, *_FAST):
+        if fatal := _run(job, *_FLAGS, *device.flags, *_PLAIN):
+            problem = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(fatal)}"
+            raise ModelError.about(lowered.file, problem)
+        slow = (
+            f"IREE's optimising pipeline failed ({first_line(problem)}), so the module is not optimised and is slower"
+        )
+        warnings.warn(str(Diagnostic(Place(lowered.file), slow, "warning")), SlowModuleWarning, stacklevel=1)
+    origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
+    return Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
 
 
 def _run(job: Path, *flags: str) -> str:
     """What went wrong, if anything."""
     command = [sys.executable, "-P", "-m", f"{__package__}.iree_process", str(job), *flags]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    finished = subprocess.run(command, capture_output=True, text=True, errors="replace", env=environment, check=False)
+    reading, writing = os.pipe()  # the process ends itself once nobody holds the end for writing
+    with open(reading) as lifeline, open(writing, "w"):
+        finished = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment, check=False)
     if finished.returncode == 0:
         return ""
-    reason = re.search(r"error: (.*)", finished.stderr)
+    reason = re.search(r"error: (.*)", finished.stderr.decode(errors="replace"))
     return reason[1] if reason else f"it ended with status {finished.returncode}"

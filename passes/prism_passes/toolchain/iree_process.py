@@ -7,6 +7,8 @@ It runs in a process of its own, so that a crash is an error that we can report.
 import ctypes
 import json
 import mmap
+import os
+import shutil
 import sys
 import threading
 import time
@@ -18,6 +20,7 @@ from iree.compiler.api import ctypes_dl as api
 
 from prism_passes.toolchain.allocation import use_the_allocator
 from prism_passes.toolchain.constant_terms import tie_terms_to_their_loops
+from prism_passes.toolchain.subnormals import keep_subnormals
 
 _Spans = Mapping[str, Sequence[int]]
 _SECONDS_BETWEEN_RELEASES = 0.02
@@ -83,7 +86,7 @@ def main(
     archive: str,
     output: str,
     embedded: _Spans,
-    is_cpu: bool,
+    machine: str | None,
     guard: str,
 ) -> bool:
     api._initializeGlobalCL("iree-compile", *flags)
@@ -91,12 +94,13 @@ def main(
     session.context  # noqa: B018  (the bindings must own the context before they are handed a module of it)
     to_flow = _stages(session, To="flow")
     to_stream = _stages(session, From="flow", To="stream")
-    to_the_end = _stages(session, From="stream")
+    to_llvm = _stages(session, From="stream", To="executable-targets")
+    to_the_end = _stages(session, From="executable-targets")
     if not to_flow.parse_source(api.Source.open_file(session, source)):
         return False
     module = to_flow.export_module()
-    to_stream.import_module(module)
-    to_the_end.import_module(module)
+    for stages in to_stream, to_llvm, to_the_end:
+        stages.import_module(module)
 
     _embed(module, archive, embedded)
     if not to_flow.execute():
@@ -104,9 +108,13 @@ def main(
     tie_terms_to_their_loops(module)
     if not (to_stream.execute_text_pass_pipeline(_REGIONS_TO_BLOCKS) and to_stream.execute()):
         return False
-    if is_cpu:
+    if machine:
         _add_guard(module, guard)
         use_the_allocator(module)
+    if not to_llvm.execute():
+        return False
+    if machine:
+        keep_subnormals(module, machine)
     if not to_the_end.execute():
         return False
     with api.Output.open_file(output) as file:
@@ -115,5 +123,13 @@ def main(
     return True
 
 
+def _end_with_the_parent(folder: Path) -> None:
+    """It holds our standard input open, and the system closes that however the parent dies."""
+    os.read(0, 1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_the_parent, args=[Path(sys.argv[1]).parent], daemon=True).start()
     sys.exit(not main(sys.argv[2:], **json.loads(Path(sys.argv[1]).read_text())))

@@ -1,5 +1,6 @@
 """What the subcommands of `onnx-prism` do."""
 
+import warnings
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from onnx_prism.verification.comparison import Tolerance
 from onnx_prism.verification.fixed_sizes import fixed_sizes
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.dialect.types import Array
-from prism_passes.errors import Diagnostic, Place, UsageError, printable
+from prism_passes.errors import Diagnostic, Place, SlowModuleWarning, UsageError, printable
 from prism_passes.reading import PathLike
 from prism_passes.targets.files import load_target, shipped_names
 from prism_passes.transforms import decompose as decomposition
@@ -135,9 +136,9 @@ def compile(options: Namespace, console: Console) -> int:
     outputs.spare([source.file, *source.data_files(), options.inputs], options.output, archive_of(options.output))
 
     def recompile(model: Model) -> Compiled:
-        return api.compile_lowered(_lowered(Source(source.file, model), options, None))
+        return _compiled(Source(source.file, model), options, None)
 
-    compiled = api.compile_lowered(_lowered(source, options, console))
+    compiled = _compiled(source, options, console)
     origin = compiled._module.origin
     console.record(model=options.model, device=origin.device, arch=origin.arch)
     if options.verify:
@@ -149,10 +150,20 @@ def compile(options: Namespace, console: Console) -> int:
     return DONE
 
 
-def _lowered(source: Source, options: Namespace, console: Console | None) -> "Lowered":
-    lowered, warnings = api.lower_source(source, options.device or "cpu", options.arch, options.block_logits)
+def _compiled(source: Source, options: Namespace, console: Console | None) -> Compiled:
+    lowered = _lowered(source, options, console)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", SlowModuleWarning)
+        compiled = api.compile_lowered(lowered)
     if console:
-        console.warn(warnings)
+        console.warn(warning.message for warning in caught if warning.category is SlowModuleWarning)
+    return compiled
+
+
+def _lowered(source: Source, options: Namespace, console: Console | None) -> "Lowered":
+    lowered, remarks = api.lower_source(source, options.device or "cpu", options.arch, options.block_logits)
+    if console:
+        console.warn(remarks)
     return lowered
 
 
@@ -183,7 +194,7 @@ def run(options: Namespace, console: Console) -> int:
     if not _is_module(options.file):
         source = Source.open(options.file)
         outputs.spare(source.data_files(), *written)
-        compiled = api.compile_lowered(_lowered(source, options, console))
+        compiled = _compiled(source, options, console)
     elif options.device or options.arch:
         raise UsageError("--device and --arch are for a model; a module runs on the device that it was compiled for")
     else:

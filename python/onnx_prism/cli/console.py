@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from prism_passes.errors import Diagnostic, UsageError, printable
+from prism_passes.errors import UsageError, printable
 
 JSON_FORMAT = 1
 
@@ -34,7 +34,7 @@ class Console:
     def say(self, message: str) -> None:
         _write(sys.stderr, f"{printable(message)}\n")
 
-    def warn(self, warnings: Iterable[Diagnostic]) -> None:
+    def warn(self, warnings: Iterable[object]) -> None:
         for warning in map(str, warnings):
             self._messages["warnings"].append(warning)
             self.say(warning)

@@ -42,6 +42,21 @@ def test_trigonometry_of_any_float32():
     assert_close(results[2:], [np.arctan(x.astype("f8")), np.tanh(x.astype("f8"))], rtol=4e-7)
 
 
+@pytest.mark.parametrize(("name", "dtype", "low"), [("float", "f4", -95), ("double", "f8", -720)])
+def test_subnormal_numbers(name, dtype, low):
+    body = """a = Mul(x, two)  b = Log(x)  c = Sqrt(x)  d = Greater(x, zero)  e = Mod<fmod=1>(x, t)  f = Sin(minus)
+        g = Exp(z)  h = Sigmoid(z)  p = Softmax(z)  i = Log(p)  j = MatMul(x, eye)  k = ReduceSum<keepdims=0>(x)"""
+    tiny = np.finfo(dtype).smallest_subnormal
+    x, z, t = np.array([1, 1000, 2**22], dtype) * tiny, np.array([0, low, low - 5, -1e9], dtype), tiny * 7
+    feeds = {"x": x, "minus": -x, "z": z, "t": np.full(3, t), "eye": np.eye(3, dtype=dtype)}
+    inputs = ", ".join(f"{name}[{','.join('?' * array.ndim)}] {key}" for key, array in feeds.items())
+    model = parse(f"g ({inputs}) => (a,b,c,d,e,f,g,h,p,i,j,k) <{name} two = {{2}}, {name} zero = {{0}}> {{ {body} }}")
+    small = np.exp(z.astype("f8")).astype(dtype)
+    expected = [x * 2, np.log(x), np.sqrt(x), x > 0, np.fmod(x, t), -x, small, [0.5, *small[1:]], small, np.log(small)]
+    for actual, wanted in zip(compiled(model).run(feeds), [*expected, x, x.sum()], strict=True):
+        assert_close(actual, wanted, rtol=1e-6)
+
+
 def test_remainders_are_exact():
     body = "a = Mod<fmod=1>(x, y)  b = Mod(x, y)  c = Mod<fmod=1>(p, q)  d = Mod(p, q)"
     model = parse(f"g (float[N] x, float[N] y, double[N] p, double[N] q) => (a, b, c, d) {{ {body} }}", 28)

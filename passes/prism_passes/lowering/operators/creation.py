@@ -77,7 +77,7 @@ def range_(f: Function, start: Tensor, limit: Tensor, delta: Tensor, *, stash_ty
         return f.compute(start.dtype, [length], lambda first, step: first + f.position(0).to(step.element) * step, wide)
     (first,), (last,), (step,) = (f.integers(bound, "its inputs") for bound in (start, limit, delta))
     f.host.require(dims.differs(step, 0), "delta is 0")
-    length = dims.steps_within(last - first, step)
+    length = dims.range_length(first, last, step)
     if dims.is_static(length) and length <= LARGEST_INLINE_CONSTANT:
         return f.known(np.array([first + step * index for index in range(length)], object), start.dtype)
     return f.compute(start.dtype, [length], lambda: f.position(0) * f.host.scalar(step) + f.host.scalar(first))

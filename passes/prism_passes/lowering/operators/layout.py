@@ -42,6 +42,7 @@ def reshape(f: Function, x: Tensor, shape: Tensor, *, allowzero: int) -> Tensor:
     f.host.require(dims.at_most(sum(inferred), 1), "more than one size is -1")
     rest = dims.quotient(x.count, dims.product(map(dims.select, inferred, [1] * len(sizes), sizes)))
     sizes = [f.host.as_size(dims.select(flag, rest, size)) for flag, size in zip(inferred, sizes, strict=True)]
+    f.host.require_room(sizes)
     f.host.require_equal(x.count, dims.product(sizes), mismatch)
     return views.reshape(f, x, sizes)
 

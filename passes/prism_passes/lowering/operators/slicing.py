@@ -72,6 +72,8 @@ def split(
     if len(lengths) != len(wanted):
         raise Refusal(f"it makes {len(lengths)} parts for {len(wanted)} outputs")
     lengths = [f.host.as_size(length) for length in lengths]
+    for length in lengths:  # or their sum could wrap around
+        f.host.require_room([length])
     f.host.require_equal(sum(lengths), total, "the parts do not add up to the axis")
     return [
         views.window(f, x, _on_axis([0] * x.rank, axis, start), _on_axis(x.shape, axis, length))
@@ -89,6 +91,8 @@ def pad(f: Function, x: Tensor, pads: Tensor, value: Tensor | None, axes: Tensor
     amounts = f.integers(pads, "the pads")
     if len(amounts) != 2 * len(padded):
         raise Refusal(f"it has {len(amounts)} pads for {len(padded)} axes")
+    for amount in amounts:  # or their sum could wrap around
+        f.host.require_room([dims.maximum(amount, -amount)])
     before, after = (placed(side, padded, [0] * x.rank) for side in (amounts[: len(padded)], amounts[len(padded) :]))
     shape = [f.host.as_size(a + size + b) for a, size, b in zip(before, x.shape, after, strict=True)]
 
