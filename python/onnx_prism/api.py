@@ -16,6 +16,7 @@ from prism_passes.dialect.program import Program
 from prism_passes.errors import Diagnostic, UsageError
 from prism_passes.reading import PathLike
 from prism_passes.training.blocked_loss import block_logits_on_request
+from prism_passes.training.rewrites import noting_changes
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.outcome import Outcome
 from prism_passes.transforms.request import Request
@@ -52,11 +53,12 @@ def decompose(
 
 
 def decompose_program(program: Program, request: Request, block_logits: int | None) -> Outcome:
-    if block_logits is not None:
-        block_logits_on_request(program, block_logits)
-        # A one-hot tensor is as large as the logits.
-        request = replace(request, loss_form=request.loss_form or "gather")
-    return decomposition.decompose(program, request)
+    with noting_changes(program):
+        if block_logits is not None:
+            block_logits_on_request(program, block_logits)
+            # A one-hot tensor is as large as the logits.
+            request = replace(request, loss_form=request.loss_form or "gather")
+        return decomposition.decompose(program, request)
 
 
 def finished(source: Source, program: Program, notes: Iterable[str] = ()) -> ModelProto:

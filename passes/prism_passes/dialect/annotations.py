@@ -1,8 +1,12 @@
 """What training needs and ONNX's operators cannot say. It is kept in metadata, which runtimes ignore."""
 
-from onnx import NodeProto
+import base64
+import zlib
+
+from onnx import ModelProto, NodeProto
 
 from prism_passes.dialect.node import Node
+from prism_passes.dialect.operators import RANDOM
 
 PREFIX = "onnx_prism."
 PADDING_IDX = f"{PREFIX}padding_idx"
@@ -13,8 +17,26 @@ STOP_GRADIENT = f"{PREFIX}stop_gradient"
 """On an Identity: "1" if no gradient passes."""
 FROZEN = f"{PREFIX}frozen"
 """On the model: a JSON list of the initializers that are not trained."""
+GRADIENTS = f"{PREFIX}changed_gradients"
+"""On any one node: JSON that names the inputs and initializers whose gradients `decompose` has changed."""
+EVALUATION = f"{PREFIX}eval"
+"""On a model in training mode: the `packed` model for evaluation, less the weights, or "" if that is the same."""
 UPDATED = ".updated"
 """Not metadata, but the end of an output's name: it is the next value of the input or initializer so named."""
+
+
+def may_be_in_training(model: ModelProto) -> bool:
+    """Whether it draws random numbers or changes its own state, in a way that no operator's mode switches off."""
+    is_random = any(node.op_type in RANDOM and node.op_type != "Dropout" for node in model.graph.node)
+    return is_random or any(info.name.endswith(UPDATED) for info in model.graph.output)
+
+
+def packed(model: ModelProto) -> str:
+    return base64.b64encode(zlib.compress(model.SerializeToString())).decode()
+
+
+def unpacked(text: str) -> ModelProto:
+    return ModelProto.FromString(zlib.decompress(base64.b64decode(text)))
 
 
 def annotation(node: Node, key: str) -> str | None:
@@ -23,11 +45,21 @@ def annotation(node: Node, key: str) -> str | None:
 
 
 def is_annotated(node: Node) -> bool:
-    return node.origin is not None and any(entry.key.startswith(PREFIX) for entry in node.origin.metadata_props)
+    return is_stop(node) or any(annotation(node, key) for key in (PADDING_IDX, SCALE_GRAD_BY_FREQ, GRADIENTS))
 
 
-def annotate(node: Node, key: str, value: str) -> None:
-    """It reaches the file if the node is rewritten, as every new node gets its origin's metadata."""
-    kept = [entry for entry in (node.origin.metadata_props if node.origin else ()) if entry.key != key]
-    node.origin = NodeProto(metadata_props=kept)
-    node.origin.metadata_props.add(key=key, value=value)
+def is_stop(node: Node) -> bool:
+    return node.is_a("Identity") and annotation(node, STOP_GRADIENT) == "1"
+
+
+def annotate(node: Node, key: str, value: str | None) -> None:
+    """Every node that is put in this one's place gets the same."""
+    if annotation(node, key) == value:
+        return
+    old, new = node.source or node.origin or NodeProto(), NodeProto()
+    new.CopyFrom(old)
+    del new.metadata_props[:]
+    new.metadata_props.extend(entry for entry in old.metadata_props if entry.key != key)
+    if value is not None:
+        new.metadata_props.add(key=key, value=value)
+    node.origin, node.source = new, node.source and new

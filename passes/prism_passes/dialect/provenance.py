@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from prism_passes.dialect.node import Node
+
 _DOC_STRING = re.compile(r"onnx-prism: replaces (.*), by (.*)", re.DOTALL)
 
 
@@ -23,3 +25,9 @@ class Provenance:
 
     def __str__(self) -> str:
         return f"{self.replaced}, by {', '.join(self.rules)}"
+
+
+def replaced_operator(node: Node) -> str | None:
+    """The operator whose rule ends in this node."""
+    found = Provenance.read(node.doc_string or (node.source.doc_string if node.source else ""))
+    return found.rules[0].partition(".")[0] if found else None

@@ -5,12 +5,13 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from prism_passes.dialect import types
-from prism_passes.dialect.annotations import STOP_GRADIENT, annotation
+from prism_passes.dialect.annotations import is_stop
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import with_outputs
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import NEWEST_OPSET, Operator
 from prism_passes.dialect.program import Program
+from prism_passes.dialect.provenance import replaced_operator
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.gradient import Use, gradient_for
@@ -31,14 +32,17 @@ def _is_discrete(program: Program, value: Value) -> bool:
     return tensor is not None and "float" not in tensor.dtype.name and tensor.dtype.kind != "c"
 
 
+def _is_encoding(node: Node) -> bool:
+    return node.is_a(*_ENCODING) or replaced_operator(node) == "QuantizeLinear"
+
+
 def varied_values(program: Program, parameters: Collection[Value]) -> set[Value]:
     """The values that change smoothly with the parameters."""
     varied = set(parameters)
     for node in program.main.body.nodes():
         sources = [value for value in node.values_read() if value in varied]
-        is_stop = node.is_a("Identity") and annotation(node, STOP_GRADIENT) == "1"
-        if sources and not is_stop and not node.is_a(*_READING_ONLY_THE_SHAPE):
-            is_encoded = node.is_a(*_ENCODING) or any(_is_discrete(program, value) for value in sources)
+        if sources and not is_stop(node) and not node.is_a(*_READING_ONLY_THE_SHAPE):
+            is_encoded = _is_encoding(node) or any(_is_discrete(program, value) for value in sources)
             varied.update(x for x in node.outputs if x is not None and (is_encoded or not _is_discrete(program, x)))
     return varied
 

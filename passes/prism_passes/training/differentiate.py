@@ -1,7 +1,7 @@
 """The pass behind `grad`: from a model to one that also returns gradients, and on request updated weights."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import prism_passes.training.standard_losses  # noqa: F401  (registers them)
@@ -14,12 +14,12 @@ from prism_passes.errors import ModelError
 from prism_passes.rewrite.tensor import constant
 from prism_passes.rules.idioms.sizes import zeros_like
 from prism_passes.rules.loss import LOSSES
-from prism_passes.training import activity, embeddings, optimizers, parameters
+from prism_passes.training import activity, embeddings, optimizers, parameters, rewrites, sharing, stability
 from prism_passes.training.backward import Backward
 from prism_passes.training.emission import Emitter
+from prism_passes.training.layers import is_made_up
 from prism_passes.training.losses import attach_loss
 from prism_passes.training.ports import Ports, float_value, named_values
-from prism_passes.training.split_weights import Loaders, warn_of_split_weights
 from prism_passes.training.transposes import absorb_transposes
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms import input_shapes
@@ -31,6 +31,8 @@ from prism_passes.transforms.sequences import resolve_sequences
 from prism_passes.transforms.shape_inference import check_shapes, infer_shapes
 
 GRAD = "_grad"
+UNTANGLED = "optimizer.untangled"
+"""A step has this output if it trains other weights than the model stores; see sharing.py."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +48,17 @@ class GradientRequest:
     optimizer: str | None = None
     optimizer_options: Mapping[str, Any] = field(default_factory=dict)
     input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    weights_as_stored: bool = False
 
 
 @dataclass(frozen=True)
 class Stored:
     """What the model's file knows about its initializers."""
 
-    loaders: Loaders = field(default_factory=dict)
+    loaders: sharing.Loaders = field(default_factory=dict)
     frozen: Collection[str] | None = None
     """A model that lists these trains all the others, scalars too."""
+    changes: rewrites.Changes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,18 +69,20 @@ class Differentiated:
     new_inputs: list[str]
     """Labels and seed."""
     notes: list[str]
+    ties: list[sharing.Tie]
 
 
 def differentiate(read: Callable[[], Program], request: GradientRequest, stored: Stored) -> Differentiated:
     """The model keeps its opset, unless that lacks what its gradient needs."""
 
-    def prepared() -> Program:
-        program = read()
+    def prepared(program: Program) -> Program:
         inline_functions(program)
+        stability.restore_relus(program)
         input_shapes.fix(program, request.input_shapes)
         return program
 
-    program = prepared()
+    stored = replace(stored, changes=rewrites.noted(program := read()))
+    prepared(program)
     if _has_miscounted_pool(program):  # a runtime's own inference would reject the sizes in the gradient
         return _differentiate(program, request, stored, ceil_mode.CORRECTED_IN)
     is_old = program.opsets.get("", 1) < ROOMY_OPSET
@@ -85,7 +91,7 @@ def differentiate(read: Callable[[], Program], request: GradientRequest, stored:
     except ModelError as error:
         if not is_old or "opset" not in str(error):  # a refusal for want of a newer one says so
             raise
-    return _differentiate(prepared(), request, stored, ROOMY_OPSET)
+    return _differentiate(prepared(read()), request, stored, ROOMY_OPSET)
 
 
 def _has_miscounted_pool(program: Program) -> bool:
@@ -97,15 +103,17 @@ def _has_miscounted_pool(program: Program) -> bool:
 
 def _differentiate(program: Program, request: GradientRequest, stored: Stored, opset: int | None) -> Differentiated:
     optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
+    is_separated, ties = (False, []) if request.weights_as_stored else sharing.untangle(program, stored.loaders)
     propagate(program)
     check_shapes(program.main)
     of, result, _ = float_value(program, request.of)
     if of not in program.main.result_names:
         program.main.add_result(result, of)
-    statistics = optimizers.batch_statistics(program) if optimizer else {}
-    chosen = _chosen(program, request, stored, statistics)
+    chosen = _chosen(program, request, stored, {tie.copy: tie.original for tie in ties})
+    ties = [tie for tie in ties if tie.original in chosen]
+    sharing.tie(program, ties)
     if optimizer:
-        _carry(program, statistics)
+        _carry(program, optimizers.batch_statistics(program))
     parameters.hide_contents(program, chosen)
     notes = [f"its gradient needs opset {opset}, which the model now has"] if opset else []
     _remove(program, decomposition.private_operators(program), opset)
@@ -116,12 +124,13 @@ def _differentiate(program: Program, request: GradientRequest, stored: Stored, o
         new_inputs.append(labels)
     if chosen.keys() <= parameters.sources(program).keys():  # fusing would lose an inner value
         recompose(program, LOSSES)  # only the gradient of a whole loss is exactly 0 in ignored rows
+        propagate(program)
+        stability.stabilize(program)
     propagate(program)
     embeddings.apply_options(program, request.padding_idx, request.mask_padding, request.scale_grad_by_freq)
 
     emitter = Emitter(program)
     gradients = _gradients(emitter, of, chosen, new_inputs)
-    warn_of_split_weights(program, gradients, stored.loaders)
     ports, values = Ports(program), named_values(program)
     for name, gradient in gradients.items():
         if program.producer(gradient) and program.constant(gradient) is None:
@@ -130,27 +139,45 @@ def _differentiate(program: Program, request: GradientRequest, stored: Stored, o
     if optimizer:
         outputs = program.main.body.results[-len(gradients) :]
         weights = [optimizers.as_input(program, values[name]) for name in gradients]
-        optimizers.add_updates(Emitter(program), optimizer, dict(zip(weights, outputs, strict=True)))
+        loss = None if of + GRAD in new_inputs else values[of]
+        optimizers.add_updates(Emitter(program), optimizer, dict(zip(weights, outputs, strict=True)), loss)
+        if is_separated or ties:
+            Ports(program).add_output(UNTANGLED, *emitter.apply(lambda: constant(True), [], UNTANGLED))
     absorb_transposes(program)
     _remove(program, LOSSES)
     notes += [f"the result {caveat}" for caveat in emitter.caveats]
-    return Differentiated(program, of, list(gradients), new_inputs, notes)
+    return Differentiated(program, of, list(gradients), new_inputs, notes, ties)
 
 
 def _remove(program: Program, names: Collection[str], opset: int | None = None) -> None:
     decomposition.decompose(program, Request(ops=frozenset(names), opset=opset, loss_form="gather"))
 
 
-def _chosen(program: Program, request: GradientRequest, stored: Stored, statistics: Collection[str]) -> dict[str, bool]:
+def _chosen(program: Program, request: GradientRequest, stored: Stored, tied: Mapping[str, str]) -> dict[str, bool]:
     """The names to differentiate by, and for each whether it gets an output even if no gradient reaches it."""
-    frozen = parameters.matching(program, request.frozen, "--frozen")
+    changes, sources = stored.changes, parameters.sources(program)
+    settings = parameters.settings(program).union(changes.get(rewrites.FROZEN, ()))
+    fixed, with_scalars = settings.union(stored.frozen or ()), stored.frozen is not None
+    weights = [name for name in parameters.weights(program, with_scalars=with_scalars) if name not in fixed]
+    tensors, scalars = (changes.get(key, []) for key in (rewrites.FOLDED, rewrites.FOLDED_SCALARS))
+    folded = [*tensors, *scalars]
+    frozen = {tied.get(x, x) for x in parameters.matching(program, request.frozen, "--frozen", weights, folded)}
+    lost = [name for name in (folded if with_scalars else tensors) if name not in fixed]
     if request.wrt is None:
-        weights = parameters.weights(program, with_scalars=stored.frozen is not None)
-        fixed = {*(stored.frozen or ()), *statistics}
-        names = {name: False for name in weights if name not in fixed}
+        wanted = dict.fromkeys([*weights, *lost], False)
     else:
-        names = parameters.matching(program, request.wrt, "--wrt")
-    return {name: is_required for name, is_required in names.items() if name not in frozen}
+        matches = parameters.matching(program, request.wrt, "--wrt", weights, folded)
+        wanted = {name: is_full for name, is_full in matches.items() if is_full or name not in settings}
+        if set(request.wrt) - matches.keys():  # a folded weight has no layer any more, so any glob may mean it
+            wanted |= dict.fromkeys(filter(is_made_up, lost), False)
+    chosen: dict[str, bool] = {}
+    for name, is_required in wanted.items():
+        if (original := tied.get(name, name)) not in frozen:
+            chosen[original] = chosen.get(original, False) or is_required
+    carried = [name for name in folded if request.optimizer and name + UPDATED in program.main.result_names]
+    affected = {*chosen, *carried, *(copy for copy, original in tied.items() if original in chosen)}
+    rewrites.require_unchanged(program, changes, affected, has_inner_values=not chosen.keys() <= {*sources, *folded})
+    return chosen
 
 
 def _carry(program: Program, statistics: Mapping[str, Value | None]) -> None:

@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from numbers import Integral
 
 from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
@@ -11,12 +10,12 @@ from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError, Refusal, UsageError, suggestion
-from prism_passes.rewrite.binding import Binding
 from prism_passes.rewrite.gradient import Gradient, gradient_for
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.gradients.indexing import embedding_gradient, is_row
 from prism_passes.training.emission import Emitter
 from prism_passes.training.ports import named_values
+from prism_passes.training.stability import stable_rule, with_function
 
 
 def apply_options(
@@ -43,7 +42,7 @@ def _look_ups(program: Program, table: str) -> list[Node]:
     def readers(value: Value) -> list[Node]:
         users = [user for user in program.users(value) if user.operands[0] == value]
         copies = [user.results[0] for user in users if user.is_a("Cast", "Identity")]
-        return [*filter(_is_look_up, users), *(node for copy in copies for node in readers(copy))]
+        return [*filter(is_look_up, users), *(node for copy in copies for node in readers(copy))]
 
     values = named_values(program)
     if table in values and (nodes := readers(values[table])):
@@ -53,7 +52,7 @@ def _look_ups(program: Program, table: str) -> list[Node]:
     raise UsageError(f"no Gather in {program.file} looks up the rows of a table '{table}'{hint}")
 
 
-def _is_look_up(node: Node) -> bool:
+def is_look_up(node: Node) -> bool:
     if not node.is_a("Gather") or (table := node.program.tensor_type(node.operands[0])) is None:
         return False
     return "float" in table.dtype.name and node.attribute("axis") in (0, -(table.rank or 0))
@@ -92,10 +91,11 @@ def _mask(node: Node, table: str) -> None:
 
 
 def gradient_of_node(node: Node) -> Gradient | None:
-    """The operator's rule, or for a look-up with options the rule for those."""
-    rule = gradient_for(node.operator)
-    options = _options(node) if rule and _is_look_up(node) else (None, False)
-    return _with_options(rule, *options) if rule and options != (None, False) else rule
+    """The operator's rule, unless the node has options or neighbours that call for another."""
+    if (rule := gradient_for(node.operator)) is None:
+        return None
+    options = _options(node) if is_look_up(node) else (None, False)
+    return stable_rule(node, rule) if options == (None, False) else _with_options(rule, *options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -103,4 +103,4 @@ def _with_options(plain: Gradient, padding_idx: int | None, by_frequency: bool) 
     def of_embedding(dy: Tensor, y: Tensor, table: Tensor, ids: Tensor, *, axis: int) -> Tensor:
         return embedding_gradient(dy, table, ids, padding_idx, by_frequency)
 
-    return replace(plain, binding=Binding(of_embedding, plain.kind, plain.binding.opsets[0], plain.binding.opsets[-1]))
+    return with_function(plain, of_embedding)

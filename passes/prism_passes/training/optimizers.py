@@ -5,19 +5,22 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import ml_dtypes
+
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, UsageError
-from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rewrite.tensor import Tensor, constant, op
 from prism_passes.training import options as option_handling
 from prism_passes.training.emission import Emitter
 from prism_passes.training.options import require_fraction
 from prism_passes.training.ports import Ports
 
-LEARNING_RATE, STEP = "learning_rate", "optimizer.step"
+LEARNING_RATE, STEP, SKIPPED = "learning_rate", "optimizer.step", "optimizer.skipped"
+MASTER = "master"
 
 _Update = Callable[..., Sequence[Tensor]]
 """From the learning rate, the step's number, a weight, its gradient and its state to the new weight and state."""
@@ -77,6 +80,7 @@ def configured(kind: str, options: Mapping[str, Any]) -> _Optimizer:
 def as_input(program: Program, value: Value) -> Value:
     """Turn an initializer into an input of the same name."""
     if (node := program.producer(value)) is None:
+        program.frozen_inputs.append(program.names[value])  # it loses its default, which `compile` would fix it at
         return value
     if not node.is_initializer:
         raise ModelError(node.diagnostic("an optimizer cannot update its result; give --wrt initializers or inputs"))
@@ -85,29 +89,75 @@ def as_input(program: Program, value: Value) -> Value:
     return argument
 
 
-def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Value, Value]) -> None:
+def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Value, Value], loss: Value | None) -> None:
+    """A step that is not finite returns all of its state as it was given."""
     program, (slots, update) = emitter.program, optimizer
-    ports = Ports(program)
+    ports, main = Ports(program), program.main
+    outputs = {
+        name.removesuffix(UPDATED): index for index, name in enumerate(main.result_names) if name.endswith(UPDATED)
+    }
+    carried = {old: outputs[program.names[old]] for old in main.body.arguments if program.names[old] in outputs}
+    changes = [(old, main.body.results[index]) for old, index in carried.items()]
     rate = ports.add_input(LEARNING_RATE, TensorType(types.FLOAT32, ()))
-    (step,) = emitter.apply(lambda count: count + 1, [ports.add_input(STEP, TensorType(types.INT64, ()))], STEP)
-    ports.add_output(STEP + UPDATED, step)
+    count = ports.add_input(STEP, TensorType(types.INT64, ()))
+    (step,) = emitter.apply(lambda count: count + 1, [count], STEP)
+    updates = {STEP: (count, step)}
     for weight, gradient in gradients.items():
         name, tensor = program.names[weight], program.tensor_type(weight)
         assert tensor is not None
-        dim_names, names = program.main.dim_names.get(name), [f"{name}.{slot}" for slot in slots]
-        state = [
-            ports.add_input(each, TensorType(types.widened(tensor.dtype), tensor.shape), dim_names) for each in names
-        ]
-        results = emitter.apply(
-            functools.partial(_widened, update), [rate, step, weight, gradient, *state], f"{name}_update"
-        )
-        for each, result in zip([name, *names], results, strict=True):
-            ports.add_output(each + UPDATED, result, dim_names)
+        wide = TensorType(types.widened(tensor.dtype), tensor.shape)
+        names = [f"{name}.{slot}" for slot in ([*slots, MASTER] if tensor.dtype in types.HALVES else slots)]
+        state = [ports.add_input(each, wide, main.dim_names.get(name)) for each in names]
+        formula = functools.partial(_in_full_precision, update)
+        results = emitter.apply(formula, [rate, step, weight, gradient, *state], f"{name}_update")
+        updates |= zip([name, *names], zip([weight, *state], results, strict=True), strict=True)
+        changes += [(weight, results[0])] if tensor.dtype in types.HALVES else []
+
+    checks = [emitter.apply(_check_of_gradient, [gradient, rate], SKIPPED)[0] for gradient in gradients.values()]
+    checks += [emitter.apply(_check_of_change, pair, SKIPPED)[0] for pair in changes]
+    checks += [] if loss is None else emitter.apply(lambda loss: (loss * 0).cast(types.FLOAT32), [loss], SKIPPED)
+    (skipped,) = emitter.apply(lambda *checks: op.IsNaN(op.Sum(*checks)), checks, SKIPPED)
+    for old, index in carried.items():
+        (kept,) = emitter.apply(_unless, [skipped, old, main.body.results[index]], SKIPPED)
+        if program.names.get(main.body.results[index]) == main.result_names[index]:
+            program.names[kept] = program.names.pop(main.body.results[index])
+        assert main.body.terminator is not None
+        main.body.terminator.set_operand(index, kept)
+    for name, (old, new) in updates.items():
+        (kept,) = emitter.apply(_unless, [skipped, old, new], SKIPPED)
+        ports.add_output(name + UPDATED, kept, main.dim_names.get(name))
+    ports.add_output(SKIPPED, skipped)
 
 
-def _widened(update: _Update, rate: Tensor, step: Tensor, weight: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-    new_weight, *state = update(*(x.cast(types.widened(weight.dtype)) for x in (rate, step, weight, *rest)))
-    return new_weight.cast(weight.dtype), *state
+def _in_full_precision(update: _Update, rate: Tensor, step: Tensor, weight: Tensor, *rest: Tensor) -> Sequence[Tensor]:
+    """The last state of a half-precision weight is its master copy, which counts for as long as it rounds to it."""
+    rate, step, wide, *state = (x.cast(types.widened(weight.dtype)) for x in (rate, step, weight, *rest))
+    if weight.dtype not in types.HALVES:
+        return update(rate, step, wide, *state)
+    # onnxruntime may drop a Cast there and back, so the distance tells.
+    master, limits = state.pop(), ml_dtypes.finfo(weight.dtype)  # type: ignore[no-untyped-call]
+    is_current = op.Abs(master - wide) < float(limits.eps) * op.Abs(wide) + float(limits.smallest_subnormal)
+    master, *state = update(rate, step, op.Where(is_current, master, wide), *state)
+    return master.cast(weight.dtype), *state, master
+
+
+def _check_of_gradient(gradient: Tensor, rate: Tensor) -> Tensor:
+    """NaN unless the squares of the gradient and of the change are finite, and else 0."""
+    wide = gradient.cast(types.widened(gradient.dtype))
+    return (op.ReduceSumSquare(wide, keepdims=0) * (rate * rate).cast(wide.dtype) * 0).cast(types.FLOAT32)
+
+
+def _check_of_change(old: Tensor, new: Tensor) -> Tensor:
+    """NaN if an element stops being finite, and else 0. A mask may hold infinities all along."""
+    if old.dtype not in types.FLOATS:
+        return constant(0, types.FLOAT32)
+    largest = float(ml_dtypes.finfo(old.dtype).max)  # type: ignore[no-untyped-call]
+    old, new = (op.Abs(x.cast(types.widened(x.dtype))) <= largest for x in (old, new))
+    return op.Where(old & ~new, constant(math.nan, types.FLOAT32), 0).sum(keepdims=False)
+
+
+def _unless(is_skipped: Tensor, old: Tensor, new: Tensor) -> Tensor:
+    return op.Where(is_skipped, old, new)
 
 
 def batch_statistics(program: Program) -> dict[str, Value | None]:

@@ -1,15 +1,21 @@
 """Choosing what to differentiate by."""
 
 import fnmatch
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
+from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Weight
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import FLOATS, TensorType
 from prism_passes.errors import UsageError, suggestion
+from prism_passes.rules.loss import LOSSES
+from prism_passes.training.layers import aliases, final_reads, is_made_up, traced_parameters
 from prism_passes.training.ports import named_values
+
+_FIRST_SETTING = {"BatchNormalization": 3, "Resize": 1, "Upsample": 1, **dict.fromkeys(LOSSES, 2)}
+"""From these positions on, the inputs are running statistics, scales and class weights."""
 
 
 def initializers(program: Program) -> dict[str, Value]:
@@ -26,18 +32,28 @@ def float_type(program: Program, value: Value) -> TensorType | None:
 
 
 def sources(program: Program) -> dict[str, Value]:
-    return {program.names[value]: value for value in program.main.body.arguments} | initializers(program)
+    """The float inputs and initializers."""
+    values = {program.names[value]: value for value in program.main.body.arguments} | initializers(program)
+    return {name: value for name, value in values.items() if float_type(program, value)}
+
+
+def settings(program: Program) -> set[str]:
+    """The sources that are no parameters, as is clear from how they are used."""
+    traced, outputs = traced_parameters(program), set(program.main.result_names)
+
+    def is_setting(value: Value) -> bool:
+        return all(
+            index >= _FIRST_SETTING.get(node.operator.kind, index + 1) or traced.get((node, index), "p")[:1] != "p"
+            for node, index in final_reads(program, value, ("Cast", "Identity"))
+        )
+
+    return {name for name, value in sources(program).items() if name + UPDATED in outputs or is_setting(value)}
 
 
 def weights(program: Program, *, with_scalars: bool = False) -> list[str]:
-    """A scalar initializer is nearly always a setting, such as an epsilon; and so are the scales of a Resize."""
-
-    def is_weight(value: Value) -> bool:
-        tensor, users = float_type(program, value), program.users(value)
-        is_scale = all(user.is_a("Resize", "Upsample") and user.operands[0] != value for user in users)
-        return bool(tensor and (tensor.rank or with_scalars)) and not is_scale
-
-    return [name for name, value in initializers(program).items() if is_weight(value)]
+    """A scalar initializer is nearly always a setting, such as an epsilon."""
+    types = {name: float_type(program, value) for name, value in initializers(program).items()}
+    return [name for name, tensor in types.items() if tensor and (tensor.rank or with_scalars)]
 
 
 def hide_contents(program: Program, names: Collection[str]) -> None:
@@ -50,20 +66,36 @@ def hide_contents(program: Program, names: Collection[str]) -> None:
             node.replace_with(hidden.results)
 
 
-def matching(program: Program, patterns: Iterable[str], option: str) -> dict[str, bool]:
+def matching(
+    program: Program, patterns: Collection[str], option: str, trainable: Collection[str], also: Iterable[str] = ()
+) -> dict[str, bool]:
     """Each name that a pattern matches, and whether it was given in full.
 
-    A glob ranges over float inputs and initializers. A name in full may be any float value's.
+    A glob ranges over the sources and `also`. It matches a trainable weight by the layers that use it, too. A name in
+    full may be any float value's.
     """
+    if not patterns:
+        return {}
     values = named_values(program)
-    candidates = [name for name in sources(program) if float_type(program, values[name])]
+    spellings = {name: {name} for name in (*sources(program), *also)}
+    for name in trainable:
+        spellings[name] |= aliases(program, name, values[name])
     matches: dict[str, bool] = {}
     for pattern in patterns:
         if pattern in values and option == "--wrt" and not float_type(program, values[pattern]):
             raise UsageError(f"'{pattern}' is {program.described_type(values[pattern])}, which has no gradient")
-        found = [pattern] if pattern in values else [name for name in candidates if fnmatch.fnmatchcase(name, pattern)]
+        found = [pattern] if pattern in values else _matches(pattern, spellings)
         if not found:
-            problem = f"{option} '{pattern}' matches no float input or initializer of {program.file}"
-            raise UsageError(f"{problem}{suggestion(pattern, candidates)}")
+            problem = f"{option} '{pattern}' matches no float input or initializer of {program.file}, and no layer"
+            raise UsageError(f"{problem}{suggestion(pattern, sorted(set().union(*spellings.values())))}")
         matches |= {name: matches.get(name, False) or name == pattern for name in found}
+    unplaced = [x for x in trainable if is_made_up(x) and spellings[x] == {x} and x not in matches]
+    matrices = [name for name in unplaced if len(program.shape(values[name]) or ()) == 2]
+    if matrices and any("." in pattern and pattern.endswith(("*", "weight")) for pattern in patterns - values.keys()):
+        problem = f"the model does not say which layer uses '{matrices[0]}', so {option} passes over it"
+        program.warn(f"{problem} and {len(matrices) - 1} more like it; match those by name")
     return matches
+
+
+def _matches(pattern: str, spellings: Mapping[str, Collection[str]]) -> list[str]:
+    return [name for name, each in spellings.items() if any(fnmatch.fnmatchcase(x, pattern) for x in each)]

@@ -12,9 +12,10 @@ from prism_passes.rules.labels import Labels
 from prism_passes.rules.loss import reduced
 from prism_passes.training.losses import loss
 from prism_passes.training.options import require_fraction
+from prism_passes.training.stability import softplus
 
 
-@loss("cross-entropy", class_labels=True)
+@loss("cross-entropy", class_labels=True, undoes="Softmax")
 def cross_entropy(
     scores: Tensor,
     labels: Tensor,
@@ -41,7 +42,7 @@ def cross_entropy(
     return _with_classes_second(of_rows, scores, labels, axis)
 
 
-@loss("nll", class_labels=True)
+@loss("nll", class_labels=True, undoes="Softmax")
 def negative_log_likelihood(
     log_prob: Tensor,
     labels: Tensor,
@@ -59,7 +60,7 @@ def negative_log_likelihood(
     return _with_classes_second(of_rows, log_prob, labels, axis)
 
 
-@loss("soft-cross-entropy")
+@loss("soft-cross-entropy", undoes="Softmax")
 def soft_cross_entropy(
     scores: Tensor,
     labels: Tensor,
@@ -88,16 +89,10 @@ def mean_absolute_error(prediction: Tensor, labels: Tensor, *, reduction: str = 
     return _by_element(op.Abs(prediction - labels), reduction)
 
 
-@loss("bce-with-logits")
+@loss("bce-with-logits", undoes="Sigmoid")
 def binary_cross_entropy(logits: Tensor, labels: Tensor, *, pos_weight: Any = None, reduction: str = "mean") -> Tensor:
     positive = labels if pos_weight is None else labels * constant(_numbers("pos_weight", pos_weight), labels.dtype)
-    return _by_element(positive * _softplus(-logits) + (1 - labels) * _softplus(logits), reduction)
-
-
-def _softplus(x: Tensor) -> Tensor:
-    """Some runtimes' Softplus overflows, so it sees only what is not positive. Its slope at 0 stays 1/2."""
-    is_positive = x > 0
-    return op.Where(is_positive, x, 0) + op.Softplus(op.Where(is_positive, -x, x))
+    return _by_element(positive * softplus(-logits) + (1 - labels) * softplus(logits), reduction)
 
 
 def _by_element(losses: Tensor, reduction: str) -> Tensor:

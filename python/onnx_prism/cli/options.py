@@ -120,12 +120,14 @@ def _comparing(command: ArgumentParser) -> None:
 
 def _gradients(command: ArgumentParser) -> None:
     command.add_argument("--of", metavar="NAME", help="the value to differentiate (default: the first output)")
-    wrt = "inputs or initializers to differentiate by (default: the weights)"
+    wrt = "inputs, initializers or layers to differentiate by (default: the weights)"
     _repeated(command, "--wrt", "GLOB,...", values.names, wrt)
     _repeated(command, "--frozen", "GLOB,...", values.names, "those to leave out")
+    as_stored = "take each initializer for one parameter, even an embedding and its head"
+    command.add_argument("--weights-as-stored", action="store_true", help=as_stored)
     losses = "first attach a loss: cross-entropy, nll, soft-cross-entropy, mse, l1 or bce-with-logits"
     command.add_argument("--loss", metavar="KIND", help=losses)
-    of_loss = "such as ignore_index=0, weight=[1,3,1] or label_smoothing=0.1"
+    of_loss = "such as axis=-1, ignore_index=0, weight=[1,3,1] or label_smoothing=0.1"
     _repeated(command, "--loss-option", "NAME=VALUE", values.setting, of_loss)
     command.add_argument("--optimizer", metavar="KIND", help="also update the weights: sgd or adamw")
     _repeated(command, "--optimizer-option", "NAME=VALUE", values.setting, "such as momentum=0.9 or weight_decay=0.1")

@@ -1,13 +1,15 @@
 """The bridge's one function."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from onnx import ModelProto, helper
 from onnx_ir import serde
 from onnx_ir.tensor_adapters import TorchTensor
+from torch.export import ExportedProgram
 
 from onnx_prism.api import decompose
 from onnx_prism.ordering import read_by
@@ -15,8 +17,8 @@ from onnx_prism.torch.capture import capture
 from onnx_prism.torch.comparison import require_same_training
 from onnx_prism.torch.pure import DynamicShapes, Pure
 from onnx_prism.torch.translation import EXPORTER_OPSET, translate
-from prism_passes.dialect.annotations import FROZEN
-from prism_passes.errors import UsageError
+from prism_passes.dialect.annotations import EVALUATION, FROZEN, may_be_in_training, packed
+from prism_passes.errors import Error, UsageError
 from prism_passes.transforms.request import Request
 
 _FIRST_OPSET_WITH_LOSSES = 12
@@ -43,20 +45,53 @@ def export(
         pure = Pure(module, args if isinstance(args, tuple) else (args,), kwargs or {}, dynamic_shapes or {})
         program = capture(pure)
         require_same_training(pure, program)
-    model = translate(pure, program, output_names)
-    if opset != EXPORTER_OPSET:
-        model = decompose(model, opset=opset, loss_form="gather" if opset < _FIRST_OPSET_WITH_LOSSES else None)
-    _attach_state(model, pure)
+    model = _translated(pure, program, output_names, opset)
+    state = _attach_state(model, pure, ())
+    frozen = [name for name in state if name in pure.buffer_names or not pure.state[name].requires_grad]
+    properties, outputs = {FROZEN: json.dumps(frozen)}, list(pure.output_names)
+    # A module that cannot be exported in evaluation mode can still be trained.
+    with suppress(Error), torch.enable_grad(), _in_evaluation_mode(module) as differs:
+        other = capture(pure) if differs else program
+        if _code(other) == _code(program):
+            properties |= {EVALUATION: ""} if may_be_in_training(model) else {}
+        else:
+            evaluating = _translated(pure, other, output_names if pure.output_names == outputs else None, opset)
+            _attach_state(evaluating, pure, state)
+            properties[EVALUATION] = packed(evaluating)
+    helper.set_model_props(model, properties)
     return model
 
 
-def _attach_state(model: ModelProto, pure: Pure) -> None:
-    """Until now the weights were inputs, which nothing folds or merges."""
+def _code(program: ExportedProgram) -> list[str]:
+    return [part.code for part in program.graph_module.modules()]
+
+
+@contextmanager
+def _in_evaluation_mode(module: torch.nn.Module) -> Iterator[bool]:
+    """Yields whether any part was in training mode. `eval()` itself may do more than can be undone."""
+    parts = [part for part in module.modules() if part.training]
+    try:
+        for part in parts:
+            part.training = False
+        yield bool(parts)
+    finally:
+        for part in parts:
+            part.training = True
+
+
+def _translated(pure: Pure, program: ExportedProgram, output_names: Sequence[str] | None, opset: int) -> ModelProto:
+    model = translate(pure, program, output_names)
+    if opset == EXPORTER_OPSET:
+        return model
+    return decompose(model, opset=opset, loss_form="gather" if opset < _FIRST_OPSET_WITH_LOSSES else None)
+
+
+def _attach_state(model: ModelProto, pure: Pure, elsewhere: Collection[str]) -> list[str]:
+    """Until now the weights were inputs, which nothing folds or merges. Returns the names of those that it reads."""
     graph = model.graph
     del graph.input[len(pure.inputs) :]
     used = {name for node in graph.node for name in read_by(node)}
-    state = {name: tensor for name, tensor in pure.state.items() if name in used}
-    for name, tensor in state.items():
-        serde.serialize_tensor_into(graph.initializer.add(), TorchTensor(tensor.detach(), name=name))
-    frozen = [name for name, tensor in state.items() if name in pure.buffer_names or not tensor.requires_grad]
-    helper.set_model_props(model, {FROZEN: json.dumps(frozen)})
+    for name, tensor in pure.state.items():
+        if name in used and name not in elsewhere:
+            serde.serialize_tensor_into(graph.initializer.add(), TorchTensor(tensor.detach(), name=name))
+    return [name for name in pure.state if name in used]

@@ -18,6 +18,7 @@ from onnx_prism.torch.capture import STOP, as_model_error, recurrences_of_any_le
 from onnx_prism.torch.pure import Pure
 from prism_passes.dialect.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT, UPDATED
 from prism_passes.errors import UsageError
+from prism_passes.training.layers import SCOPES
 
 aten = torch.ops.aten
 EXPORTER_OPSET = 18
@@ -113,9 +114,12 @@ def _simplify(model: ir.Model) -> None:
         _constants_as_nodes(graph)
         graph.metadata_props.clear()
     for node in model.graph.all_nodes():
+        scopes = node.metadata_props.get(SCOPES)
         for holder in (node, *node.outputs):  # the exporter's notes hold paths of the user's machine
             for key in [key for key in holder.metadata_props if not key.startswith(PREFIX)]:
                 del holder.metadata_props[key]
+        if scopes and any(x is not None and x.is_graph_input() for x in node.inputs):  # a tied weight's other layers
+            node.metadata_props[SCOPES] = re.sub(r"'module(\.|(?='))", "'", scopes)
 
 
 def _spell_out_dropout(node: ir.Node) -> None:

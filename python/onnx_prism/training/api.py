@@ -8,11 +8,14 @@ from typing import Any
 from onnx import ModelProto
 
 from onnx_prism.api import finished
+from onnx_prism.model import Model
 from onnx_prism.model_files import ModelLike, Source
 from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.training import losses
 from prism_passes.training.differentiate import Differentiated, GradientRequest, Stored, differentiate
+from prism_passes.training.rewrites import noting_changes
+from prism_passes.training.sharing import Loaders
 
 Names = str | Iterable[str]
 
@@ -31,11 +34,13 @@ def grad(
     optimizer: str | None = None,
     optimizer_options: Mapping[str, Any] | None = None,
     input_shapes: Mapping[str, Sequence[int]] | None = None,
+    weights_as_stored: bool = False,
 ) -> ModelProto:
     """A copy of the model with an output `NAME_grad` for each name or glob in `wrt`, by default the weights.
 
     `of` is the value to differentiate, by default the first output. Unless it is a scalar, the new input `OF_grad` is
     its seed. With `loss`, that loss of it is differentiated. `optimizer`, "sgd" or "adamw", adds the update.
+    With `weights_as_stored`, each initializer is one parameter: none is tied to another, or taken apart.
     """
     request = request_of(
         of=of,
@@ -49,6 +54,7 @@ def grad(
         optimizer=optimizer,
         optimizer_options=optimizer_options,
         input_shapes=input_shapes,
+        weights_as_stored=weights_as_stored,
     )
     source = Source.open(model)
     outcome = differentiate_source(source, request)
@@ -59,7 +65,8 @@ def attach_loss(model: ModelLike, loss: str, *, of: str | None = None, **options
     """A copy of the model with the input `labels`, and as its last output `loss`: that of `of`, or the first output."""
     source = Source.open(model)
     program = source.program()
-    losses.attach_loss(program, loss, of, options)
+    with noting_changes(program):
+        losses.attach_loss(program, loss, of, options)
     return finished(source, program)
 
 
@@ -84,13 +91,15 @@ def _listed(option: str, names: object) -> list[str]:
 
 
 def differentiate_source(source: Source, request: GradientRequest) -> Differentiated:
-    if isinstance(model := source.contents, str):
-        return differentiate(source.program, request, Stored())
-    at_hand = filter(model.is_at_hand, model.proto.graph.initializer)
-    loaders = {tensor.name: functools.partial(model.array, tensor) for tensor in at_hand}
+    model = source.model()
     listed = next((entry.value for entry in model.proto.metadata_props if entry.key == FROZEN), None)
     try:
         frozen = None if listed is None else _listed(FROZEN, json.loads(listed))
     except (ValueError, UsageError):
         raise ModelError.about(source.file, f"its metadata {FROZEN} is not a JSON list of names; correct it") from None
-    return differentiate(source.program, request, Stored(loaders, frozen))
+    return differentiate(source.program, request, Stored(loaders_of(model), frozen))
+
+
+def loaders_of(model: Model) -> Loaders:
+    at_hand = filter(model.is_at_hand, model.proto.graph.initializer)
+    return {tensor.name: functools.partial(model.array, tensor) for tensor in at_hand}

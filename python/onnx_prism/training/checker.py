@@ -41,7 +41,8 @@ def check_grad(
     and raises `Error` if one is over `atol` plus `rtol` times the length of that gradient.
     """
     source = Source.open(model)
-    outcome = differentiate(lambda: _without_annotations(source), request_of(of=of, wrt=wrt or "*"), Stored())
+    request = request_of(of=of, wrt=wrt or "*", weights_as_stored=True)
+    outcome = differentiate(lambda: _without_annotations(source), request, Stored())
     decomposition.decompose(outcome.program, Request(ops=float64.MISCOMPUTED))
     both = source.export(outcome.program)
     both.embed_external_data()

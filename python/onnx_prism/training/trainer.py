@@ -1,6 +1,6 @@
 """A training loop, on onnxruntime or on a compiled step."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +10,17 @@ from onnx import ModelProto, numpy_helper
 from onnx_prism import npz
 from onnx_prism.feeds import check_feed, check_names
 from onnx_prism.model_files import ModelLike, Source
-from onnx_prism.onnxruntime_sessions import onnxruntime_session
+from onnx_prism.onnxruntime_sessions import MissingRuntime, onnxruntime_session
 from onnx_prism.runtime import Compiled
+from onnx_prism.training.api import loaders_of
+from onnx_prism.training.evaluation import for_evaluation
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import ModelError, first_line
 from prism_passes.reading import PathLike
-from prism_passes.training.differentiate import GRAD
-from prism_passes.training.optimizers import LEARNING_RATE, STEP
+from prism_passes.training.differentiate import GRAD, UNTANGLED
+from prism_passes.training.optimizers import LEARNING_RATE, MASTER, SKIPPED, STEP
+from prism_passes.training.sharing import Tie, untangle
 
 _FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
 
@@ -29,6 +32,7 @@ class _Stepper:
     optional: Collection[str]
     outputs: Sequence[str]
     run: Callable[[list[str], Mapping[str, Array]], list[Array]]
+    fixed: Collection[str] = ()
 
 
 def _of_compiled(step: Compiled) -> _Stepper:
@@ -36,7 +40,7 @@ def _of_compiled(step: Compiled) -> _Stepper:
         results = dict(zip(step.output_names, step.run(feeds), strict=True))
         return [results[name] for name in names]
 
-    return _Stepper(step._file, step._input_types(), (), step.output_names, run)
+    return _Stepper(step._file, step._input_types(), (), step.output_names, run, step._signature.frozen_inputs)
 
 
 def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
@@ -44,6 +48,8 @@ def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
     model = Source.open(step).model()
     try:
         session = onnxruntime_session(model, [providers] if isinstance(providers, str) else providers, optimized=True)
+    except MissingRuntime:
+        raise
     except Exception as error:
         raise ModelError.about(model.file, f"onnxruntime cannot load it: {first_line(error)}") from None
 
@@ -58,8 +64,8 @@ def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
     return _Stepper(file, model.input_types(), defaults, outputs, run)
 
 
-def _has_nan(arrays: Iterable[Array]) -> bool:
-    return any(np.isnan(array).any() for array in arrays)
+def _is_spoilt(old: Array, new: Array) -> bool:
+    return not (is_finite := np.isfinite(new)).all() and bool((~is_finite & np.isfinite(old)).any())
 
 
 class Trainer:
@@ -80,35 +86,53 @@ class Trainer:
         providers: Sequence[str] = ("CPUExecutionProvider",),
     ) -> None:
         self.learning_rate = learning_rate
-        self._model = Source.open(model).model()
+        source = Source.open(model)
+        self._model, self._ties = source.model(), list[Tie]()
         self._stepper = _of_compiled(step) if isinstance(step, Compiled) else _on_onnxruntime(step, providers)
         self._file, self._types, outputs = self._stepper.file, self._stepper.inputs, self._stepper.outputs
         carried = [name for name in self._types if name + UPDATED in outputs]
         if STEP not in carried:
             raise ModelError.about(self._file, "it updates no weights; make it with grad's option optimizer")
+        fixed = [name for name in self._stepper.fixed if name + UPDATED in outputs]
+        if fixed:
+            raise ModelError.about(self._file, f"its weight '{fixed[0]}' was compiled as a constant; run grad again")
+        if UNTANGLED in outputs:
+            is_separated, self._ties = untangle(program := source.program(), loaders_of(self._model))
+            self._model = source.export(program) if is_separated else self._model
         self.state = self._initial_state(carried, initial or {})
-        internal = {name + end for name in carried for end in (UPDATED, GRAD)}
+        internal = {name + end for name in carried for end in (UPDATED, GRAD)} | {UNTANGLED}
         self._results = [name for name in dict.fromkeys(outputs) if name not in internal]
 
     def step(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
-        """Train on one batch. Returns the model's own outputs and its loss, from before the update."""
+        """Train on one batch. Returns the model's own outputs and its loss, from before the update.
+
+        If the step is not finite, it raises `Error` and changes nothing.
+        """
         own = [name for name in self._types if name not in self.state and name != LEARNING_RATE]
         check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._stepper.optional])
         arrays = self._checked(self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)})
         results = self._stepper.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
-        own_results, state = results[: len(self._results)], results[len(self._results) :]
-        if _has_nan(each for each in own_results if each.ndim == 0) and _has_nan(state):
-            problem = "this batch makes the loss and the weights NaN, so they stay as they were"
-            raise ModelError.about(self._file, f"{problem}; check its labels and the learning rate")
+        own_results, state = dict(zip(self._results, results, strict=False)), results[len(self._results) :]
+        is_skipped = own_results.pop(SKIPPED, None)  # the steps of version 0.1 do not check themselves
+        if any(map(_is_spoilt, self.state.values(), state)) if is_skipped is None else is_skipped:
+            problem = "this batch gives NaN or an infinity, so the weights and the state stay as they were"
+            raise ModelError.about(self._file, f"{problem}; check the batch and the learning rate")
         self.state = dict(zip(self.state, state, strict=True))
-        return dict(zip(self._results, own_results, strict=True))
+        return own_results
 
-    def trained_model(self) -> ModelProto:
-        """A copy of the model with the weights as they are now."""
-        trained = self._model.copy()
+    def trained_model(self, *, training: bool = False) -> ModelProto:
+        """A copy of the model with the weights as they are now. It predicts as after PyTorch's `eval()`.
+
+        With `training`, it stays in the mode that it is in.
+        """
+        trained = self._model.copy() if training else for_evaluation(self._model)
+        weights = dict(self.state)
+        for tie in self._ties:
+            if tie.original in weights:
+                weights[tie.copy] = weights[tie.original].T if tie.is_transposed else weights[tie.original]
         for tensor in trained.proto.graph.initializer:
-            if tensor.name in self.state:
-                tensor.CopyFrom(numpy_helper.from_array(np.asarray(self.state[tensor.name]), tensor.name))
+            if tensor.name in weights:
+                tensor.CopyFrom(numpy_helper.from_array(np.asarray(weights[tensor.name]), tensor.name))
         trained.embed_external_data()
         return trained.proto
 
@@ -123,8 +147,11 @@ class Trainer:
             raise ModelError.about(path, "it is not a saved state; give a file from Trainer.save")
         if version.tolist() != _FORMAT:
             raise ModelError.about(path, f"it has format {version.tolist()}; upgrade onnx-prism")
+        masters = [name for name in self.state if name.endswith(f".{MASTER}") and name.rpartition(".")[0] in self.state]
+        arrays = {name: np.zeros_like(self.state[name]) for name in masters} | arrays  # zeros stand for the weight
         if odd := sorted(arrays.keys() ^ {*self.state, LEARNING_RATE}):
-            raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'")
+            remedy = "; make the step with --weights-as-stored" if UNTANGLED in self._stepper.outputs else ""
+            raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'{remedy}")
         state = self._checked(str(path), {name: arrays[name] for name in self.state})
         self.state, self.learning_rate = state, float(arrays[LEARNING_RATE].item())
 

@@ -94,3 +94,76 @@ def test_a_loss_of_your_own():
 
     x = np.random.default_rng(0).normal(size=(3, 4)).astype("f4")
     assert_close(checked_loss(scores_model(), "log-cosh", x, 2 * x, scale=3), 3 * np.log(np.cosh(x)).mean(), rtol=1e-6)
+
+
+def ending_in(nodes, shape="1, 3", result="1, 3", opset=18):
+    constants = "<int64[3] sizes = {1, 1, 3}, int64 last = {-1}, float low = {1e-7}>"
+    return parse(f"g (float[{shape}] x) => (float[{result}] y) {constants} {{ {nodes} }}", opset)
+
+
+@pytest.mark.parametrize("kind", ["cross-entropy", "nll", "soft-cross-entropy"])
+@pytest.mark.parametrize(
+    ("nodes", "shape", "result", "opset"),
+    [
+        ("y = Softmax(x)", (1, 3), (1, 3), 18),
+        ("y = LogSoftmax(x)", (1, 3), (1, 3), 18),
+        ("p = Softmax(x)  y = Identity(p)", (1, 3, 1, 1), (1, 3, 1, 1), 11),
+        ("p = Softmax(x)  y = Reshape(p, sizes)", (1, 3), (1, 1, 3), 18),
+        ("p = Softmax<axis = 0>(x)  y = Transpose(p)", (3, 1), (1, 3), 18),
+        ("p = Softmax(x)  y = Gather<axis = 1>(p, last)", (1, 1, 3), (1, 3), 18),
+    ],
+)
+def test_a_softmax_is_not_applied_twice(kind, nodes, shape, result, opset):
+    model = ending_in(nodes, str(shape)[1:-1], str(result)[1:-1], opset)
+    step, target = onnx_prism.grad(model, wrt="x", loss=kind), np.array([0, 1, 0], "f4")
+    labels = target.reshape(result) if kind.startswith("soft") else np.ones([1] * (len(result) - 1), "i8")
+    for logits, expected in ([0, 2, 1], 0.407606), ([0, -200, 0], 200 + np.log(2)):
+        x = np.array(logits, "f4").reshape(shape)
+        results = run_named(step, x=x, labels=labels)
+        assert_close(results["loss"], expected, rtol=1e-5)
+        assert_close(results["x_grad"].ravel(), np.exp(logits) / np.exp(logits).sum() - target, rtol=1e-5, atol=1e-7)
+        assert results["y"].tolist() == run_named(model, x=x)["y"].tolist()
+
+
+def test_a_sigmoid_is_not_applied_twice():
+    model = ending_in("p = Sigmoid(x)  q = Sigmoid(x)  y = Concat<axis = 0>(p, q)", result="2, 3")
+    x, labels = np.array([[0, 200, -200]], "f4"), np.zeros((2, 3), "f4")
+    results = run_named(onnx_prism.grad(model, wrt="x", loss="bce-with-logits"), x=x, labels=labels)
+    assert_close(results["loss"], (np.log(2) + 200) / 3, rtol=1e-6)
+    assert_close(results["x_grad"], [[1 / 6, 1 / 3, 0]], rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "nodes", "removed"),
+    [
+        ("cross-entropy", "p = Softmax(x)  y = Clip(p, low)", []),
+        ("cross-entropy", "e = Exp(x)  s = ReduceSum(e)  y = Div(e, s)", []),
+        ("cross-entropy", "y = Softmax(x)", ["Softmax"]),
+        ("bce-with-logits", "y = Sigmoid(x)", ["Sigmoid"]),
+        ("bce-with-logits", "y = Softmax(x)", []),
+    ],
+)
+def test_probabilities_with_no_way_back_are_refused(kind, nodes, removed):
+    model = onnx_prism.decompose(ending_in(nodes), ops=removed)
+    with pytest.raises(onnx_prism.Error, match="name the logits with --of"):
+        onnx_prism.attach_loss(model, kind)
+    assert onnx_prism.attach_loss(model, kind, of="x").graph.output[1].name == "loss"
+
+
+def test_an_unclear_class_axis_is_asked_for(prism):
+    onnx.save(scores_model("1, 4, 4"), "m.onnx")
+    command = ["grad", "m.onnx", "-o", "g.onnx", "--wrt", "x", "--loss", "cross-entropy"]
+    assert "--loss-option axis=1, or axis=-1" in prism(*command).said
+    x, labels = np.random.default_rng(0).normal(size=(1, 4, 4)).astype("f4"), np.array([[0, 1, 1, 3]])
+    for axis in 1, -1:
+        assert prism(*command, "--loss-option", f"axis={axis}").status == 0
+        expected, _ = expected_loss(np.moveaxis(x, axis, 1), labels)
+        assert_close(run_named(onnx.load("g.onnx"), x=x, labels=labels)["loss"], expected, rtol=1e-6)
+
+
+def test_the_class_axis_is_that_of_the_softmax():
+    model = ending_in("y = Softmax(x)", "1, 3, 3", "1, 3, 3")
+    x, labels = np.array([[[0, 2, 1]] * 3], "f4"), np.ones((1, 3), "i8")
+    assert_close(run_named(onnx_prism.attach_loss(model, "nll"), x=x, labels=labels)["loss"], 0.407606, rtol=1e-5)
+    with pytest.raises(onnx_prism.Error, match="not over the classes on its axis 1"):
+        onnx_prism.attach_loss(model, "nll", axis=1)

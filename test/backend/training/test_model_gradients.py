@@ -22,7 +22,7 @@ from support.exports import (
 @pytest.mark.parametrize("name", NAMES)
 def test_gradients_match_pytorch(name):
     arrays, original = recorded(name), onnx.load(MODELS / f"{name}.onnx")
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(action="error"):
         model = onnx_prism.grad(original)
     assert model.graph.input == original.graph.input
     assert model.opset_import == original.opset_import
@@ -30,10 +30,10 @@ def test_gradients_match_pytorch(name):
     for prefix in SIZE_PREFIXES:
         results, tied = run(arrays, prefix), with_prefix(arrays, f"{prefix}tied_grad:")
         assert_as_recorded(results, arrays, prefix)
-        for expected in tied.values():
-            parts = [results[f"{weight}_grad"] for weight in tied]
-            assert_same_gradient(sum(x if x.shape == expected.shape else x.T for x in parts), expected)
-    assert ["one tied weight" in str(warning.message) for warning in caught] == [True] * bool(tied)
+        if tied:
+            (table,) = (weight for weight in tied if f"{weight}_grad" in results)
+            assert table.endswith(".weight")
+            assert_same_gradient(results[f"{table}_grad"], tied[table])
 
 
 @pytest.mark.parametrize("name", ["mlp_ort_training", "gpt2_ort_training"])

@@ -1,12 +1,14 @@
 """Optimizers, and the loop that carries their state."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from support import FORMATS, assert_close, parse
+from support import BFLOAT16, FORMATS, assert_close, compiled, parse, run_named
 
 LINEAR = (
     "g (float[n, 2] x) => (float[n] y) <float[2] w = {1, -2}, float[1] b = {3}> { p = MatMul(x, w)  y = Add(p, b) }"
@@ -136,3 +138,112 @@ def test_a_bad_batch_raises_and_leaves_the_weights(loss, labels, words):
     with pytest.raises(onnx_prism.Error, match=words):
         trainer.step({"x": np.ones((3, 2), "f4"), "labels": labels})
     assert trainer.state["w"].tolist() == [1, 2]
+
+
+HALF = "g (float16[n, 2] x) => (float16[n, 2] y) <float16[2] w = {15360, 15872}> { y = Mul(x, w) }"  # 1 and 1.5
+HALF_BATCH = {"x": np.ones((1, 2), "f2"), "labels": np.full((1, 2), -9, "f2")}
+ENGINES = pytest.mark.parametrize("engine", [lambda step: step, compiled], ids=["onnxruntime", "compiled"])
+
+
+def half_step():
+    return onnx_prism.grad(parse(HALF), loss="mse", optimizer="adamw", optimizer_options={"weight_decay": 0})
+
+
+@ENGINES
+def test_small_updates_add_up_in_half_precision(engine):
+    trainer = onnx_prism.Trainer(parse(HALF), engine(half_step()), learning_rate=1e-4)
+    for _ in range(1000):
+        trainer.step(HALF_BATCH)
+    assert weights_of(trainer).dtype == np.float16
+    assert_close(weights_of(trainer), np.array([0.9, 1.4], "f2"), rtol=1e-3)
+    trainer.state["w"] = np.array([3, -3], "f2")  # the master copy gives way
+    trainer.step(HALF_BATCH)
+    assert weights_of(trainer).tolist() == [3, -3]
+
+
+def test_small_updates_add_up_in_bfloat16():
+    model = parse(HALF.replace("float16", "bfloat16").replace("15360, 15872", "16256, 16320"))
+    trainer = onnx_prism.Trainer(model, compiled(onnx_prism.grad(model, loss="l1", optimizer="sgd")))
+    for _ in range(250):
+        trainer.step({name: x.astype(BFLOAT16) for name, x in HALF_BATCH.items()})
+    assert weights_of(trainer).tolist() == [0.875, 1.375]
+
+
+@pytest.mark.parametrize("is_old_step", [False, True])
+def test_half_precision_of_format_1_goes_on_training(is_old_step):
+    trainer = onnx_prism.Trainer(parse(HALF), FORMATS / "format1_half_step.onnx" if is_old_step else half_step())
+    trainer.restore(FORMATS / "format1_half.npz")
+    trainer.step(HALF_BATCH)
+    with pytest.raises(onnx_prism.Error, match="NaN or an infinity"):
+        trainer.step(HALF_BATCH | {"x": np.full((1, 2), np.inf, "f2")})
+    assert weights_of(trainer).tolist() == [1 - 3 / 64, 1.5 - 3 / 64]
+
+
+ROOTED = """g (float[n, 1] x, float[n, 1] z) => (float y)
+<float[1] s = {1}, float[1] b = {2}, float[1] m = {0}, float[1] v = {1}, float[1] w = {1}> {
+    normal, new_mean, new_variance = BatchNormalization<training_mode = 1>(x, s, b, m, v)
+    scaled = Mul(z, w)  root = Sqrt(scaled)  both = Add(normal, root)  y = ReduceSum<keepdims = 0>(both)
+}"""
+
+
+@ENGINES
+@pytest.mark.parametrize(
+    ("x", "z", "rate"),
+    [(np.nan, 1, 0.1), (1, 0, 0.1), (1, np.inf, 0.1), (1e30, 1, 0.1), (1, 1, np.inf), (1, 1, np.nan)],
+)
+def test_a_step_that_is_not_finite_changes_nothing(engine, x, z, rate):
+    """The faults are in turn in the loss, a gradient alone, the loss, a statistic alone, and the rate."""
+    step = onnx_prism.grad(parse(ROOTED), optimizer="adamw")
+    trainer, ones = onnx_prism.Trainer(parse(ROOTED), engine(step)), np.ones((2, 1), "f4")
+    trainer.step({"x": ones, "z": ones})
+    before, trainer.learning_rate = dict(trainer.state), rate
+    batch = {"x": np.array([[0], [x]], "f4"), "z": z * ones}
+    with pytest.raises(onnx_prism.Error, match="NaN or an infinity"):
+        trainer.step(batch)
+    results = run_named(step, **batch, **before, learning_rate=np.array(rate, "f4"))
+    assert results["optimizer.skipped"]
+    for name, old in before.items():
+        assert trainer.state[name].tolist() == results[f"{name}.updated"].tolist() == old.tolist()
+
+
+def test_a_weight_that_would_overflow_stays():
+    trainer = onnx_prism.Trainer(parse(HALF), half_step(), learning_rate=1e5)
+    with pytest.raises(onnx_prism.Error, match="NaN or an infinity"):
+        trainer.step(HALF_BATCH)
+    assert weights_of(trainer).tolist() == [1, 1.5]
+
+
+def test_a_mask_of_infinities_is_no_fault():
+    model = parse("g (float[n, 3] x) => (float[n, 3] y) <float[3] w = {0, 0, -inf}> { y = Add(x, w) }")
+    trainer = onnx_prism.Trainer(model, onnx_prism.grad(model, loss="cross-entropy", optimizer="sgd"), learning_rate=1)
+    trainer.step({"x": np.zeros((1, 3), "f4"), "labels": np.array([0])})
+    assert_close(weights_of(trainer), [0.5, -0.5, -np.inf], rtol=1e-6)
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_the_trained_model_predicts_in_evaluation_mode(opset):
+    node = "new_m, new_v = BatchNormalization<training_mode = 1>" if opset > 13 else "a, c, d, e = BatchNormalization"
+    text = f"""g (float[n, 1] x) => (float[n, 1] y)
+    <float[1] s = {{1}}, float[1] b = {{0}}, float[1] m = {{0}}, float[1] v = {{1}}, float p = {{0.5}}, bool on = {{1}}>
+    {{ normal, {node}(x, s, b, m, v)  y = Dropout(normal, p, on) }}"""
+    trainer, x = trainer_for("sgd", parse(text, opset)), np.arange(20, dtype="f4")[:, None]
+    trainer.step({"x": x, "labels": x})
+    s, b, m, v = (trainer.state[name] for name in "sbmv")
+    assert_close(m, [0.95], rtol=1e-6)
+    onnx.checker.check_model(trainer.trained_model(), full_check=True)
+    assert_close(run_named(trainer.trained_model(), x=x)["y"], (x - m) / np.sqrt(v + 1e-5) * s + b, rtol=1e-5)
+    assert trainer.trained_model(training=True).graph.node == parse(text, opset).graph.node
+
+
+def test_dropout_that_no_gradient_passes_still_drops():
+    text = """g (float[n] x) => (float[n] y) <float[1] w = {1}, float p = {0.5}, bool on = {1}> {
+        kept = Dropout(x, p, on)  y = Mul(kept, w)
+    }"""
+    ones = np.ones(100, "f4")
+    assert set(trainer_for("sgd", parse(text)).step({"x": ones, "labels": ones})["y"].tolist()) == {0, 2}
+
+
+def test_without_onnxruntime_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(onnx_prism.Error, match=r"^this needs onnxruntime .* pip install onnxruntime"):
+        trainer_for()

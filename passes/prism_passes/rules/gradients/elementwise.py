@@ -40,10 +40,19 @@ SLOPES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
+_UNBOUNDED = ("Acos", "Acosh", "Asin", "Atanh", "Cosh", "Exp", "Expm1", "Log", "Log1p", "Reciprocal", "Sinh", "Sqrt")
+
+
+def unless_unused(dy: Tensor, product: Tensor) -> Tensor:
+    """What a Where, a Max or a Clip leaves out gets no gradient, even if its slope is infinite."""
+    return op.Where(op.Equal(dy, 0), 0, product)
+
+
 def _register_slope(kind: str) -> None:
     @gradient(kind, widen=True)
     def times_slope(dy: Tensor, y: Tensor, x: Tensor) -> Tensor:
-        return dy * SLOPES[kind](y, x)
+        product = dy * SLOPES[kind](y, x)
+        return unless_unused(dy, product) if kind in _UNBOUNDED else product
 
 
 for _kind in SLOPES:
@@ -87,7 +96,8 @@ def times_the_other(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
 
 @gradient("Div", widen=True)
 def of_quotient(dy: Tensor, y: Tensor, a: Tensor, b: Tensor) -> Gradients:
-    return unbroadcast(dy / b, a, y), -unbroadcast(dy / b * y, b, y)
+    to_a = dy / b if b.constant is not None and b.constant.all() else unless_unused(dy, dy / b)
+    return unbroadcast(to_a, a, y), -unbroadcast(unless_unused(dy, to_a * y), b, y)
 
 
 @gradient("Mod", widen=True)
@@ -96,17 +106,17 @@ def of_remainder(dy: Tensor, y: Tensor, a: Tensor, b: Tensor, *, fmod: int) -> G
 
 
 @gradient("Pow", widen=True)
-def of_power(dy: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> Gradients:
+def of_power(dy: Tensor, y: Tensor, base: Tensor, exponent: Tensor) -> tuple[Tensor, Tensor]:
     power = exponent.cast(y.dtype)
     known = None if exponent.constant is None else exponent.constant.ravel().tolist()
     if known == [2]:
-        slope = 2 * base
+        to_base = dy * (2 * base)
     elif known == [3]:
-        slope = 3 * base * base
+        to_base = dy * (3 * base * base)
     else:  # x^0 is constant, also at 0
-        slope = power * op.Pow(base, op.Where(op.Equal(power, 0), 0, power - 1))
+        to_base = unless_unused(dy, dy * (power * op.Pow(base, op.Where(op.Equal(power, 0), 0, power - 1))))
     logarithm = op.Log(op.Where(op.Equal(base, 0), 1, base))
-    return unbroadcast(dy * slope, base, y), unbroadcast(dy * y * logarithm, exponent, y)
+    return unbroadcast(to_base, base, y), unbroadcast(unless_unused(dy, dy * y * logarithm), exponent, y)
 
 
 @gradient("Max", "Min", since=8, widen=True)

@@ -1,0 +1,191 @@
+"""Which initializers are one parameter. Exporters split a tied weight, and merge weights that start out equal."""
+
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper
+
+from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.node import Node
+from prism_passes.dialect.program import Program
+from prism_passes.dialect.types import Array
+from prism_passes.training.embeddings import is_look_up
+from prism_passes.training.layers import Read, final_reads, is_made_up, layer_of, reads, traced_parameters
+from prism_passes.training.parameters import float_type, initializers
+from prism_passes.transforms.local_functions import inline_functions
+from prism_passes.transforms.shape_inference import infer_shapes
+
+Loaders = Mapping[str, Callable[[], Array]]
+
+_SAMPLED_LINES = 48
+
+
+@dataclass(frozen=True)
+class Tie:
+    copy: str
+    original: str
+    is_transposed: bool
+
+
+def untangle(program: Program, loaders: Loaders) -> tuple[bool, list[Tie]]:
+    """Give each parameter an initializer of its own. Returns whether that added any, and which are tied."""
+    inline_functions(program)
+    infer_shapes(program)
+    count = len(initializers(program))
+    _separate(program)
+    return len(initializers(program)) > count, _ties(program, loaders)
+
+
+def _separate(program: Program) -> None:
+    taken = set(program.names.values())
+    for node in [node for node in program.main.body.nodes() if is_alias(node) and _is_other_parameter(node)]:
+        node.replace_with([_copy(program, node.operands[0])])
+    for name, (value, owners) in merged(program).items():
+        wishes = {owner: _parameter_name(owner, its_reads[0][0]) for owner, its_reads in owners.items()}
+        keeper = min(owners, key=lambda owner: (wishes[owner] != name, not owner.startswith("p_")))
+        for owner in filter(keeper.__ne__, owners):
+            copy, wish = _copy(program, value), wishes[owner]
+            program.names[copy] = new = next(x for x in (wish + "_" * n for n in itertools.count()) if x not in taken)
+            taken.add(new)
+            for node, index in owners[owner]:
+                node.set_operand(index, copy)
+
+
+def merged(program: Program) -> dict[str, tuple[Value, dict[str, list[Read]]]]:
+    """The initializers that stand for several of the module's tensors, with the reads of each."""
+    groups = defaultdict[Value, dict[str, list[Read]]](dict)
+    for (node, index), owner in traced_parameters(program).items():
+        groups[node.operands[index]].setdefault(owner, []).append((node, index))
+    return {program.names[value]: (value, owners) for value, owners in groups.items() if len(owners) > 1}
+
+
+def is_alias(node: Node) -> bool:
+    """PyTorch's older exporter keeps the name of each merged weight on an Identity."""
+    if not node.is_a("Identity") or not re.fullmatch(r"Identity_\d+", node.name):
+        return False
+    program, source = node.program, node.program.producer(node.operands[0])
+    is_inner = node.results[0] in program.names and node.results[0] not in program.main.body.results
+    return bool(source and source.is_initializer and float_type(program, node.operands[0])) and is_inner
+
+
+def _is_other_parameter(alias: Node) -> bool:
+    """A transposed or reshaped weight has lost its name, and has an alias for each use, even if it is tied."""
+    program, (source,), (copy,) = alias.program, alias.operands, alias.results
+    if not is_made_up(program.names[copy]):
+        return True
+    first, second = (_layers(program, value) for value in (source, copy))
+    if not second or first & second:
+        return False
+    siblings = [node.results[0] for node in program.main.body.nodes() if is_alias(node) and node is not alias]
+    has_copied_bias = any(second & _layers(program, value) for value in siblings)
+    is_fresh = (array := program.constant(source)) is not None and not _varies(array)
+    if not has_copied_bias and not is_fresh and is_made_up(program.names[source]):
+        problem = f"the exporter merged the weights of '{min(first, default='')}' and '{min(second)}', so they are tied"
+        program.warn(f"{problem}; if they were only equal, export with onnx_prism.torch.export")
+    return has_copied_bias or is_fresh
+
+
+def _layers(program: Program, value: Value) -> set[str]:
+    """Without the number that the exporter adds for each further call of a layer."""
+    nodes = [node for node, _ in final_reads(program, value, ("Cast", "Transpose")) if not node.is_a("Identity")]
+    called = {layer_of(node) or "" for node in program.main.body.nodes()} if any("_" in x.name for x in nodes) else ()
+    layers = set(filter(None, map(layer_of, nodes)))
+    return {first if (first := re.sub(r"_\d+(?=\.|$)", "", layer)) in called else layer for layer in layers}
+
+
+def _parameter_name(owner: str, reader: Node) -> str:
+    layer = layer_of(reader) or ""
+    own = owner[2:].removeprefix(layer.replace(".", "_").lower() + "_")
+    return f"{layer}.{own}" if own != owner[2:] else own or f"{reader.name}/constant"
+
+
+def _copy(program: Program, value: Value) -> Value:
+    source = program.producer(value)
+    assert source is not None
+    copy = Builder(source).copy(source, {}).results[0]
+    del program.names[copy]
+    return copy
+
+
+def _ties(program: Program, loaders: Loaders) -> list[Tie]:
+    """Equal weights are tied if they are an embedding and its head, or if the export shows them to be one parameter."""
+    values, traced, found = initializers(program), traced_parameters(program), dict[str, Tie]()
+
+    def owners(name: str) -> set[str]:
+        return {traced[read] for read in reads(program, values[name]) if read in traced}
+
+    def is_table(name: str) -> bool:
+        return any(index == 0 and is_look_up(node) for node, index in final_reads(program, values[name]))
+
+    matrices = {name: load for name, load in loaders.items() if name in values}
+    for pair in _similar_pairs(program, matrices):
+        original, copy = sorted(pair, key=lambda name: (not is_table(name), is_made_up(name)))
+        if copy in found or original in found or (is_transposed := _orientation(matrices, original, copy)) is None:
+            continue
+        if owners(original) and owners(copy):
+            is_tied = owners(original) == owners(copy)
+        else:
+            is_one_layer = bool(_layers(program, values[original]) & _layers(program, values[copy]))
+            is_tied = is_table(original) != is_table(copy) or (is_one_layer and is_transposed and is_made_up(copy))
+            if is_transposed and not is_tied:
+                problem = f"'{copy}' is the transpose of '{original}', and is trained apart from it"
+                program.warn(f"{problem}; if they are one weight, export with onnx_prism.torch.export")
+        if is_tied:
+            found[copy] = Tie(copy, original, is_transposed)
+    return [each for each in found.values() if each.original not in found]
+
+
+def tie(program: Program, found: Collection[Tie]) -> None:
+    """Compute each copy from its original. It keeps its name."""
+    values = initializers(program)
+    for each in found:
+        original, copy = values[each.original], values[each.copy]
+        source, stored = program.producer(original), program.producer(copy)
+        place = next(node for node in program.main.body.nodes(structural=True) if node is not source)
+        if source:
+            source.move_before(place)
+        operator = program.operator("Transpose" if each.is_transposed else "Identity")
+        order = [helper.make_attribute("perm", [1, 0])] if each.is_transposed else []
+        node = Builder(place).add(operator, [original], [program.spelling(copy)], order)
+        node.origin = None
+        if stored:
+            stored.replace_with(node.results)
+        else:  # an input with a default
+            program.replace(copy, node.results[0])
+            del program.names[node.results[0]]
+            program.names[copy] = each.copy
+
+
+def _similar_pairs(program: Program, loaders: Loaders) -> Iterator[tuple[str, str]]:
+    """Matrices whose sizes and samples are equal. Those that are all one number are so without being tied."""
+    by_sizes, by_samples = defaultdict[object, list[str]](list), defaultdict[object, list[str]](list)
+    for name, value in initializers(program).items():
+        if name in loaders and (tensor := float_type(program, value)) and tensor.shape and tensor.rank == 2:
+            by_sizes[tensor.dtype, frozenset(tensor.shape)].append(name)
+    for sizes, names in by_sizes.items():
+        for name in names if len(names) > 1 else ():
+            if _varies(sample := _sample(loaders[name]())):
+                by_samples[sizes, np.sort(sample, None).tobytes()].append(name)
+    for names in by_samples.values():
+        yield from itertools.combinations(names, 2)
+
+
+def _orientation(loaders: Loaders, first: str, second: str) -> bool | None:
+    """Whether one is the other's transpose; None if it is neither that nor equal."""
+    a, b = loaders[first](), loaders[second]()
+    return False if np.array_equal(a, b) else np.array_equal(a, b.T) or None
+
+
+def _varies(array: Array) -> bool:
+    return bool(array.size and (array != array.flat[0]).any())
+
+
+def _sample(matrix: Array) -> Array:
+    """A grid of its elements, so that a weight in a file is hardly read."""
+    rows, columns = (np.linspace(0, size - 1, min(size, _SAMPLED_LINES)).astype(int) for size in matrix.shape)
+    return np.asarray(matrix[np.ix_(rows, columns)])

@@ -1,0 +1,74 @@
+"""From a model in training mode to one that predicts as its module does after `eval()`."""
+
+import warnings
+import zlib
+
+from google.protobuf.message import DecodeError
+from onnx import FunctionProto, GraphProto, helper
+
+from onnx_prism.model import Model, graphs_in
+from onnx_prism.ordering import read_by
+from prism_passes.dialect.annotations import EVALUATION, may_be_in_training, unpacked
+from prism_passes.errors import ModelError
+
+
+def for_evaluation(model: Model) -> Model:
+    """A copy."""
+    properties = {entry.key: entry.value for entry in model.proto.metadata_props}
+    if properties.get(EVALUATION):
+        return _with_other_graph(model, properties[EVALUATION])
+    copy = model.copy()
+    graphs: list[GraphProto | FunctionProto] = [*graphs_in(copy.proto), *copy.proto.functions]
+    for graph in graphs:
+        _leave_training_mode(graph, copy)
+    if EVALUATION not in properties and may_be_in_training(copy.proto):
+        problem = f"{model.file} does not say whether eval() would stop its random numbers or its batch statistics"
+        warnings.warn(f"{problem}, so they stay; export it with onnx_prism.torch.export", stacklevel=3)
+    return copy
+
+
+def _with_other_graph(model: Model, text: str) -> Model:
+    try:
+        other = unpacked(text)
+    except (ValueError, zlib.error, DecodeError):
+        raise ModelError.about(model.file, f"its metadata {EVALUATION} is damaged; export it again") from None
+    graph = other.graph
+    defined = {"", *(x.name for x in graph.input), *(x.name for x in graph.initializer)}
+    defined.update(*(node.output for node in graph.node))
+    needed = {name for node in graph.node for name in read_by(node)} - defined
+    graph.initializer.extend(tensor for tensor in model.proto.graph.initializer if tensor.name in needed)
+    if lost := needed - {tensor.name for tensor in graph.initializer}:
+        raise ModelError.about(model.file, f"it has lost its weight '{min(lost)}'; give the model as it was exported")
+    other.metadata_props.extend(entry for entry in model.proto.metadata_props if entry.key != EVALUATION)
+    other.metadata_props.add(key=EVALUATION, value="")
+    return Model(other, model.file, model.folder)
+
+
+def _leave_training_mode(graph: GraphProto | FunctionProto, model: Model) -> None:
+    given = {info.name for info in model.proto.graph.input}
+    statistics = set[str]()
+    for node in (node for node in graph.node if node.domain in ("", "ai.onnx")):
+        if node.op_type == "Dropout" and not given.intersection(node.input[2:]):  # or else the caller chooses
+            del node.input[2:]
+        elif node.op_type == "BatchNormalization":
+            statistics.update(filter(None, node.output[1:]))
+            del node.output[1:]
+            for attribute in node.attribute:
+                if attribute.name == "training_mode":
+                    attribute.CopyFrom(helper.make_attribute("training_mode", 0))
+    _remove_readers(graph, statistics, model.file)
+
+
+def _remove_readers(graph: GraphProto | FunctionProto, gone: set[str], file: str) -> None:
+    """Outputs that only pass on the batch's statistics go with them."""
+    for node in [*graph.node] if gone else ():
+        if gone.isdisjoint(read_by(node)):
+            continue
+        if node.op_type not in ("Cast", "Identity"):
+            problem = f"node '{node.name or node.output[0]}' reads a batch's statistics, which evaluation does not have"
+            raise ModelError.about(file, f"{problem}; call trained_model(training=True)")
+        gone.update(node.output)
+        graph.node.remove(node)
+    for infos in (graph.value_info, graph.output) if isinstance(graph, GraphProto) else ():
+        for info in [info for info in infos if info.name in gone]:
+            infos.remove(info)

@@ -1,0 +1,103 @@
+"""What is one parameter, and which layer it belongs to, in models from exporters that rename, split and merge them."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper, numpy_helper
+
+import onnx_prism
+from support import MODELS, assert_close, compiled, parse, run_named
+from support.exports import assert_same_gradient, recorded, recorded_feeds
+
+
+def trained(model, **options):
+    names = [info.name for info in onnx_prism.grad(model, **options).graph.output]
+    return {name.removesuffix("_grad") for name in names if name.endswith("_grad")}
+
+
+def weights_of(model):
+    return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+
+
+@pytest.mark.parametrize("name", ["gpt2_dynamo", "bert_legacy"])
+def test_an_embedding_and_its_head_stay_tied(name):
+    path, arrays = MODELS / f"{name}.onnx", recorded(name)
+    table, head = (key.removeprefix("tied_grad:") for key in arrays if key.startswith("tied_grad:"))
+    trainer = onnx_prism.Trainer(path, onnx_prism.grad(path, optimizer="sgd"), learning_rate=1)
+    assert list(trainer.step(recorded_feeds(name))) == ["loss"]
+    old, new = weights_of(onnx.load(path)), weights_of(trainer.trained_model())
+    assert_same_gradient(old[table] - new[table], arrays[f"tied_grad:{table}"])
+    np.testing.assert_array_equal(new[head], new[table].T)
+    assert not {table, head} & trained(path, frozen=head)
+    assert trained(path, wrt=head) == {table}
+    assert {table, head} <= trained(path, weights_as_stored=True)
+
+
+def language_model(head, inputs=""):
+    return parse(f"""g (int64[n] ids {inputs}) => (float[n, 3] y)
+    <float[3, 2] table = {{1, 2, 3, 4, 5, 6}}, float[2, 3] head = {{{head}}}> {{
+        rows = Gather(table, ids)  y = MatMul(rows, head)
+    }}""")
+
+
+@pytest.mark.parametrize("inputs", ["", ", float[3, 2] table, float[2, 3] head"])
+@pytest.mark.parametrize("engine", [lambda step: step, pytest.param(compiled, marks=pytest.mark.slow)])
+def test_a_tie_holds_in_each_step(engine, inputs):
+    model, batch = language_model("1, 3, 5, 2, 4, 6", inputs), {"ids": np.array([0]), "labels": np.array([1])}
+    trainer = onnx_prism.Trainer(model, engine(onnx_prism.grad(model, loss="cross-entropy", optimizer="sgd")))
+    trainer.step(batch)
+    expected = run_named(trainer.trained_model(), ids=batch["ids"])["y"]
+    assert_close(expected, trainer.state["table"][:1] @ trainer.state["table"].T, rtol=1e-6)
+    assert_close(trainer.step(batch)["y"], expected, rtol=1e-6)
+
+
+def test_a_state_with_two_weights_goes_on_as_stored(tmp_path):
+    model, options = language_model("1, 3, 5, 2, 4, 6"), {"loss": "cross-entropy", "optimizer": "sgd"}
+    apart = onnx_prism.Trainer(model, onnx_prism.grad(model, weights_as_stored=True, **options))
+    apart.step({"ids": np.array([0]), "labels": np.array([1])})
+    assert weights_of(apart.trained_model())["head"].tolist() == apart.state["head"].tolist()
+    apart.save(tmp_path / "state.npz")
+    with pytest.raises(onnx_prism.Error, match="--weights-as-stored"):
+        onnx_prism.Trainer(model, onnx_prism.grad(model, **options)).restore(tmp_path / "state.npz")
+
+
+def test_weights_that_are_only_equal_stay_apart():
+    assert trained(language_model("1, 3, 5, 2, 4, 7")) == {"table", "head"}
+    clones = """g (float[n, 2] x) => (float[n, 2] y) <float[2, 2] a = {1, 2, 3, 4}, float[2, 2] b = {1, 2, 3, 4}> {
+        h = MatMul(x, a)  y = MatMul(h, b)
+    }"""
+    assert trained(parse(clones)) == {"a", "b"}
+
+
+@pytest.mark.parametrize("exporter", ["legacy", "dynamo"])
+def test_weights_that_an_exporter_merged_are_taken_apart(exporter):
+    second = '["Identity_1"] "two.bias" = Identity("one.bias")  y = Sub(h, "two.bias")'
+    second = second if exporter == "legacy" else 'y = Sub(h, "one.bias")'
+    model = parse(
+        f'g (float[2] x) => (float[2] y) <float[2] "one.bias" = {{0, 0}}> {{ h = Add(x, "one.bias") {second} }}'
+    )
+    for node, layer in zip(model.graph.node, ["one", "two"] * (exporter == "dynamo"), strict=False):
+        call = f"%{layer} : call_function[target=add](args = (%x, %p_{layer}_bias), kwargs = {{}})"
+        scopes = str(["", layer, "add"])
+        helper.set_metadata_props(node, {"pkg.torch.onnx.fx_node": call, "pkg.torch.onnx.name_scopes": scopes})
+    for frozen, expected in (None, [1, -1]), ("two.*", [1, 0]):
+        trainer = onnx_prism.Trainer(model, onnx_prism.grad(model, frozen=frozen, optimizer="sgd"), learning_rate=1)
+        trainer.step({"x": np.zeros(2, "f4"), "y_grad": -np.ones(2, "f4")})
+        weights = weights_of(trainer.trained_model())
+        assert [weights["one.bias"][0], weights["two.bias"][0]] == expected
+
+
+@pytest.mark.parametrize("name", ["bert_legacy", "bert_dynamo"])
+def test_a_glob_matches_the_layer_that_uses_a_weight(name):
+    path = MODELS / f"{name}.onnx"
+    encoder = trained(path, wrt="model.bert.encoder.*")
+    assert len(encoder) == 16  # six products and two normalisations, each with a bias
+    assert trained(path, frozen="model.bert.encoder.*") == trained(path) - encoder
+    assert len(trained(path, wrt="*.attention.self.query.weight")) == 1
+    assert len(trained(path, wrt="model.bert.encoder.layer.0.attention.self.query")) == 2
+    assert all(weight.endswith("bias") for weight in trained(path, wrt="*.bias"))
+
+
+def test_a_weight_of_no_known_layer_is_pointed_out():
+    with pytest.warns(UserWarning, match="does not say which layer uses 'val_"):
+        trained(MODELS / "llama_dynamo.onnx", frozen="model.model.layers.*")

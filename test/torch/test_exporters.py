@@ -1,0 +1,134 @@
+"""A module trains as in PyTorch, whichever exporter wrote it."""
+
+import copy
+import io
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import onnx_prism
+from onnx_prism.torch import export
+from training_step import Formula, run
+
+EXPORTERS = ["legacy", "dynamo", "ours"]
+
+
+def exported(exporter, module, x):
+    if exporter == "ours":
+        return export(module, x)
+    options = {"input_names": ["x"], "output_names": ["output"], "verbose": False}
+    with warnings.catch_warnings(action="ignore"):
+        if exporter == "dynamo":
+            return torch.onnx.export(module, (x,), **options).model_proto
+        mode, file = torch.onnx.TrainingMode.PRESERVE, io.BytesIO()
+        torch.onnx.export(
+            module, (x,), file, dynamo=False, training=mode, do_constant_folding=not module.training, **options
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
+def assert_near(actual, expected):
+    np.testing.assert_allclose(actual, expected.detach().numpy(), rtol=2e-4, atol=2e-5)
+
+
+class Fresh(nn.Module):
+    """Its norms and its cloned layers are equal, and only its head is tied."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(11, 4)
+        block = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Tanh(), nn.GroupNorm(1, 3))
+        self.encoder = nn.ModuleList([block, copy.deepcopy(block)])
+        self.twice = nn.Linear(4, 4, bias=False)
+        self.memory = nn.GRU(4, 4, batch_first=True)
+        self.norm = nn.LayerNorm(4, elementwise_affine=False)
+        self.head = nn.Linear(4, 11, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, x):
+        hidden = self.encoder[1](self.encoder[0](self.words(x)))
+        return self.head(self.norm(self.memory(self.twice(self.twice(hidden)))[0]))
+
+
+@pytest.mark.parametrize("exporter", EXPORTERS)
+def test_ties_clones_and_frozen_layers(exporter):
+    x, labels = torch.randint(11, (2, 3)), torch.randint(11, (2, 3))
+    original = Fresh().eval()
+    model = exported(exporter, original, x)
+    for frozen in None, "encoder.1", "encoder", "head", "memory":
+        module = copy.deepcopy(original)
+        if frozen:
+            module.get_submodule(frozen).requires_grad_(False)
+        options = {"loss": "cross-entropy", "loss_options": {"axis": -1}, "frozen": frozen and f"{frozen}.*"}
+        trainer = onnx_prism.Trainer(model, onnx_prism.grad(model, optimizer="sgd", **options), learning_rate=0.05)
+        optimizer = torch.optim.SGD(module.parameters(), lr=0.05)
+        for _ in range(3):
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(module(x).mT, labels)).backward()
+            optimizer.step()
+            assert_near(trainer.step({"x": x.numpy(), "labels": labels.numpy()})["loss"], loss)
+        assert_near(run(trainer.trained_model(), {"x": x})["output"], module(x))
+
+
+LOGITS = torch.tensor([[-200.0, -95, -50, -20, -17, -1, 0, 3, 18, 20, 50, 200]] * 2)
+TARGETS = torch.tensor([[0.0], [1.0]]).expand_as(LOGITS).clone()
+ZEROS = torch.tensor([[0.0, 0, 0], [0, 1, 4]])
+EDGES = {
+    "binary_cross_entropy": (lambda x: F.binary_cross_entropy(x.sigmoid(), TARGETS, reduction="none"), LOGITS),
+    "with_logits": (lambda x: F.binary_cross_entropy_with_logits(x, TARGETS, reduction="none"), LOGITS),
+    "pos_weight": (lambda x: F.binary_cross_entropy_with_logits(x, TARGETS, pos_weight=torch.tensor(3.0)), LOGITS),
+    "logsigmoid": (F.logsigmoid, LOGITS),
+    "activations": (lambda x: F.softplus(x) + F.mish(x) + F.silu(x) + F.elu(x) + F.gelu(x, approximate="tanh"), LOGITS),
+    "logsumexp": (lambda x: x.logsumexp(1) + x.log_softmax(1).sum(1), LOGITS),
+    "clamped": (lambda x: x.clamp(min=1e-6).log() + x.clamp(min=1e-6).sqrt(), ZEROS),
+    "std": (lambda x: x.std(1), ZEROS),
+    "norms": (lambda x: x.norm(dim=1) + x.norm(3, dim=1) + x.norm(1, dim=1), ZEROS),
+    "distance": (lambda x: F.pairwise_distance(x, ZEROS, eps=0.0), ZEROS),
+    "normalize": (lambda x: F.normalize(x, eps=1e-3), ZEROS),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "exporter"),
+    [(n, e) for n in EDGES for e in EXPORTERS if (n, e) != ("binary_cross_entropy", "legacy")],  # which lacks it
+)
+def test_gradients_are_finite_where_pytorchs_are(name, exporter):
+    function, x = EDGES[name]
+    step = onnx_prism.grad(exported(exporter, Formula(lambda _, x: function(x)).eval(), x), wrt="x")
+    expected = function(x := x.clone().requires_grad_())
+    expected.sum().backward()
+    feeds = {"x": x.detach().numpy()} | ({"output_grad": np.ones(expected.shape, "f4")} if expected.dim() else {})
+    module = onnx_prism.compile(step)
+    for results in run(step, feeds), dict(zip(module.output_names, module.run(feeds), strict=True)):
+        assert_near(results["x_grad"], x.grad)
+        assert np.isfinite(results["output"]).all()
+
+
+def noisy(self, x):
+    hidden = self.norm(self.first(x))
+    return self.last(hidden * torch.rand_like(hidden) if self.training else hidden + self.shift)
+
+
+@pytest.mark.parametrize(("exporter", "opset"), [("legacy", 18), ("ours", 18), ("ours", 11)])
+def test_the_trained_model_predicts_as_eval_does(exporter, opset, tmp_path):
+    layers = {"first": nn.Linear(3, 4), "norm": nn.BatchNorm1d(4), "last": nn.Sequential(nn.Dropout(), nn.Linear(4, 2))}
+    module, x = Formula(noisy, **layers, shift=torch.randn(4)), torch.randn(8, 3)
+    module = module if exporter == "ours" else nn.Sequential(*layers.values())
+    model = export(module, x, opset=opset) if exporter == "ours" else exported(exporter, module, x)
+    assert module.training
+    onnx_prism.save(model, path := tmp_path / "model.mlir")
+    trainer = onnx_prism.Trainer(path, onnx_prism.grad(model, loss="mse", optimizer="adamw"), learning_rate=0.1)
+    for _ in range(3):
+        trainer.step({"x": x.numpy(), "labels": np.ones((8, 2), "f4")})
+    state = {name: torch.tensor(trainer.state[name]) for name in module.state_dict() if name in trainer.state}
+    assert any("running_var" in name for name in state)
+    module.load_state_dict(state, strict=False)
+    onnx.checker.check_model(trainer.trained_model(), full_check=True)
+    results = run(trainer.trained_model(), {"x": x})
+    assert list(results) == ["output"]
+    assert_near(results["output"], module.eval()(x))
