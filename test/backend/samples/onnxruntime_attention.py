@@ -32,6 +32,7 @@ def multi_head(kind, random):
         options = heads | {"unidirectional": 1, "mask_filter_value": -3.0}
         yield microsoft(kind, [q, k, v, None, mask, None, *past], options, outputs=3)
     yield microsoft(kind, [q, k, v, None, int32(3, 2, 0, 3, 6, 0, 3, 6)], heads)
+    yield microsoft(kind, [q, k, v], heads | {"unidirectional": 2})
     for queries in 1, 2:
         yield microsoft(kind, [q[:, :queries], k, v], heads | {"unidirectional": 1})
     stacked = np.stack([x.reshape(2, 3, 2, 4) for x in (q, k, v)], 3)
@@ -89,6 +90,16 @@ def grouped(kind, random):
     yield sample([6], 2, 9, [None, None, None, normal(random, 1, 4, 2, 6), normal(random, 4)])
     yield sample([6], 2, 4, outputs=4, qk_output=2)
     yield sample([6, 4], 2, 8, [*[None] * 9, int32(2, 2)])
+    for lengths, queries, room in ([5, 3], 1, 5), ([6], 3, 8), ([3], 3, 3):  # another layer has filled the cache
+        shared = sample(lengths, queries, room, tables(16), do_rotary=1)
+        q, k, v, *rest = shared.inputs
+        yield replace(shared, inputs=[q, k[:, :0], v[:, :0], *rest])
+    blinding = normal(random, 1, 1, 2, 6)
+    blinding[..., 0, :] = -np.inf
+    yield sample([6], 2, 4, [None, None, None, blinding])
+    yield sample([5, 3], 1, 4, [*tables(16), np.array([[7, 2, 4], [1, 2, 3]])], do_rotary=1)
+    yield sample([6], 2, 4, [*tables(16), np.array([[7, 2, 4]])], do_rotary=1)
+    yield sample([6], 2, 4, tables(16), do_rotary=1, rotary_interleaved=2)
     base = sample([6], 2, 4, tables(16), do_rotary=1)
     q, k, v, *rest = base.inputs
     yield replace(base, inputs=[np.concatenate([q, k, v], 2), None, None, *rest])

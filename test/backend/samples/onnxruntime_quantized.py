@@ -43,6 +43,9 @@ def gemms(kind, random):
         kind, [*operands, random.integers(-999, 999, 5, "i4"), *parameters(random, around=1)], {"transB": 1}
     )
     yield microsoft(kind, [*quantized(random, 4, 3), *quantized(random, 4, 5)], {"transA": 1, "alpha": 0.5})
+    scale, zero_point = parameters(random, around=1)
+    for result in [scale], [None, zero_point]:
+        yield microsoft(kind, [*operands, None, *result], {"transB": 1})
 
 
 @sampler("QLinearAdd", "QLinearMul")

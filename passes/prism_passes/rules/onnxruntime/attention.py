@@ -38,7 +38,7 @@ def _masked_scores(
     """These masks are finite, so a query whose keys are all masked still attends to them."""
     batch, _, queries, keys = scores.shape
     total = None if mask is None else _padding_bias(mask, batch, keys, masked, scores.dtype)
-    if unidirectional:
+    if unidirectional == 1:
         # The last query sees every key, even where there are more new keys than queries.
         row = arange(queries).unsqueeze(1)
         is_earlier = arange(keys) < op.Where(row < queries - 1, row + (past + 1), keys)
@@ -143,7 +143,7 @@ def projected_self_attention(
 def rotated_at(x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     """The tables' width says how many features turn."""
     tables = (op.Gather(table, positions).unsqueeze(1) for table in (cos, sin))
-    return rotated(x, *tables, interleaved=interleaved, width=2 * cos.shape[1])
+    return rotated(x, *tables, interleaved=interleaved == 1, width=2 * cos.shape[1])
 
 
 @decomposition("RotaryEmbedding", domain=MICROSOFT, widen=True)

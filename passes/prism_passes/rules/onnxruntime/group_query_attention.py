@@ -4,8 +4,9 @@ from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, full, op
-from prism_passes.rules.idioms.axes import consecutive_parts, scalar
+from prism_passes.rules.idioms.axes import consecutive_parts, flat, scalar
 from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.sizes import is_exactly
 from prism_passes.rules.layers.attention import (
     as_bias,
     capped,
@@ -33,10 +34,11 @@ def _appended(past: Tensor, new: Tensor, start: Tensor, capacity: Size) -> Tenso
     return cache.sized([batch, heads, capacity, size])
 
 
-def _counted_from_first_in_a_prompt(position_ids: Tensor, queries: Size, keys: Tensor) -> Tensor:
-    """In a first prompt, onnxruntime reads only the first id."""
-    counted = position_ids.slice(0, 0, 1).slice(1, 0, 1) + arange(queries)
-    return op.Where(op.Equal(keys, queries), counted, position_ids)
+def _given_positions(position_ids: Tensor, batch: Size, queries: Size, is_prompt: Tensor | None) -> Tensor:
+    """onnxruntime reads as many ids as it needs, whatever their rows' length; in a first prompt, only the first."""
+    ids = flat(position_ids)
+    listed = ids.slice(0, 0, batch * queries).reshape([batch, queries])
+    return listed if is_prompt is None else op.Where(is_prompt, ids.slice(0, 0, 1) + arange(queries), listed)
 
 
 def _softmax_with_sink(scores: Tensor, head_sink: Tensor | None) -> Tensor:
@@ -86,10 +88,11 @@ def attention_over_ragged_cache(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Each sample appends its keys and values at its own place in the cache, which may have room to spare."""
     is_quantized = {k_quant_type, v_quant_type} != {"NONE"}
-    require(not is_quantized and not sliding_window_cache, "a quantised or sliding cache has no rule")
+    require(not is_quantized and sliding_window_cache != 1, "a quantised or sliding cache has no rule")
     require(local_window_size != 0, "its local_window_size of 0 hides every key; -1 means that there is no window")
     require((q_norm_weight is None) == (k_norm_weight is None), "q_norm_weight and k_norm_weight go together")
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
+    is_packed = key is None or value is None
     if key is None or value is None:
         size = query.shape[2] // (num_heads + 2 * kv_num_heads)
         query, key, value = consecutive_parts(query, [num_heads * size, kv_num_heads * size, kv_num_heads * size])
@@ -101,31 +104,37 @@ def attention_over_ragged_cache(
         k = op.RMSNormalization(k, k_norm_weight, epsilon=k_norm_epsilon or qk_norm_epsilon)
 
     queries = q.shape[2]
+    # A layer that shares another's cache adds nothing to it.
+    added = queries if is_packed else k.shape[2]
     keys = scalar(total_sequence_length.cast(INT64))
     ends = per_batch(seqlens_k) + 1
     offset = op.Max(ends - (queries if query_seqlens is None else per_batch(query_seqlens)), 0)
-    if do_rotary:
+    if do_rotary == 1:
         if cos_cache is None or sin_cache is None:
             raise Refusal("do_rotary needs cos_cache and sin_cache")
-        positions = offset.squeeze([2, 3]) + arange(queries) if position_ids is None else position_ids
-        if position_ids is not None and query_seqlens is None:
-            positions = _counted_from_first_in_a_prompt(position_ids, queries, keys)
-        q, k = (rotated_at(x, positions, cos_cache, sin_cache, rotary_interleaved) for x in (q, k))
+        if position_ids is None:
+            positions = offset.squeeze([2, 3]) + arange(queries)
+        else:
+            is_prompt = op.Equal(keys, queries) if query_seqlens is None else None
+            positions = _given_positions(position_ids, q.shape[0], queries, is_prompt)
+        q = rotated_at(q, positions, cos_cache, sin_cache, rotary_interleaved)
+        if not is_exactly(added, 0):
+            own = positions if isinstance(added, int) else positions.slice(1, 0, added)
+            k = rotated_at(k, own, cos_cache, sin_cache, rotary_interleaved)
     if past_key is not None and past_value is not None:
-        start = offset.squeeze(3)
+        start = (op.Max(ends - added, 0) if query_seqlens is None else offset).squeeze(3)
         capacity = op.Max(keys, past_key.shape[2])
         k = _appended(past_key, k, start, capacity)
         v = _appended(past_value, v, start, capacity)
 
     scores = capped(scaled_scores(q, k.slice(2, 0, keys), scale or None), softcap)
-    if attention_bias is not None:
-        scores += attention_bias.slice(3, 0, keys).slice(2, 0, queries)
+    stated = None if attention_bias is None else attention_bias.slice(3, 0, keys).slice(2, 0, queries)
     visible = within_window(queries, keys, offset, max(local_window_size, 0) - 1, 0 if causal else -1)
-    bias = as_bias([*visible, arange(keys) < ends], None, scores.dtype)
+    bias = as_bias([*visible, arange(keys) < ends], stated, scores.dtype)
     assert bias is not None
     if head_sink is not None or smooth_softmax == 1:
         probabilities = _softmax_with_sink(scores + bias, head_sink)
-    elif local_window_size > 0:
+    elif local_window_size > 0 or stated is not None:
         probabilities = softmax_or_zeros(scores, bias)
     else:
         probabilities = op.Softmax(scores + bias, axis=3)

@@ -125,9 +125,9 @@ def product_with_looked_up_codes(
     values = np.array(_BNB4_CODES[quant_type])
     pairs = constant(np.stack([values.repeat(16), np.tile(values, 16)], axis=1), a.dtype)
     blocks, stored = -(-N * K // block_size), (N * K + 1) // 2 * 2
-    codes = op.Gather(pairs, b.cast(INT32), axis=0).reshape([stored])
+    codes = op.Gather(pairs, flat(b).slice(0, 0, stored // 2).cast(INT32), axis=0).reshape([stored])
     if missing := blocks * block_size - stored:
         codes = op.Concat(codes, full([missing], 0, a.dtype), axis=0)
-    scaled = codes.reshape([blocks, block_size]) * absmax.reshape([blocks, 1])
+    scaled = codes.reshape([blocks, block_size]) * flat(absmax).slice(0, 0, blocks).reshape([blocks, 1])
     weights = (flat(scaled).slice(0, 0, N * K) if N * K % block_size else scaled).reshape([N, K])
     return a @ weights.swap(0, 1)

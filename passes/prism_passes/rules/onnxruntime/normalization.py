@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from prism_passes.dialect import types
 from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, arange, full, op, outputs_of
+from prism_passes.rules.idioms.axes import flat
 from prism_passes.rules.idioms.element_types import at_least_float32
 from prism_passes.rules.idioms.optional import plus
 from prism_passes.rules.idioms.refusals import require
@@ -14,7 +15,13 @@ _ALSO_DEFAULT = (MICROSOFT, "")
 
 
 def _skip_sum(x: Tensor, skip: Tensor, bias: Tensor | None) -> Tensor:
+    """onnxruntime goes round and round a skip of another batch size."""
+    batch, given = x.type.size(0), skip.type.size(0) if skip.type.rank == x.type.rank else 1
+    if batch is not None and given not in (None, 1, batch):
+        skip = op.Gather(skip, op.Mod(arange(batch), given))
     total = plus(at_least_float32(x), skip, bias)
+    if batch in (None, 1) and given != 1 and None in (batch, given):  # fails if the skip has made the batch larger
+        total = op.Reshape(total, op.Shape(x))
     return total if x.type.shape is None else total.sized(x.shape)
 
 
@@ -133,6 +140,7 @@ def gated_rms_norm(
 ) -> Tensor:
     """Each stretch of the last axis that is as long as the scale is normalised by itself."""
     require(activation in ("silu", "swish", "sigmoid"), f"its activation {activation} has no rule")
+    scale = flat(scale)
     groups = x.resized([*[None] * (x.rank - 1), x.shape[-1] // scale.shape[0], scale.shape[0]])
     normalized = op.RMSNormalization(groups, scale, epsilon=epsilon).resized([*[None] * (x.rank - 1), x.shape[-1]])
     return normalized * (op.Sigmoid(gate) if activation == "sigmoid" else gate * op.Sigmoid(gate))

@@ -78,10 +78,13 @@ def requantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    """Without a scale of its own, the result is in float32."""
+    """Without a zero point the result is in float32, and is not rounded."""
     sums = op.MatMulInteger(a.swap(0, 1) if transA else a, b.swap(0, 1) if transB else b, a_zero_point, b_zero_point)
     sums, scale = plus(sums, c), alpha * a_scale * b_scale
-    return sums.cast(FLOAT32) * scale if y_scale is None else requantized(sums, scale, y_scale, y_zero_point)
+    y_scale = constant(1, FLOAT32) if y_scale is None else y_scale
+    if y_zero_point is None:
+        return sums.cast(FLOAT32) * (scale / y_scale)
+    return requantized(sums, scale, y_scale, y_zero_point)
 
 
 def _register_binary(kind: str) -> None:
