@@ -23,8 +23,7 @@ class Plan:
     """For each step that the target does not take."""
     cost: float
     caveats: tuple[str, ...]
-    """What the route assumes, and where it approximates."""
-    is_exact: bool
+    """Where the route approximates."""
 
     def run(
         self, inputs: Sequence[T | None], emit: Callable[[Step, list[T | None]], Sequence[T | None]]

@@ -101,16 +101,13 @@ class Planner:
 
     def follow(self, rule: Decomposition, trace: Trace, bound: float = math.inf) -> Plan:
         """Route each step of a trace that cannot stay. Gives up once the cost passes `bound`."""
-        steps, subplans, cost, is_exact = trace.live_steps(), {}, 0.0, True
-        caveats = [f"assumes that {condition}" for condition in trace.assumptions]
+        steps, subplans, cost, caveats = trace.live_steps(), {}, 0.0, []
         if isinstance(rule, Rule) and rule.error:
             caveats.append(f"approximates {rule.kind}, with an error of {rule.error}")
-            is_exact = False
         for index, step in enumerate(steps):
             if step.body is not None:
                 steps[index] = loop = self._follow_loop(rule, step, step.body)
                 caveats += loop.plan.caveats
-                is_exact &= loop.plan.is_exact
                 cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
             elif step.call.operator.kind != "Constant" and (objection := self.objection(step.call)):
                 try:
@@ -120,11 +117,10 @@ class Planner:
                         raise
                     raise type(refusal)(f"it needs {step.call.operator}, which {objection}, and {refusal}") from None
                 caveats += subplans[step].caveats
-                is_exact &= subplans[step].is_exact
             cost += subplans[step].cost if step in subplans else self._cost(step)
             if cost > bound:
                 raise Refusal("it costs too much")
-        return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)), is_exact)
+        return Plan(rule, trace, steps, subplans, cost, tuple(dict.fromkeys(caveats)))
 
     def _follow_loop(self, rule: Decomposition, step: Step, body: Trace) -> PlannedLoop:
         if self.objection(step.call):
@@ -162,7 +158,7 @@ class Planner:
 
     def _is_taken_whole(self, trace: Trace) -> bool:
         steps = [step for step in trace.live_steps() if step.call.operator.kind != "Constant"]
-        return not trace.assumptions and not any(self.objection(step.call) for step in steps)
+        return not any(self.objection(step.call) for step in steps)
 
     def _candidates(self, call: Call) -> Iterator[Decomposition]:
         operator, own = call.operator, rules_for(call.operator)

@@ -21,6 +21,7 @@ Like: TypeAlias = "Tensor | float | Array"
 Size: TypeAlias = "int | Tensor"
 """The length of an axis: an int if it is static, and else an int64 scalar."""
 
+_ALLOWZERO_SINCE = 14
 ACTIVE_TRACE: ContextVar[Trace] = ContextVar("trace")
 
 
@@ -41,11 +42,6 @@ def outputs_of(kind: str, count: int, /, *arguments: Any, **keywords: Any) -> li
 
 def constant(value: npt.ArrayLike, dtype: npt.DTypeLike | None = None) -> Tensor:
     return ACTIVE_TRACE.get().constant(np.array(value, dtype))
-
-
-def assume(condition: str) -> None:
-    """State what the rule needs of run-time values. The user is told, and routes that assume nothing are preferred."""
-    ACTIVE_TRACE.get().assumptions.append(condition)
 
 
 def current_opset() -> int:
@@ -173,8 +169,22 @@ class Tensor:
         static = _static(sizes)
         if static == self.type.shape and static.count(None) <= 1 and 0 not in static:
             return self
-        may_be_zero = any(isinstance(size, Tensor) or size == 0 for size in map(_plain, sizes))
+        plain = list(map(_plain, sizes))
+        fixed = [size for size in plain if isinstance(size, int)]
+        if current_opset() < _ALLOWZERO_SINCE and len(fixed) < len(plain) and min(fixed, default=1) > 0:
+            if len(fixed) == len(plain) - 1:
+                return op.Reshape(self, [size if isinstance(size, int) else -1 for size in plain]).sized(sizes)
+            return self._reshaped_or_failing(vector(sizes)).sized(sizes)
+        may_be_zero = len(fixed) < len(plain) or 0 in fixed
         return op.Reshape(self, vector(sizes), allowzero=int(may_be_zero) or None).sized(sizes)
+
+    def _reshaped_or_failing(self, shape: Tensor) -> Tensor:
+        """Without allowzero a 0 copies a size. Where that was not 0, the second Reshape gets one below -1, and fails.
+
+        The exact route would copy the data, and hide the sizes from the compiler.
+        """
+        result = op.Reshape(self, shape)
+        return op.Reshape(result, shape + 2 * (shape - op.Shape(result)))
 
     def resized(self, sizes: Sequence[Size | None]) -> Tensor:
         """Reshape, where None keeps the length of the axis, which needs neither Shape nor allowzero.
@@ -189,6 +199,8 @@ class Tensor:
     def reshape_like(self, other: Tensor) -> Tensor:
         if other.type.is_static:
             return self.reshape(other.shape)
+        if current_opset() < _ALLOWZERO_SINCE:
+            return self._reshaped_or_failing(op.Shape(other))._typed_like(other)
         return op.Reshape(self, op.Shape(other), allowzero=1)._typed_like(other)
 
     def expand(self, sizes: Sequence[Size]) -> Tensor:

@@ -38,7 +38,6 @@ class Trace:
         self.opset = opset
         self.inputs = [_tensor_of(x) if x else None for x in operands]
         self.outputs: list[Tensor | None] = []
-        self.assumptions: list[str] = []
         self._steps: dict[tuple[Call, tuple[Tensor | None, ...]], Step] = {}
 
     @classmethod

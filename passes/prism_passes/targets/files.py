@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -139,12 +139,12 @@ def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, li
     vetoes = {name: list(found) for name, found in base.vetoes.items() if name not in removed}
     for name in entries.operator_names(fields["operators"]) if "operators" in fields else ():
         accepted.setdefault(name, []).append(Accept())
-    for _, table, names in _tables(fields, "accept", "cost"):
+    for _, table, names in _tables(fields, "accept", "cost", ()):
         accept = Accept(entries.read_conditions(table, list(names)), _cost(table["cost"]) if "cost" in table else 1.0)
         for name in names:
             accepted.setdefault(name, []).append(accept)
     for key, (verdict, example) in _VETOES.items():
-        for item, table, names in _tables(fields, key, "why"):
+        for item, table, names in _tables(fields, key, "why", accepted):
             if "why" not in table:
                 raise item.error(f'this [[{key}]] needs a reason, such as why = "{example}"')
             _check_listed(names, accepted)
@@ -155,8 +155,10 @@ def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, li
     return accepted, vetoes
 
 
-def _tables(fields: Mapping[str, Item], key: str, extra: str) -> list[tuple[Item, dict[str, Item], dict[str, Item]]]:
-    """Each table under the key, with its fields and its operators."""
+def _tables(
+    fields: Mapping[str, Item], key: str, extra: str, listed: Iterable[str]
+) -> list[tuple[Item, dict[str, Item], dict[str, Item]]]:
+    """Each table under the key, with its fields and its operators. "*" stands for those that are `listed`."""
     if key in fields and not isinstance(fields[key].value, list):
         raise fields[key].error(f"'{key}' is a list of tables; start each with [[{key}]], in double brackets")
     tables = []
@@ -167,7 +169,9 @@ def _tables(fields: Mapping[str, Item], key: str, extra: str) -> list[tuple[Item
         table = item.fields(known=("operators", extra, *entries.CONDITION_KEYS))
         if "operators" not in table:
             raise item.error(f"""this [[{key}]] names no operator; add operators = ["Add", ...]""")
-        tables.append((item, table, entries.operator_names(table["operators"])))
+        names = table["operators"]
+        is_all = names.value == "*" and key in _VETOES
+        tables.append((item, table, dict.fromkeys(listed, names) if is_all else entries.operator_names(names)))
     return tables
 
 

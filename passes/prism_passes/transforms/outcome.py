@@ -54,7 +54,7 @@ class Outcome:
         return not any(work) and self.opset == self.first_opset and not self.lowers_ir_version
 
     def notes(self) -> list[str]:
-        """What the routes assume, and where they approximate."""
+        """Where the routes approximate."""
         caveats = Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
         return [f"the result {caveat} ({counted(count, 'node')})" for caveat, count in caveats.items()]
 

@@ -31,7 +31,7 @@ def fuse_to_unblock(
 
 
 def _without_exact_route(findings: Collection[Finding]) -> set[Node]:
-    return {each.node for each in findings if each.blocker or (each.plan and not each.plan.is_exact)}
+    return {each.node for each in findings if each.blocker or (each.plan and each.plan.caveats)}
 
 
 def _has_exact_route(occurrence: Occurrence, planner: Planner) -> bool:
@@ -39,6 +39,6 @@ def _has_exact_route(occurrence: Occurrence, planner: Planner) -> bool:
         return False
     call = fused_call(occurrence, planner.opset)
     try:
-        return planner.objection(call) is None or planner.plan(call).is_exact
+        return planner.objection(call) is None or not planner.plan(call).caveats
     except Refusal:
         return False

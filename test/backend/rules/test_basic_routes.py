@@ -1,7 +1,6 @@
 """Whole routes of the basic operators, to small targets and old opsets."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -11,7 +10,7 @@ import onnx_prism
 from samples import Sample, floats, ints, normal
 from support import assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(assumes|approximates)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*approximates")
 
 GOALS = [{"target": name} for name in ("core", "rknn", "qnn", "coreml", "onnx-mlir")] + [{"opset": 11}, {"opset": 10}]
 
@@ -94,14 +93,6 @@ def test_rows_are_added_without_a_copy_of_the_table_for_each(kind, goal):
     table, _, updates = (x.astype("f8") for x in sample.inputs)
     np.add.at(table, ids, updates)
     assert_close(run_onnxruntime(model, sample.feeds())[0], table, rtol=1e-5, atol=1e-6)
-
-
-def test_a_product_in_place_of_a_scatter_says_what_it_assumes():
-    sample = replace(added_rows("ScatterND", 4, 2, [1, 1]), is_dynamic=True)
-    model = sample.model()
-    model.graph.input[1].type.tensor_type.shape.dim[1].dim_value = 1
-    with pytest.warns(UserWarning, match="updates of a scatter are finite"):
-        onnx_prism.decompose(model, ops=["ScatterND", "ScatterElements"])
 
 
 def test_a_model_without_the_standard_domain_gains_it():

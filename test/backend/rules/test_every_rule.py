@@ -29,7 +29,7 @@ def rewritten(rule, sample):
     node = program.main.body.nodes()[-1]
     if not rule.covers(node.operator.standardized):
         return None
-    oldest = 14 if sample.label == "empty" else 13  # before 14, Reshape has to assume that no dimension is empty
+    oldest = 14 if sample.label == "empty" else 13  # before 14, a rule's Reshape may fail on an empty tensor
     if sample.expands:
         infer_shapes(program)
     opset = program.opsets[""] = sample.to_opset or min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)

@@ -1,7 +1,6 @@
 """onnxruntime's private inference operators: their schemas, and the graphs that its optimisers write."""
 
 import inspect
-import warnings
 from dataclasses import replace
 from typing import get_args
 
@@ -94,8 +93,7 @@ m (int64[B,S] ids, int64[B,T] mask, float[B,1,P,16] past_key, float[B,1,P,16] pa
 def test_decoder_reads_a_prompt_and_generates(options):
     """Laid out as onnxruntime's builder of language models does, with no declared types between the operators."""
     model, random = parse(DECODER), np.random.default_rng(0)
-    with warnings.catch_warnings(action="ignore"):  # at opset 11, that no dimension is empty
-        decomposed = onnx_prism.decompose(model, **options)
+    decomposed = onnx_prism.decompose(model, **options)
     assert all(onnx.defs.has(node.op_type, node.domain) for node in decomposed.graph.node)
     feeds = {"table": codes(random, 9, 16), "table_scales": scales(random, 9, 2), "gamma": normal(random, 32)}
     feeds |= {"qkv": codes(random, 64, 2, 8), "qkv_scales": scales(random, 64, 2)}

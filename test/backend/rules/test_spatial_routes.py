@@ -69,11 +69,6 @@ def test_doubling_stays_one_resize_in_opset_10():
     assert_close(run_onnxruntime(model, sample.feeds())[0], x.repeat(2, 2).repeat(2, 3), rtol=0)
 
 
-def test_adaptive_regions_on_a_static_target_state_their_assumption():
-    with pytest.warns(UserWarning, match="no region of interest is larger than the image"):
-        onnx_prism.decompose(samples_of("RoiAlign")[0].model(), target="qnn")
-
-
 @pytest.mark.parametrize(
     ("sample", "reason"),
     [
@@ -91,13 +86,6 @@ def test_adaptive_regions_on_a_static_target_state_their_assumption():
 def test_a_size_that_is_in_doubt_is_refused(sample, reason):
     with pytest.raises(onnx_prism.Error, match=reason):
         onnx_prism.decompose(sample.model(), ops=[sample.kind])
-
-
-@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
-def test_automatic_padding_of_a_dynamic_kernel_states_its_assumption(kind):
-    sample = Sample(kind, [ROW, ROW[..., :3]], {"strides": [3], "auto_pad": "SAME_UPPER"}, is_dynamic=True)
-    with pytest.warns(UserWarning, match="no kernel under auto_pad is shorter than its stride"):
-        onnx_prism.decompose(sample.model(), ops=[kind])
 
 
 @pytest.mark.parametrize("size", [6, 7, 8])

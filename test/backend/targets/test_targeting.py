@@ -73,12 +73,10 @@ def test_constants_before_opset_9_are_initializers():
     assert run_onnxruntime(model, {"a": np.array([True, False]), "b": np.zeros(2, bool)})[0].tolist() == [True, False]
 
 
-def test_the_summary_states_an_assumption(run):
+def test_the_summary_states_the_change_of_opset(run):
     model = parse("g (float[n] x, int64[2] s) => (float[?, ?] y) { y = Reshape<allowzero = 1>(x, s) }")
     status, _, messages = run("decompose", model, "--opset", "13")
-    assert status == 0
-    assert "opset 18 becomes 13" in messages
-    assert "note: the result assumes that" in messages
+    assert (status, "opset 18 becomes 13" in messages) == (0, True)
 
 
 def test_check_lists_everything_at_once(run):

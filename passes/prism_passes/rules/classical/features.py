@@ -6,7 +6,7 @@ import numpy as np
 
 from prism_passes.dialect.types import FLOAT32, FLOAT64, INT64, Array
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, assume, concat, constant, full, op
+from prism_passes.rewrite.tensor import Tensor, concat, constant, full, op
 from prism_passes.rules.idioms.axes import flat
 from prism_passes.rules.idioms.element_types import is_integral
 from prism_passes.rules.idioms.refusals import require
@@ -88,9 +88,9 @@ def equal_to_each_category(
     x: Tensor, *, cats_int64s: list[int] | None, cats_strings: list[str] | None, zeros: int
 ) -> Tensor:
     require(cats_int64s and x.dtype.kind != "O", "its categories are strings")
-    if not zeros:
-        assume("every input of a OneHotEncoder is among its categories")
-    return op.Equal(x.cast(INT64).unsqueeze(x.rank), cats_int64s)
+    is_hot = op.Equal(x.cast(INT64).unsqueeze(x.rank), cats_int64s).cast(FLOAT32)
+    # Without `zeros`, an unknown category is an error: here an index out of range.
+    return is_hot if zeros else is_hot * op.Gather(constant([1], FLOAT32), (1 - is_hot.max(-1)).cast(INT64))
 
 
 @decomposition("LabelEncoder")

@@ -39,6 +39,25 @@ def plus_negated(a: Tensor, b: Tensor) -> Tensor:
     return common(a) + -common(b)
 
 
+@decomposition("Div")
+def estimated_in_floats(a: Tensor, b: Tensor) -> Tensor:
+    """For integers. Each estimate of what is left falls a little short, and gains 19 bits; the last may overshoot."""
+    only_if(is_integral(a) and a.dtype != np.uint64, "only integers that a signed type holds are estimated")
+    rounds = 4 if a.dtype.itemsize == 8 else 2
+    a, b = common(a), common(b)
+
+    def estimate(quotient: Tensor | int, factor: float) -> Tensor:
+        return ((a - quotient * b).cast(types.FLOAT32) / b.cast(types.FLOAT32) * factor).cast(a.dtype)
+
+    quotient = estimate(0, 1 - 2**-20)
+    for _ in range(rounds - 1):
+        quotient += estimate(quotient, 1 - 2**-20)
+    last = estimate(quotient, 1 + 2**-20)
+    rest = (a - (quotient + last) * b).cast(types.FLOAT32)
+    fits = op.Clip(rest * a.cast(types.FLOAT32) + 1, 0, 1)  # unless the rest has changed its sign
+    return quotient + last * fits.cast(a.dtype)
+
+
 @decomposition("Abs")
 def negated_unless_positive(x: Tensor) -> Tensor:
     return x if x.dtype.kind == "u" else op.Where(common(x) > 0, common(x), 0 - common(x))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64, DType
-from prism_passes.rewrite.tensor import Size, Tensor, constant, full, op
+from prism_passes.rewrite.tensor import Size, Tensor, constant, full, op, vector
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -47,6 +47,11 @@ def larger(a: Size, b: Size) -> Size:
 
 def smaller(a: Size, b: Size) -> Size:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else op.Min(a, b)
+
+
+def checked(size: Size, *, excess: Size) -> Size:
+    """The size, in a model that fails at run time if `excess` is positive: no runtime makes two elements of one."""
+    return size + op.Reshape(constant([0], INT64), vector([larger(excess, 0) + 1])).sized([1]).squeeze(0)
 
 
 def zeros_like(x: Tensor) -> Tensor:

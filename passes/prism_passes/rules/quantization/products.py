@@ -5,10 +5,10 @@ from typing import Any
 
 from prism_passes.dialect.types import FLOAT32, INT32
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, assume, constant, op
+from prism_passes.rewrite.tensor import Size, Tensor, constant, op
 from prism_passes.rules.idioms.axes import scalar
 from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import product
+from prism_passes.rules.idioms.sizes import checked, product, size_as
 from prism_passes.rules.quantization.linear import broadcastable, centered, is_integer_type
 from prism_passes.rules.spatial.convolution import biased
 from prism_passes.rules.spatial.windows import with_one_padding
@@ -22,8 +22,7 @@ def _exact_in_float32(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b
     """Sums of products of bytes. Operands are split into half bytes until no sum can outgrow float32's integers."""
     most = _EXACT_IN_FLOAT32 // _HALF_BYTE**2
     if isinstance(terms, Tensor):
-        assume(f"an integer product sums at most {most} terms")
-        terms = most
+        b, terms = b * size_as(checked(1, excess=terms - most), FLOAT32), most
     require(terms <= most, f"it sums {terms} terms, and only {most} are exact in float32")
 
     def by_halves(x: Tensor, then: Callable[[Tensor], Tensor]) -> Tensor:

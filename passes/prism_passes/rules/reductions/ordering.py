@@ -4,7 +4,7 @@ import math
 
 from prism_passes.dialect.types import INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, constant, op, outputs_of, vector
+from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op, outputs_of, vector
 from prism_passes.rules.idioms.axes import flat, positions, scalar
 from prism_passes.rules.idioms.element_types import common, is_integral, lowest, mirrored
 from prism_passes.rules.idioms.refusals import only_if, require
@@ -87,15 +87,17 @@ def _placed_at(indices: Tensor, values: Tensor) -> Tensor:
 
 @decomposition("Unique", widen=True)
 def starts_of_sorted_runs(x: Tensor, *, axis: int | None, sorted: int) -> list[Tensor]:
+    """As in NumPy, all NaNs are one value, which comes last."""
     require(x.dtype.kind != "O", "strings cannot be sorted")
-    if not is_integral(x):
-        assume("the input of a Unique holds no NaN")
     if axis is None:
         x, axis = flat(x), 0
     items, count = common(x).move(axis, 0), x.size(axis)
     rows = items.reshape([count, product(items.shape[1:])])
     width = rows.static_size(1, "the size of the slices that it compares")
     require(width <= _MOST_UNROLLED_STEPS, f"it compares slices of more than {_MOST_UNROLLED_STEPS} elements")
+    if not is_integral(x):  # each element becomes two: whether it is NaN, and its value if it is not
+        pairs = [op.IsNaN(rows).cast(x.dtype).unsqueeze(2), op.Where(op.IsNaN(rows), 0, rows).unsqueeze(2)]
+        rows = concat(pairs, 2).resized([None, width := 2 * width])
     order = _lexicographic_order(rows, width)
     rows = op.Gather(rows, order)
     changes = (~op.Equal(rows.slice(0, 1), rows.slice(0, 0, -1))).cast(INT64).sum(1, keepdims=False)

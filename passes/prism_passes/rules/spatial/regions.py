@@ -3,18 +3,18 @@
 Tensors here have the axes [region, bin row, bin column, place in the bin], and then the channels.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.errors import Inapplicable
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
 from prism_passes.rules.idioms.axes import along, flat
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms.refusals import only_if
 from prism_passes.rules.idioms.sizes import as_size, size_as
-from prism_passes.rules.spatial.interpolation import clamped, index_of, taps_around
+from prism_passes.rules.spatial.interpolation import Taps, clamped, index_of, taps_around
 from prism_passes.rules.spatial.sampling import pixels_at
 
 _RANK = 4
@@ -29,116 +29,133 @@ def _bins(count: int, axis: int, like: Tensor) -> Tensor:
     return along(arange(count).cast(like.dtype), axis + 1, _RANK)
 
 
-def _as_measured(counts: Tensor, usual: Size) -> Size:
+def _most(counts: Tensor) -> Size:
     """At least 1, even without any region."""
     return as_size(concat([flat(counts), constant([1], counts.dtype)], 0).max(keepdims=False))
 
 
-def _as_assumed(counts: Tensor, usual: Size) -> Size:
-    """For targets that need static shapes."""
-    if counts.constant is not None or isinstance(usual, Tensor):
-        raise Inapplicable("its shapes would be no more static for an assumption")
-    assume("no region of interest is larger than the image")
-    return usual + 1  # for rounding
-
-
-Bound = Callable[[Tensor, Size], Size]
-"""From the numbers of places that bins need, and what a region as large as the image needs, to the number to read."""
-
-
-def _places(bound: Bound, counts: Sequence[Tensor], bins: Sequence[int], x: Tensor) -> list[Tensor]:
+def _places(counts: Sequence[Tensor], x: Tensor) -> list[Tensor]:
     """The row and the column of each place in a bin."""
-    rows, columns = (bound(n, (size + (k - 1)) // k) for n, size, k in zip(counts, x.shape[2:], bins, strict=True))
+    rows, columns = map(_most, counts)
     place = arange(rows * columns)
     row = place // columns
     return [row.cast(x.dtype), (place - row * columns).cast(x.dtype)]
 
 
-def _pooled_samples(
-    bound: Bound,
-    x: Tensor,
+def _sampled_bins(
     rois: Tensor,
-    batch_indices: Tensor,
     *,
-    mode: str,
     output_height: int,
     output_width: int,
     sampling_ratio: int,
     spatial_scale: float,
     coordinate_transformation_mode: str,
     opset: int,
-) -> Tensor:
-    """As in the standard, `max` compares the weighted neighbours of the samples."""
-    require(mode in ("avg", "max"), f"'{mode}' is not a way to pool")
+) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """For rows and for columns: where each bin starts, its length, and its number of samples."""
     is_aligned = opset >= 16 and coordinate_transformation_mode == "half_pixel"
     corners = rois * spatial_scale - 0.5 if is_aligned else rois * spatial_scale
-    starts, steps, counts = [], [], []
+    axes = []
     for axis, bins in enumerate((output_height, output_width)):
         start = _column(corners, 1 - axis)
         length = _column(corners, 3 - axis) - start
         step = (length if is_aligned else op.Max(length, 1)) / bins
-        starts.append(start + _bins(bins, axis, x) * step)
-        steps.append(step)
-        counts.append(constant(sampling_ratio, x.dtype) if sampling_ratio > 0 else op.Max(op.Ceil(step), 0))
-    places = _places(bound, counts, (output_height, output_width), x)
-    axes, outside = [], []
-    for start, step, count, place, size in zip(starts, steps, counts, places, x.shape[2:], strict=True):
-        # A surplus place repeats the last one, which leaves a maximum as it is.
-        position = start + (op.Min(place, count - 1) + 0.5) * step / op.Max(count, 1)
-        axes.append(taps_around(clamped(position, size), "linear", partial(index_of, size=size)))
-        unused = count <= (0 if mode == "max" else place)
-        outside.append((position < -1) | (position > size_as(size, x.dtype)) | unused)
-    samples = pixels_at(x, along(batch_indices, 0, _RANK), axes, op.Max if mode == "max" else op.Add)
-    samples = op.Where((outside[0] | outside[1]).unsqueeze(_RANK), 0, samples)
+        count = constant(sampling_ratio, rois.dtype) if sampling_ratio > 0 else op.Max(op.Ceil(step), 0)
+        axes.append((start + _bins(bins, axis, rois) * step, step, count))
+    return axes
+
+
+def _samples_at(
+    place: Tensor, start: Tensor, step: Tensor, count: Tensor, size: Size, mode: str
+) -> tuple[Taps, Tensor]:
+    """Their taps, and whether they count as 0. A surplus place repeats the last, which leaves a maximum as it is."""
+    position = start + (op.Min(place, count - 1) + 0.5) * step / op.Max(count, 1)
+    taps = taps_around(clamped(position, size), "linear", partial(index_of, size=size))
+    unused = count <= (0 if mode == "max" else place)
+    return taps, (position < -1) | (position > size_as(size, position.dtype)) | unused
+
+
+@decomposition("RoiAlign", widen=True)
+def pooled_samples(x: Tensor, rois: Tensor, batch_indices: Tensor, *, mode: str, opset: int, **grid: Any) -> Tensor:
+    """Linear samples on a regular grid in each bin. As in the standard, `max` compares their weighted neighbours."""
+    bins = _sampled_bins(rois, opset=opset, **grid)
+    counts = [count for _, _, count in bins]
+    (rows, is_off_rows), (columns, is_off_columns) = (
+        _samples_at(place, *each, size, mode)
+        for place, each, size in zip(_places(counts, x), bins, x.shape[2:], strict=True)
+    )
+    samples = pixels_at(x, along(batch_indices, 0, _RANK), [rows, columns], op.Max if mode == "max" else op.Add)
+    samples = op.Where((is_off_rows | is_off_columns).unsqueeze(_RANK), 0, samples)
     if mode == "max":
         return samples.max(_PLACES, keepdims=False).move(-1, 1)
     return (samples.sum(_PLACES, keepdims=False) / op.Max(counts[0] * counts[1], 1)).move(-1, 1)
 
 
-def _largest_in_each_bin(
-    bound: Bound, x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float
+@decomposition("RoiAlign", widen=True)
+def samples_within_the_image(
+    x: Tensor, rois: Tensor, batch_indices: Tensor, *, mode: str, opset: int, **grid: Any
 ) -> Tensor:
-    """Regions are rounded to whole pixels, and an empty bin gives 0."""
-    scaled = rois * spatial_scale
+    """With static shapes, one axis at a time. Adaptive samples are over half a pixel apart, so few are in the image."""
+    only_if(grid["sampling_ratio"] <= 0 and x.type.is_static, "its shapes would be no more static for it")
+    images, image = x.move(1, -1), along(batch_indices, 0, _RANK)
+    for axis, (start, step, count) in enumerate(_sampled_bins(rois, opset=opset, **grid)):
+        number, size, other, channels = images.shape
+        last_before = op.Floor((-1 - start) * count / op.Max(step, 1)) - 1
+        place = op.Max(last_before, 0) + arange(2 * size + 7).cast(x.dtype)
+        taps, is_off = _samples_at(place, start, step, count, size, mode)
+        lines = images.reshape([number * size, other * channels])
+        near, far = (
+            op.Gather(lines, image * size + index) * weight.unsqueeze(_RANK)
+            for index, weight in taps
+            if weight is not None
+        )
+        samples = op.Where(is_off.unsqueeze(_RANK), 0, op.Max(near, far) if mode == "max" else near + far)
+        pooled = (
+            samples.max(_PLACES, keepdims=False)
+            if mode == "max"
+            else samples.sum(_PLACES, keepdims=False) / op.Max(count, 1)
+        )
+        images = pooled.reshape([rois.shape[0], pooled.shape[axis + 1], other, channels]).swap(1, 2)
+        image = along(arange(rois.shape[0]), 0, _RANK)
+    return images.move(-1, 1)
+
+
+def _covered_pixels(x: Tensor, rois: Tensor, pooled_shape: list[int], scale: float) -> list[tuple[Tensor, Tensor]]:
+    """For rows and for columns: each bin's first, and their number. Regions are rounded to whole pixels."""
+    scaled = rois * scale
     corners = op.Where(scaled < 0, op.Ceil(scaled - 0.5), op.Floor(scaled + 0.5))
-    firsts, lengths = [], []
+    axes = []
     for axis, (bins, size) in enumerate(zip(pooled_shape, x.shape[2:], strict=True)):
         start = _column(corners, 2 - axis)
         index = _bins(bins, axis, x)
         step = op.Max(_column(corners, 4 - axis) - start + 1, 1) / bins
         first = clamped(start + op.Floor(index * step), size + 1)
-        firsts.append(first)
-        lengths.append(clamped(start + op.Ceil((index + 1) * step), size + 1) - first)
-    places = _places(bound, lengths, pooled_shape, x)
+        axes.append((first, clamped(start + op.Ceil((index + 1) * step), size + 1) - first))
+    return axes
+
+
+@decomposition("MaxRoiPool", widen=True)
+def largest_in_each_bin(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float) -> Tensor:
+    """The maximum of each bin's gathered pixels. An empty bin gives 0."""
+    bins = _covered_pixels(x, rois, pooled_shape, spatial_scale)
+    lengths = [length for _, length in bins]
     axes = [
         [(index_of(first + op.Min(place, length - 1), size), None)]
-        for first, length, place, size in zip(firsts, lengths, places, x.shape[2:], strict=True)
+        for (first, length), place, size in zip(bins, _places(lengths, x), x.shape[2:], strict=True)
     ]
     largest = pixels_at(x, _column(rois, 0).cast(types.INT64), axes).max(_PLACES, keepdims=False)
     return op.Where((lengths[0] < 1) | (lengths[1] < 1), 0, largest).move(-1, 1)
 
 
-@decomposition("RoiAlign", widen=True)
-def pooled_samples(x: Tensor, rois: Tensor, batch_indices: Tensor, *, opset: int, **attributes: Any) -> Tensor:
-    """Linear samples on a regular grid in each bin."""
-    return _pooled_samples(_as_measured, x, rois, batch_indices, opset=opset, **attributes)
-
-
-@decomposition("RoiAlign", widen=True)
-def pooled_samples_of_fixed_number(
-    x: Tensor, rois: Tensor, batch_indices: Tensor, *, opset: int, **attributes: Any
-) -> Tensor:
-    """The same with static shapes, although the sampling ratio adapts to each region."""
-    return _pooled_samples(_as_assumed, x, rois, batch_indices, opset=opset, **attributes)
-
-
 @decomposition("MaxRoiPool", widen=True)
-def largest_in_each_bin(x: Tensor, rois: Tensor, **attributes: Any) -> Tensor:
-    """The maximum of each bin's gathered pixels."""
-    return _largest_in_each_bin(_as_measured, x, rois, **attributes)
-
-
-@decomposition("MaxRoiPool", widen=True)
-def largest_of_fixed_number(x: Tensor, rois: Tensor, **attributes: Any) -> Tensor:
-    """The same with static shapes."""
-    return _largest_in_each_bin(_as_assumed, x, rois, **attributes)
+def largest_of_masked_image(x: Tensor, rois: Tensor, *, pooled_shape: list[int], spatial_scale: float) -> Tensor:
+    """With static shapes, one axis at a time."""
+    only_if(x.type.is_static, "its shapes would be no more static for it")
+    bins = _covered_pixels(x, rois, pooled_shape, spatial_scale)
+    largest = op.Gather(x.transpose([0, 3, 2, 1]), op.Gather(rois, 0, axis=1).cast(types.INT64)).unsqueeze(1)
+    for axis, ((first, length), size) in enumerate(zip(bins, x.shape[2:], strict=True)):
+        place = arange(size).cast(x.dtype)
+        is_covered = ~(place < first) & (place < first + length)
+        largest = op.Where(is_covered.unsqueeze(_RANK), largest, -math.inf).max(_PLACES, keepdims=False)
+        largest = largest if axis else largest.unsqueeze(2)
+    return op.Where((bins[0][1] < 1) | (bins[1][1] < 1), 0, largest).move(-1, 1)

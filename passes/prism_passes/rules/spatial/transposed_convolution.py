@@ -6,13 +6,12 @@ from typing import Any
 
 from prism_passes.errors import Inapplicable, Refusal
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, assume, op
+from prism_passes.rewrite.tensor import Size, Tensor, op
 from prism_passes.rules.idioms.axes import flipped
 from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import larger, product
+from prism_passes.rules.idioms.sizes import checked, larger, product
 from prism_passes.rules.spatial.convolution import biased, conv_windows, convolved
 from prism_passes.rules.spatial.windows import (
-    NO_GAPS,
     Window,
     alternating,
     attributes_of,
@@ -46,9 +45,10 @@ def transposed_windows(
         if "SAME" in auto_pad:
             if extra or (isinstance(window.extent, int) and window.extent < window.stride):
                 raise Refusal("runtimes disagree on its size under this auto_pad; export it with pads")
-            if isinstance(window.extent, Tensor) and window.stride > 1:
-                assume(NO_GAPS)
-            window = window.padded_by(window.extent - window.stride, auto_pad)
+            total = window.extent - window.stride
+            if isinstance(total, Tensor) and window.stride > 1:
+                total = checked(total, excess=0 - total)
+            window = window.padded_by(total, auto_pad)
         after = window.after - extra
         windows.append(replace(window, size=covered - (window.before + after), after=after))
     return windows

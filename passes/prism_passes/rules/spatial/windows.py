@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, op, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
 from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import is_exactly, larger, product, smaller, with_size
+from prism_passes.rules.idioms.sizes import checked, is_exactly, larger, product, smaller, with_size
 
 _MOST_SLICED_TAPS = 16
 """A longer window is read by one Gather, which is slower than slices but keeps the graph small."""
-NO_GAPS = "no kernel under auto_pad is shorter than its stride"
 
 
 def spatial_axes(x: Tensor) -> range:
@@ -116,7 +115,7 @@ def _padding_for_same_size(window: Window) -> Size:
     if isinstance(least, int):
         require(least > -2, "runtimes disagree on where its windows start under this auto_pad; export it with pads")
     elif window.stride > 2:
-        assume(NO_GAPS)
+        needed = checked(needed, excess=-1 - needed)
     return 0 if is_exactly(window.kernel, 1) else larger(needed, 0)
 
 

@@ -24,7 +24,7 @@ def listed_values(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: in
     require(is_known, "its bounds must be constants; fix the sizes that they come from with --input-shape")
     first, stop, step = (np.ravel(x.known("its bounds"))[0].item() for x in (start, limit, delta))
     require(step, "its delta is 0")
-    count = len(range(first, stop, step)) if is_integral(start) else math.ceil((stop - first) / step)
+    count = -((first - stop) // step) if is_integral(start) else math.ceil((stop - first) / step)
     return constant(first + np.arange(max(count, 0)) * step, start.dtype)
 
 
@@ -35,13 +35,30 @@ def in_stash_type(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: in
     return op.Range(*(x.cast(types.dtype_of(stash_type)) for x in (start, limit, delta)))
 
 
+def _steps_between(first: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+    """Whole steps and remainders are subtracted apart, since the distance itself may overflow."""
+    is_rising = step > 0
+    step = op.Where(op.Equal(step, -1), 1, step)  # the lowest integer over -1 would crash
+
+    def is_before(a: Tensor, b: Tensor | int) -> Tensor:
+        return (is_rising & (a < b)) | (~is_rising & (a > b))
+
+    def divided(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = op.Where(is_before(first, stop), x, 0)
+        whole = x / step - is_before(x - x / step * step, 0).cast(INT64)
+        return whole, x - whole * step
+
+    (first_whole, first_rest), (stop_whole, stop_rest) = divided(first), divided(stop)
+    return op.Abs(stop_whole - first_whole) + is_before(first_rest, stop_rest).cast(INT64)
+
+
 @decomposition("Range")
 def positions_of_ones(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
     """NonZero counts where there is no Range."""
     only_if(start.dtype not in types.HALVES, "it is in half precision")
     if is_integral(start):
         first, stop, step = (scalar(x).cast(INT64) for x in (start, limit, delta))
-        count = (stop - first + (step - op.Sign(step))) // step
+        count = stop if first.constant == 0 and step.constant == 1 else _steps_between(first, stop, step)
     else:  # the count has to round as in float64, where runtimes divide
         first, step = scalar(start), scalar(delta)
         count = op.Ceil((scalar(limit).cast(FLOAT64) - first.cast(FLOAT64)) / step.cast(FLOAT64)).cast(INT64)

@@ -1,10 +1,12 @@
 """Operators that pick elements by their positions."""
 
+import math
+
 import numpy as np
 
-from prism_passes.dialect.types import FLOATS, INT64
+from prism_passes.dialect.types import BOOL, FLOATS, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, constant, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
 from prism_passes.rules.idioms.axes import along, flat, from_front, per_axis, positions
 from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import product, with_size
@@ -80,6 +82,14 @@ def joined_slices(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return joined.reshape(with_size(x, axis, *indices.shape))
 
 
+@decomposition("Gather")
+def with_listed_indices(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """For targets that take no scalar index, or few axes."""
+    only_if(indices.rank != 1, "its indices are a list already")
+    picked = op.Gather(x, flat(indices), axis=axis)
+    return picked.reshape(with_size(x, axis, *indices.shape)) if indices.rank else picked.squeeze(axis % x.rank)
+
+
 def _in_place_of_axis(picked: Tensor, count: int, axis: int) -> Tensor:
     """Moves the first `count` axes behind the next `axis`."""
     return picked.transpose([*range(count, count + axis), *range(count), *range(count + axis, picked.rank)])
@@ -91,14 +101,23 @@ def by_gather_nd(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return _in_place_of_axis(picked, indices.rank, axis % x.rank)
 
 
+def sums_of_rows(is_hot: Tensor, rows: Tensor) -> Tensor:
+    """A product with flags. Zero times infinity is NaN, so what is not finite is counted apart, NaN as both signs."""
+    flags = is_hot.cast(rows.dtype)
+    rises, falls = ~(rows < math.inf), ~(rows > -math.inf)
+    total = flags @ op.Where(rises | falls, 0, rows)
+    for is_infinite, infinity in (rises, math.inf), (falls, -math.inf):
+        total += op.Where((flags @ is_infinite.cast(rows.dtype)).cast(BOOL), constant(infinity, rows.dtype), 0)
+    return total
+
+
 @decomposition("Gather")
 def one_hot_product(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     """For targets that cannot index at all."""
     only_if(x.dtype in FLOATS, "only floats are picked by a product")
-    assume("the table of a Gather is finite")
     table = x.move(axis, 0)
     is_hot = op.Equal(flat(from_front(indices, x.size(axis))).unsqueeze(1), arange(x.size(axis)))
-    picked = is_hot.cast(x.dtype) @ op.Flatten(table, axis=1)
+    picked = sums_of_rows(is_hot, op.Flatten(table, axis=1))
     return _in_place_of_axis(picked.reshape([*indices.shape, *table.shape[1:]]), indices.rank, axis % x.rank)
 
 

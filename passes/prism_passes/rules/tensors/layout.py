@@ -7,7 +7,7 @@ import numpy as np
 
 from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, assume, concat, op, outputs_of, vector
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, outputs_of, vector
 from prism_passes.rules.idioms.axes import is_among
 from prism_passes.rules.idioms.element_types import common, zero
 from prism_passes.rules.idioms.refusals import only_if, require
@@ -38,9 +38,13 @@ def without_allowzero(x: Tensor, shape: Tensor, *, allowzero: int) -> Tensor:
     only_if(allowzero, "it has no allowzero to remove")
     if 0 in (x.type.shape or ()) or (shape.constant is not None and not shape.constant.all()):
         return op.Expand(zero(x.dtype), op.Max(shape, 0))
-    if shape.constant is None and not x.type.is_static:
-        assume("no dimension is empty")
-    return op.Reshape(x, shape)
+    if shape.constant is not None or x.type.is_static:
+        return op.Reshape(x, shape)
+    # The first 0 becomes -1, which an empty input makes 0 again. The others become 1, which broadcasts to 0.
+    zeros = op.Equal(shape, 0).cast(INT64)
+    is_first = op.Equal(op.CumSum(zeros, 0) * zeros, 1).cast(INT64)
+    result = op.Expand(op.Reshape(x, shape + zeros - 2 * is_first), 1 - zeros)
+    return result if (rank := shape.type.size(0)) is None else result.sized([-1] * rank)
 
 
 @decomposition("Flatten")
@@ -83,6 +87,16 @@ def reshaped_with_axes(x: Tensor, axes: Tensor) -> Tensor:
         return _reshaped(x, [1 if axis in axes.constant % rank else next(sizes) for axis in range(rank)])
     source = op.Where(is_among(axes, rank), 0, _kept_so_far(axes, rank))
     return op.Reshape(x, op.Gather(op.Concat([1], op.Shape(x), axis=0), source), allowzero=1).sized([-1] * rank)
+
+
+@decomposition("Concat")
+def along_channels(*parts: Tensor, axis: int) -> Tensor:
+    """For targets that join only images."""
+    first, axis = parts[0], axis % parts[0].rank
+    only_if((first.rank, axis) != (4, 1), "it joins channels already")
+    outer, inner = product(first.shape[:axis]), product(first.shape[axis + 1 :])
+    joined = op.Concat(*(_reshaped(x, [outer, x.shape[axis], inner, 1]) for x in parts), axis=1)
+    return _reshaped(joined, with_size(first, axis, sum(x.shape[axis] for x in parts)))
 
 
 def _part_sizes(x: Tensor, split: Tensor | None, axis: int, count: int) -> list[Size]:

@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from prism_passes.dialect.types import FLOATS, INT64
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, assume, concat, current_opset, full, op
+from prism_passes.rewrite.tensor import Tensor, arange, concat, current_opset, full, op
 from prism_passes.rules.idioms.axes import along, flat, from_front, positions
 from prism_passes.rules.idioms.element_types import common, is_integral, mirrored, select
 from prism_passes.rules.idioms.refusals import only_if, require
 from prism_passes.rules.idioms.sizes import product
-from prism_passes.rules.tensors.indexing import element_coordinates, linear_index, rows_and_index
+from prism_passes.rules.tensors.indexing import element_coordinates, linear_index, rows_and_index, sums_of_rows
 
 _MOST_MASKED_TERMS_OF_A_PRODUCT = 2**20
 # How two values are combined, how many, and what stands for an update that goes elsewhere: None for the old value.
@@ -122,7 +122,6 @@ class _Updates:
     def multiplied_into(self, base: Tensor, places: Tensor, reduction: str) -> Tensor:
         """For whole rows, as in the gradient of an embedding. Holds only a matrix of places by updates."""
         only_if(self._is_product(reduction), "it does not add whole rows of floats")
-        assume("the updates of a scatter are finite")
         columns = self.repeats_along
         batch = [axis for axis in range(base.rank) if axis != self.axis and axis not in columns]
         order, count = [*batch, self.axis, *columns], len(batch)
@@ -130,7 +129,7 @@ class _Updates:
         is_hot = op.Equal(row.unsqueeze(count + 1), entry.unsqueeze(count))
         values = self.values.transpose(order)
         matrix = values.reshape([*values.shape[: count + 1], product(values.shape[count + 1 :])])
-        sums = (is_hot.cast(base.dtype) @ matrix).reshape([base.shape[axis] for axis in order])
+        sums = sums_of_rows(is_hot, matrix).reshape([base.shape[axis] for axis in order])
         return base + sums.transpose([order.index(axis) for axis in range(base.rank)])
 
     def _is_product(self, reduction: str) -> bool:
