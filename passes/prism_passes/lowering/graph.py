@@ -73,17 +73,15 @@ class GraphLowering:
             try:
                 if self._target.objection(call) is None:
                     return self._lower_call(call, inputs)
-                return self._plan(node, call).run(inputs, self._lower_step)
+                return self._plan(call).run(inputs, self._lower_step)
             except _Declined:
                 self._planner = Planner(self._target, NEWEST_OPSET)  # its plans may count on that call
 
-    def _plan(self, node: Node, call: Call) -> Plan:
+    def _plan(self, call: Call) -> Plan:
         try:
-            plan = self._planner.plan(call)
+            return self._planner.plan(call)
         except Refusal as refusal:
             raise Refusal(self._target.reason_declined(call) or refusal) from None
-        self._program.warnings += [node.diagnostic(f"its compiled form {each}", "warning") for each in plan.caveats]
-        return plan
 
     def _lower_step(self, step: Step, inputs: list[Tensor | None]) -> Sequence[Tensor | None]:
         if not isinstance(step, PlannedLoop):

@@ -166,8 +166,7 @@ def test_rules_that_loop_over_a_dynamic_length():
         family_model(body, "float[S,B,3] x, float[1,6,3] w, float[1,6,2] r, float[S] i"),
         np.random.default_rng(0),
     )
-    with pytest.warns(UserWarning, match="Unique.*assumes that.*no NaN"):
-        module = onnx_prism.compile(model)
+    module = onnx_prism.compile(model)
     for length, batch in (1, 1), (77, 3):
         shapes = {"x": (length, batch, 3), "w": (1, 6, 3), "r": (1, 6, 2)}
         feeds = {name: random.normal(size=shape).astype("f4") for name, shape in shapes.items()}
