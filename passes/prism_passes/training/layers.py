@@ -99,9 +99,12 @@ def traced_parameters(program: Program) -> dict[Read, str]:
 
 
 def _is_filler(node: Node, index: int, call: str, has_parameters: bool) -> bool:
-    """Whether the operand stands in for one that PyTorch's call does without."""
+    """Whether the exporter has made the operand up, for a call that has no such tensor."""
+    is_nameless = is_made_up(node.program.names.get(node.operands[index], ""))
     if node.is_a(*_RECURRENT):
-        return index > 3 and is_made_up(node.program.names.get(node.operands[index], ""))
+        return index > 3 and is_nameless
+    if "scaled_dot_product_attention" in call.partition("args =")[0]:  # its mask, or its scale
+        return is_nameless and not has_parameters and not node.is_a("MatMul")
     if node.is_a("InstanceNormalization") and "group_norm" in call:
         return True
     return index > 0 and not has_parameters and "None" in call and node.operator.kind.endswith("Normalization")

@@ -115,8 +115,8 @@ def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Valu
 
     checks = [emitter.apply(_check_of_gradient, [gradient, rate], SKIPPED)[0] for gradient in gradients.values()]
     checks += [emitter.apply(_check_of_change, pair, SKIPPED)[0] for pair in changes]
-    checks += [] if loss is None else emitter.apply(lambda loss: (loss * 0).cast(types.FLOAT32), [loss], SKIPPED)
-    (skipped,) = emitter.apply(lambda *checks: op.IsNaN(op.Sum(*checks)), checks, SKIPPED)
+    checks += [] if loss is None else emitter.apply(lambda loss: op.Abs(loss.cast(types.FLOAT32)), [loss], SKIPPED)
+    (skipped,) = emitter.apply(lambda *checks: ~(op.Sum(*checks) < math.inf), checks, SKIPPED)
     for old, index in carried.items():
         (kept,) = emitter.apply(_unless, [skipped, old, main.body.results[index]], SKIPPED)
         if program.names.get(main.body.results[index]) == main.result_names[index]:
@@ -142,18 +142,18 @@ def _in_full_precision(update: _Update, rate: Tensor, step: Tensor, weight: Tens
 
 
 def _check_of_gradient(gradient: Tensor, rate: Tensor) -> Tensor:
-    """NaN unless the squares of the gradient and of the change are finite, and else 0."""
+    """Finite if the squares of the gradient and of the change are."""
     wide = gradient.cast(types.widened(gradient.dtype))
-    return (op.ReduceSumSquare(wide, keepdims=0) * (rate * rate).cast(wide.dtype) * 0).cast(types.FLOAT32)
+    return (op.ReduceSumSquare(wide, keepdims=0) * (rate * rate).cast(wide.dtype)).cast(types.FLOAT32)
 
 
 def _check_of_change(old: Tensor, new: Tensor) -> Tensor:
-    """NaN if an element stops being finite, and else 0. A mask may hold infinities all along."""
+    """Infinite if an element stops being finite, and else 0. A mask may hold infinities all along."""
     if old.dtype not in types.FLOATS:
         return constant(0, types.FLOAT32)
     largest = float(ml_dtypes.finfo(old.dtype).max)  # type: ignore[no-untyped-call]
     old, new = (op.Abs(x.cast(types.widened(x.dtype))) <= largest for x in (old, new))
-    return op.Where(old & ~new, constant(math.nan, types.FLOAT32), 0).sum(keepdims=False)
+    return op.Where(old & ~new, constant(math.inf, types.FLOAT32), 0).sum(keepdims=False)
 
 
 def _unless(is_skipped: Tensor, old: Tensor, new: Tensor) -> Tensor:

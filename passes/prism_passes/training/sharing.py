@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -21,6 +21,7 @@ from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.shape_inference import infer_shapes
 
 Loaders = Mapping[str, Callable[[], Array]]
+_Layers = Callable[[Value], set[str]]
 
 _SAMPLED_LINES = 48
 
@@ -36,14 +37,14 @@ def untangle(program: Program, loaders: Loaders) -> tuple[bool, list[Tie]]:
     """Give each parameter an initializer of its own. Returns whether that added any, and which are tied."""
     inline_functions(program)
     infer_shapes(program)
-    count = len(initializers(program))
-    _separate(program)
-    return len(initializers(program)) > count, _ties(program, loaders)
+    count, layers = len(initializers(program)), _layer_finder(program)
+    _separate(program, layers)
+    return len(initializers(program)) > count, _ties(program, loaders, layers)
 
 
-def _separate(program: Program) -> None:
+def _separate(program: Program, layers: _Layers) -> None:
     taken = set(program.names.values())
-    for node in [node for node in program.main.body.nodes() if is_alias(node) and _is_other_parameter(node)]:
+    for node in list(_other_parameters(program, layers)):
         node.replace_with([_copy(program, node.operands[0])])
     for name, (value, owners) in merged(program).items():
         wishes = {owner: _parameter_name(owner, its_reads[0][0]) for owner, its_reads in owners.items()}
@@ -73,29 +74,34 @@ def is_alias(node: Node) -> bool:
     return bool(source and source.is_initializer and float_type(program, node.operands[0])) and is_inner
 
 
-def _is_other_parameter(alias: Node) -> bool:
-    """A transposed or reshaped weight has lost its name, and has an alias for each use, even if it is tied."""
-    program, (source,), (copy,) = alias.program, alias.operands, alias.results
-    if not is_made_up(program.names[copy]):
-        return True
-    first, second = (_layers(program, value) for value in (source, copy))
-    if not second or first & second:
-        return False
-    siblings = [node.results[0] for node in program.main.body.nodes() if is_alias(node) and node is not alias]
-    has_copied_bias = any(second & _layers(program, value) for value in siblings)
-    is_fresh = (array := program.constant(source)) is not None and not _varies(array)
-    if not has_copied_bias and not is_fresh and is_made_up(program.names[source]):
-        problem = f"the exporter merged the weights of '{min(first, default='')}' and '{min(second)}', so they are tied"
-        program.warn(f"{problem}; if they were only equal, export with onnx_prism.torch.export")
-    return has_copied_bias or is_fresh
+def _other_parameters(program: Program, layers: _Layers) -> Iterator[Node]:
+    """Among the aliases. A transposed or reshaped weight has lost its name, and has one for each use, even if tied."""
+    aliases = list(filter(is_alias, program.main.body.nodes()))
+    copied = Counter(layer for alias in aliases for layer in layers(alias.results[0]))
+    for alias in aliases:
+        (source,), (copy,) = alias.operands, alias.results
+        first, second = layers(source), layers(copy)
+        if not is_made_up(program.names[copy]):
+            yield alias
+        elif second and not first & second:
+            is_cloned = any(copied[layer] > 1 for layer in second)  # its bias is a copy too
+            if is_cloned or ((array := program.constant(source)) is not None and not _varies(array)):
+                yield alias
+            elif first and is_made_up(program.names[source]):
+                problem = f"the exporter merged the weights of '{min(first)}' and '{min(second)}', so they are tied"
+                program.warn(f"{problem}; if they were only equal, export with onnx_prism.torch.export")
 
 
-def _layers(program: Program, value: Value) -> set[str]:
-    """Without the number that the exporter adds for each further call of a layer."""
-    nodes = [node for node, _ in final_reads(program, value, ("Cast", "Transpose")) if not node.is_a("Identity")]
-    called = {layer_of(node) or "" for node in program.main.body.nodes()} if any("_" in x.name for x in nodes) else ()
-    layers = set(filter(None, map(layer_of, nodes)))
-    return {first if (first := re.sub(r"_\d+(?=\.|$)", "", layer)) in called else layer for layer in layers}
+def _layer_finder(program: Program) -> _Layers:
+    """The layers that use a value, without the number that the exporter adds for each further call of one."""
+    called = set(map(layer_of, program.main.body.nodes()))
+
+    def layers(value: Value) -> set[str]:
+        nodes = [node for node, _ in final_reads(program, value, ("Cast", "Transpose")) if not node.is_a("Identity")]
+        found = filter(None, map(layer_of, nodes))
+        return {first if (first := re.sub(r"_\d+(?=\.|$)", "", layer)) in called else layer for layer in found}
+
+    return layers
 
 
 def _parameter_name(owner: str, reader: Node) -> str:
@@ -112,7 +118,7 @@ def _copy(program: Program, value: Value) -> Value:
     return copy
 
 
-def _ties(program: Program, loaders: Loaders) -> list[Tie]:
+def _ties(program: Program, loaders: Loaders, layers: _Layers) -> list[Tie]:
     """Equal weights are tied if they are an embedding and its head, or if the export shows them to be one parameter."""
     values, traced, found = initializers(program), traced_parameters(program), dict[str, Tie]()
 
@@ -122,21 +128,20 @@ def _ties(program: Program, loaders: Loaders) -> list[Tie]:
     def is_table(name: str) -> bool:
         return any(index == 0 and is_look_up(node) for node, index in final_reads(program, values[name]))
 
-    matrices = {name: load for name, load in loaders.items() if name in values}
-    for pair in _similar_pairs(program, matrices):
-        original, copy = sorted(pair, key=lambda name: (not is_table(name), is_made_up(name)))
-        if copy in found or original in found or (is_transposed := _orientation(matrices, original, copy)) is None:
-            continue
+    for first, second, is_transposed in _similar_pairs(program, loaders):
+        original, copy = sorted((first, second), key=lambda name: (not is_table(name), is_made_up(name)))
         if owners(original) and owners(copy):
             is_tied = owners(original) == owners(copy)
         else:
-            is_one_layer = bool(_layers(program, values[original]) & _layers(program, values[copy]))
-            is_tied = is_table(original) != is_table(copy) or (is_one_layer and is_transposed and is_made_up(copy))
+            is_one_layer = is_transposed and is_made_up(copy) and bool(layers(values[first]) & layers(values[second]))
+            is_tied = is_table(original) != is_table(copy) or is_one_layer
             if is_transposed and not is_tied:
-                problem = f"'{copy}' is the transpose of '{original}', and is trained apart from it"
+                problem = f"'{copy}' looks like the transpose of '{original}', and is trained apart from it"
                 program.warn(f"{problem}; if they are one weight, export with onnx_prism.torch.export")
-        if is_tied:
-            found[copy] = Tie(copy, original, is_transposed)
+        if is_tied and found.keys().isdisjoint((copy, original)):
+            stored = loaders[copy]()
+            if np.array_equal(loaders[original](), stored.T if is_transposed else stored):
+                found[copy] = Tie(copy, original, is_transposed)
     return [each for each in found.values() if each.original not in found]
 
 
@@ -161,24 +166,20 @@ def tie(program: Program, found: Collection[Tie]) -> None:
             program.names[copy] = each.copy
 
 
-def _similar_pairs(program: Program, loaders: Loaders) -> Iterator[tuple[str, str]]:
-    """Matrices whose sizes and samples are equal. Those that are all one number are so without being tied."""
-    by_sizes, by_samples = defaultdict[object, list[str]](list), defaultdict[object, list[str]](list)
+def _similar_pairs(program: Program, loaders: Loaders) -> Iterator[tuple[str, str, bool]]:
+    """Matrices with equal samples, and whether one is transposed. To be all one number is no likeness."""
+    by_sizes, by_samples = defaultdict[object, list[str]](list), defaultdict[object, dict[str, Array]](dict)
     for name, value in initializers(program).items():
         if name in loaders and (tensor := float_type(program, value)) and tensor.shape and tensor.rank == 2:
             by_sizes[tensor.dtype, frozenset(tensor.shape)].append(name)
     for sizes, names in by_sizes.items():
         for name in names if len(names) > 1 else ():
             if _varies(sample := _sample(loaders[name]())):
-                by_samples[sizes, np.sort(sample, None).tobytes()].append(name)
-    for names in by_samples.values():
-        yield from itertools.combinations(names, 2)
-
-
-def _orientation(loaders: Loaders, first: str, second: str) -> bool | None:
-    """Whether one is the other's transpose; None if it is neither that nor equal."""
-    a, b = loaders[first](), loaders[second]()
-    return False if np.array_equal(a, b) else np.array_equal(a, b.T) or None
+                by_samples[sizes, np.sort(sample, None).tobytes()][name] = sample
+    for samples in by_samples.values():
+        for (first, a), (second, b) in itertools.combinations(samples.items(), 2):
+            if (is_equal := np.array_equal(a, b)) or np.array_equal(a, b.T):
+                yield first, second, not is_equal
 
 
 def _varies(array: Array) -> bool:

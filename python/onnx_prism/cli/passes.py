@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 from prism_passes.dialect.program import Program
 from prism_passes.training.activity import add_log_prob
+from prism_passes.training.rewrites import noting_changes
 from prism_passes.transforms import canonicalize, cosmetics
 from prism_passes.transforms.decompose import decompose
 from prism_passes.transforms.onnx_mlir_extras import infer_shapes_past_extras
@@ -72,6 +74,17 @@ _PLAIN: dict[str, Run] = {
 
 
 def make_pass(name: str, options: dict[str, Any], also_ops: Sequence[str]) -> Run:
+    bare = _bare_pass(name, options, also_ops)
+
+    def run(program: Program) -> None:
+        is_model = any(function.body.source is not None for function in program.functions)  # rather than mere text
+        with noting_changes(program) if is_model else nullcontext():
+            bare(program)
+
+    return run
+
+
+def _bare_pass(name: str, options: dict[str, Any], also_ops: Sequence[str]) -> Run:
     match name:
         case "decompose-onnx":
             return _decompose(also_ops, **options)

@@ -57,6 +57,7 @@ def export(
         else:
             evaluating = _translated(pure, other, output_names if pure.output_names == outputs else None, opset)
             _attach_state(evaluating, pure, state)
+            helper.set_model_props(evaluating, dict.fromkeys(state, ""))  # to tell a weight that is added later
             properties[EVALUATION] = packed(evaluating)
     helper.set_model_props(model, properties)
     return model

@@ -2,6 +2,7 @@
 
 import warnings
 import zlib
+from collections.abc import Collection
 
 from google.protobuf.message import DecodeError
 from onnx import FunctionProto, GraphProto, helper
@@ -12,11 +13,11 @@ from prism_passes.dialect.annotations import EVALUATION, may_be_in_training, unp
 from prism_passes.errors import ModelError
 
 
-def for_evaluation(model: Model) -> Model:
-    """A copy."""
+def for_evaluation(model: Model, trained: Collection[str]) -> Model:
+    """A copy, which has a place for each of these weights that matters to it."""
     properties = {entry.key: entry.value for entry in model.proto.metadata_props}
     if properties.get(EVALUATION):
-        return _with_other_graph(model, properties[EVALUATION])
+        return _with_other_graph(model, properties[EVALUATION], trained)
     copy = model.copy()
     graphs: list[GraphProto | FunctionProto] = [*graphs_in(copy.proto), *copy.proto.functions]
     for graph in graphs:
@@ -27,12 +28,16 @@ def for_evaluation(model: Model) -> Model:
     return copy
 
 
-def _with_other_graph(model: Model, text: str) -> Model:
+def _with_other_graph(model: Model, text: str, trained: Collection[str]) -> Model:
     try:
         other = unpacked(text)
     except (ValueError, zlib.error, DecodeError):
         raise ModelError.about(model.file, f"its metadata {EVALUATION} is damaged; export it again") from None
-    graph = other.graph
+    graph, known = other.graph, {entry.key for entry in other.metadata_props}
+    if added := [x.name for x in model.proto.graph.initializer if x.name in trained and x.name not in known]:
+        problem = f"'{added[0]}' is newer than its export, which holds the graph for evaluation"
+        raise ModelError.about(model.file, f"{problem}; call trained_model(training=True)")
+    del other.metadata_props[:]
     defined = {"", *(x.name for x in graph.input), *(x.name for x in graph.initializer)}
     defined.update(*(node.output for node in graph.node))
     needed = {name for node in graph.node for name in read_by(node)} - defined

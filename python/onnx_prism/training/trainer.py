@@ -125,7 +125,7 @@ class Trainer:
 
         With `training`, it stays in the mode that it is in.
         """
-        trained = self._model.copy() if training else for_evaluation(self._model)
+        trained = self._model.copy() if training else for_evaluation(self._model, self.state)
         weights = dict(self.state)
         for tie in self._ties:
             if tie.original in weights:
