@@ -21,6 +21,7 @@ Dim: TypeAlias = Any
 MOST_ELEMENTS = 2**48
 """Of one tensor. No machine has the memory, and sums of such sizes in bytes stay far from overflowing."""
 _BEYOND_ANY_SIZE = 2**62
+_LARGEST_PLAIN_FACTOR = 2**20
 
 
 def size_symbol(name: str) -> Dim:
@@ -80,7 +81,7 @@ def less(a: Dim, b: Dim) -> Dim:
         return 0
     # Exporters write "to the end" as INT64_MAX.
     for huge, other, answer in (b, a, 1), (a, b, 0):
-        if is_static(huge) and abs(huge) >= _BEYOND_ANY_SIZE and all(s.is_nonnegative for s in symbols_in(other)):
+        if is_static(huge) and abs(huge) >= _BEYOND_ANY_SIZE and _is_moderate(other):
             return answer if huge > 0 else 1 - answer
     return _opaque("less", True)(a, b)
 
@@ -180,9 +181,22 @@ def range_length(start: Dim, stop: Dim, step: Dim) -> Dim:
 
 
 def _is_moderate(dim: Dim) -> bool:
+    """Whether it follows from sizes alone, and stays far inside int64."""
     if is_static(dim):
         return bool(abs(dim) <= MOST_ELEMENTS)
-    return all(symbol.is_nonnegative for symbol in symbols_in(dim)) and all(map(_is_moderate, dim.atoms(sympy.Integer)))
+    return all(symbol.is_nonnegative for symbol in symbols_in(dim)) and not _may_overflow(dim)
+
+
+def _may_overflow(dim: Dim) -> bool:
+    has_high_power = any(power.exp > 2 for power in dim.atoms(sympy.Pow))
+    return has_high_power or any(abs(number) > _LARGEST_PLAIN_FACTOR for number in dim.atoms(sympy.Integer))
+
+
+def as_int64(dim: Dim) -> Dim:
+    """What may wrap around, as a hash does, is hidden from sympy, whose integers do not."""
+    if is_static(dim):
+        return (int(dim) + 2**63) % 2**64 - 2**63
+    return _opaque("wrapped", False)(dim) if _name(dim) in ("Add", "Mul", "Pow") and _may_overflow(dim) else dim
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
@@ -198,8 +212,10 @@ def broadcast(a: Dim, b: Dim) -> Dim:
 def evaluate(dim: Dim, scalar_of: Callable[[Dim], Scalar]) -> Scalar:
     """Emit the outermost operation of an expression, given a way to get its operands as `index` values."""
     operands = [scalar_of(dim.base)] * int(dim.exp) if dim.is_Pow else [scalar_of(operand) for operand in dim.args]
-    a, b = operands[:2]
+    a, b = (operands * 2)[:2]
     match _name(dim):
+        case "wrapped":  # IREE too would cancel a factor
+            return a.code.value(f"util.optimization_barrier {a.name} : index", a.element)
         case "Add":
             return functools.reduce(operator.add, operands)
         case "Mul" | "Pow":

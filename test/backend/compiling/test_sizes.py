@@ -52,3 +52,13 @@ def test_a_range_over_all_of_int64():
         assert module.run(dict(zip("abc", map(np.array, bounds), strict=True)))[0].tolist() == [*range(*bounds)]
     with pytest.raises(onnx_prism.Error, match="too large"):
         module.run({"a": np.array(LEAST), "b": np.array(MOST), "c": np.array(1)})
+
+
+def test_arithmetic_on_sizes_wraps_around_as_int64_does():
+    model = parse(f"""g (float[A,B] x) => (hashed, is_negative, back, magnitude)
+        <int64 zero = {{0}}, int64 seven = {{7}}, int64 most = {{{MOST}}}, int64 factor = {{6364136223846793005}}> {{
+        s = Shape(x)  mixed = Mul(s, factor)  hashed = Mod(mixed, seven)  magnitude = Abs(mixed)
+        past = Add(s, most)  is_negative = Less(past, zero)  back = Div(mixed, factor) }}""")
+    for shape in (3, 4), (0, 300):
+        feeds = {"x": np.ones(shape, "f4")}
+        assert_same_outputs(compiled(model).run(feeds), run_onnxruntime(model, feeds), rtol=0)

@@ -45,7 +45,7 @@ def apply(f: Function, dtype: DType, body: _Body, on_host: _OnHost | None, *oper
 
 
 def _apply_on_host(f: Function, dtype: DType, body: _OnHost, operands: Sequence[Tensor]) -> Tensor:
-    compute = np.frompyfunc(lambda *numbers: body(*map(dims.plain, numbers)), len(operands), 1)
+    compute = np.frompyfunc(lambda *numbers: dims.as_int64(body(*map(dims.plain, numbers))), len(operands), 1)
     results = np.asarray(compute(*(x.known for x in operands)), object)
     if dtype == INT32:  # an expression cannot wrap around as the type would
         for expression in itertools.filterfalse(dims.is_static, results.flat):
