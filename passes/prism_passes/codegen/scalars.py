@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias
 
-from prism_passes.codegen.elements import F32, F64, I1, I64, INDEX, Element, beyond_32_bits, spell
+from prism_passes.codegen.elements import F32, F64, I1, I32, I64, INDEX, Element, beyond_32_bits, spell
 from prism_passes.errors import Refusal
 
 Like: TypeAlias = "Scalar | float"
@@ -183,9 +183,14 @@ class Scalar:
             return self.to(F32).to(target)
         if INDEX in (source, target):
             return self._converted("index_cast", target) if I64 in (source, target) else self.to(I64).to(target)
+        if source.is_float and not target.is_signed:  # a negative number wraps around, as in NumPy and onnxruntime
+            signed = I32 if target.bits < 32 or I64 in self.code.lacks else I64
+            wrapped = self.to(signed).to(target)
+            return (
+                wrapped if target.bits < signed.bits else (self < 0).select(wrapped, self._converted("fptoui", target))
+            )
         if source.is_float != target.is_float:
-            to_integer = "fptosi" if target.is_signed else "fptoui"
-            return self._converted(self.choose(to_integer, "sitofp", "uitofp"), target)
+            return self._converted(self.choose("fptosi", "sitofp", "uitofp"), target)
         names = ("extf", "extsi", "extui") if source.bits < target.bits else ("truncf", "trunci", "trunci")
         return self._converted(self.choose(*names), target)
 

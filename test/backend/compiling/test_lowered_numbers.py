@@ -66,6 +66,14 @@ def test_remainders_are_exact():
     np.testing.assert_array_equal(results, [np.fmod(x, y), np.mod(x, y), np.fmod(p, q), np.mod(p, q)])
 
 
+def test_a_negative_float_wraps_around_in_an_unsigned_type():
+    body = "a = Cast<to=2>(x)  b = Cast<to=4>(x)  c = Cast<to=12>(x)  d = Cast<to=13>(x)"
+    model = parse(f"g (float[N] x) => (a, b, c, d) {{ {body} }}")
+    results = compiled(model).run({"x": np.array([-3.5, -200, 200.5] * 11, "f4")})
+    for result, bits in zip(results, (8, 16, 32, 64), strict=True):
+        assert result.tolist() == [2**bits - 3, 2**bits - 200, 200] * 11
+
+
 def test_powers_of_integers():
     model = parse("g (int64[N] x, int64[N] n, float[N] r) => (a, b) { a = Pow(x, n)  b = Pow(x, r) }")
     x, n = np.array([(3, 39), (-2, 63), (-1, 1001), (-1, -3), (5, -1), (0, 0), (0, 64), (49, 1), (10, 1)]).T
