@@ -149,7 +149,7 @@ def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, li
                 raise item.error(f'this [[{key}]] needs a reason, such as why = "{example}"')
             _check_listed(names, accepted)
             objection = printable(f"{verdict}: {table['why'].expect(str)}")
-            veto = Veto(entries.read_conditions(table, list(names)), objection)
+            veto = Veto(entries.read_conditions(table, list(names)), objection, is_silent=key == "wrong")
             for name in names:
                 vetoes.setdefault(name, []).append(veto)
     return accepted, vetoes

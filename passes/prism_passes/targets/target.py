@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prism_passes.dialect.operators import Operator
 from prism_passes.rewrite.call import Call
-from prism_passes.targets.conditions import Condition, Opsets, Span
+from prism_passes.targets.conditions import Condition, ElementTypes, Opsets, Span
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,12 @@ class Veto:
 
     conditions: Sequence[Condition]
     objection: str
+    is_silent: bool = False
+    """Whether the target takes the call, and computes it wrongly."""
 
-    def may_apply(self, call: Call) -> bool:
-        return all(any(f.fits is not False for f in condition.findings(call)) for condition in self.conditions)
+    def may_apply(self, call: Call, *, is_typed: bool = True) -> bool:
+        conditions = (each for each in self.conditions if is_typed or not isinstance(each, ElementTypes))
+        return all(any(f.fits is not False for f in condition.findings(call)) for condition in conditions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +66,11 @@ class TargetFile:
     def objection(self, call: Call) -> str | None:
         """Why the call is not taken, as a phrase that reads after "it" or "which"; None if it is taken."""
         return _objection(self, call) if self.may_object(call.operator) else None
+
+    def possible_fault(self, call: Call) -> str | None:
+        """How the call may be computed wrongly, whatever its element types."""
+        silent = (veto for veto in self.vetoes.get(str(call.operator), ()) if veto.is_silent)
+        return next((veto.objection for veto in silent if veto.may_apply(call, is_typed=False)), None)
 
     def opsets_before_faults(self, operator: Operator) -> list[int]:
         """The last opset before each range in which the operator is refused or wrong."""

@@ -1,6 +1,6 @@
 """The decomposition pass: prepare the program, find a route for each node that needs one, and write the routes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from prism_passes.dialect import operators
@@ -8,8 +8,10 @@ from prism_passes.dialect.graph import Function, Inference
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import ROOMY_OPSET
 from prism_passes.dialect.program import Program
+from prism_passes.dialect.types import FLOAT32, TensorType
 from prism_passes.dialect.verifier import verify, verify_types
-from prism_passes.errors import ModelError
+from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.planner import MISREAD, Planner, can_decompose
 from prism_passes.rewrite.rule import ATEN
 from prism_passes.rewrite.target import Target, Without
@@ -104,8 +106,10 @@ def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | Non
     if rest.changes_nothing and not request.input_shapes:  # such nodes do harm only beside sizes that we write
         outcome.findings = []
     _warn_of_unchecked(program, legalizer.unchecked)
+    if file:
+        outcome.obstacles = list(_possible_faults(file, legalizer.unchecked, outcome.opset))
     if file and file.static_shapes:
-        outcome.obstacles = input_shapes.dynamic_sizes(program, file.name)
+        outcome.obstacles += input_shapes.dynamic_sizes(program, file.name)
     return outcome, legalizer
 
 
@@ -165,6 +169,18 @@ def _before_faults(outcome: Outcome, file: TargetFile, legalizer_at: Callable[[i
         if growth(findings := (older := legalizer_at(opset)).survey()) < growth(outcome.findings):
             outcome.opset, outcome.findings, best = opset, findings, older
     return best
+
+
+def _possible_faults(file: TargetFile, unchecked: Sequence[Node], opset: int) -> Iterator[Diagnostic]:
+    """A refusal by the target will show. A wrong result will not, so it has to be ruled out."""
+    for node in unchecked:
+        operator = node.operator if node.operator.domain else operators.operator(node.operator.kind, "", opset)
+        operands = [
+            None if x is None else Operand(node.program.tensor_type(x) or TensorType(FLOAT32)) for x in node.inputs
+        ]
+        call = Call.of(operator, node.attributes.values(), operands, [y is not None for y in node.outputs])
+        if fault := file.possible_fault(call):
+            yield node.diagnostic(f"for some inputs it {fault}; declare their types in the graph's value_info")
 
 
 def _warn_of_unchecked(program: Program, unchecked: Sequence[Node]) -> None:

@@ -75,3 +75,10 @@ def test_grid_sample_stays_one_operator_in_an_opset_that_tensorrt_reads_rightly(
 def test_a_call_without_a_route_does_not_fit(prism, target, text):
     onnx.save(parse(text), "m.onnx")
     assert prism("check", "m.onnx", "--target", target)[0] == 1
+
+
+def test_a_fault_is_not_hidden_by_unknown_types(tmp_path):
+    (target := tmp_path / "mine.toml").write_text('extends = "tensorrt"\noperators = ["local.Plugin"]')
+    text = "g (float[2] x) => (float[?, ?, ?, ?] y) { a, b = local.Plugin(x)  c = GridSample(a, b)  y = Relu(c) }"
+    with pytest.raises(onnx_prism.Error, match=r"GridSample.*computed wrongly.*value_info"):
+        onnx_prism.decompose(parse(text, 20), target=target)
