@@ -1,6 +1,6 @@
 """Models as .mlir text."""
 
-from onnx_prism.model_files import Source
+from onnx_prism.model_files import MLIR, Source
 from prism_passes.dialect.text import print_program
 
 
@@ -9,7 +9,7 @@ def text_of(model):
 
 
 def read_text(text):
-    return Source("model.mlir", text).model().proto
+    return Source.of_bytes(text.encode(), "model.mlir", MLIR).model().proto
 
 
 def through_text(model):
