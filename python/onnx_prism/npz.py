@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Mapping
 
+import ml_dtypes
 import numpy as np
 
 from onnx_prism import files, outputs
@@ -31,10 +32,17 @@ def _native(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
+def _storable(array: Array) -> Array:
+    """The format has no names for the types of 8 bits and fewer that NumPy lacks. These hold all their values."""
+    if array.dtype.type.__module__ != ml_dtypes.__name__ or array.dtype == BFLOAT16:
+        return array
+    return array.astype(np.float32 if "float" in array.dtype.name else np.int8)
+
+
 def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
     """numpy.savez takes names as keywords, so it cannot store an output named `file`."""
     outputs.ARRAYS.check_name(path)
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
-                np.lib.format.write_array(entry, array, allow_pickle=False)
+                np.lib.format.write_array(entry, _storable(array), allow_pickle=False)

@@ -106,9 +106,11 @@ def grad(options: Namespace, console: Console) -> int:
     _check_output(options.output, outputs.MODEL)
     source = Source.open(options.model)
     _spare_from_model(options.output, source)
+    if options.optimizer:  # a step takes the weights as inputs, and does not hold them
+        outputs.spare([source.file], options.output)
     request = training.request_of(
         **{name: getattr(options, name) for name in ("of", "wrt", "frozen", "loss", "optimizer")},
-        **{name: getattr(options, name) for name in ("mask_padding", "scale_grad_by_freq")},
+        **{name: getattr(options, name) for name in ("mask_padding", "scale_grad_by_freq", "weights_as_stored")},
         padding_idx=dict(options.padding_idx or ()),
         loss_options=dict(options.loss_option or ()),
         optimizer_options=dict(options.optimizer_option or ()),

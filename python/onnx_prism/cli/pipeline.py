@@ -36,7 +36,8 @@ def run(options: Namespace, passes: Sequence[Pass], console: Console) -> int:
     if options.output != "-":
         IR.check_name(options.output)
         is_mlir = model_files.format_of(options.file) == model_files.MLIR
-        spare([None if is_mlir else options.file, *source.data_files()], options.output)
+        keeps_all = options.largest_constant is None and not options.verify_diagnostics
+        spare([None if is_mlir and keeps_all else options.file, *source.data_files()], options.output)
     for part in _parts(source, options.split_input_file):
         output, diagnostics = pipeline.run(part)
         if options.verify_diagnostics:

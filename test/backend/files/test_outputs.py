@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 import onnx_prism
+from onnx_prism import npz
 from onnx_prism.cli import opt
 from support import parse, run_onnxruntime
 
@@ -53,6 +54,8 @@ def inputs(prism):
         "decompose out.onnx.data.interim -o out.onnx",
         "grad m.onnx -o i.npz",
         "grad big.onnx -o weights",
+        *(f"grad {name} --optimizer sgd -o {name}" for name in ("m.onnx", "big.onnx")),
+        "opt m.mlir --mlir-elide-elementsattrs-if-larger=1 -o m.mlir",
         *("opt m.onnx -o m.onnx", "opt bare -o bare", "opt big.onnx -o weights", "opt m.mlir -o x.onnxtext"),
     ],
 )
@@ -69,6 +72,13 @@ def test_the_functions_refuse_too(inputs):
     with pytest.raises(onnx_prism.Error, match=r"extension \.onnx"):
         onnx_prism.save("m.onnx", "i.npz")
     assert contents() == before
+
+
+@pytest.mark.parametrize("kind", ["FLOAT8E5M2", "FLOAT8E4M3FN", "INT4"])
+def test_arrays_of_types_that_numpy_lacks_keep_their_values(kind, tmp_path):
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, kind))
+    npz.write(tmp_path / "y.npz", {"y": np.array([-7, 0, 3]).astype(dtype)})
+    assert np.load(tmp_path / "y.npz")["y"].tolist() == [-7, 0, 3]
 
 
 def test_a_model_may_replace_itself_and_have_a_name_of_no_meaning(prism, inputs):
