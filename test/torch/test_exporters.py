@@ -13,7 +13,7 @@ from torch import nn
 
 import onnx_prism
 from onnx_prism.torch import export
-from training_step import Formula, run
+from training_step import Formula, parameter, run
 
 EXPORTERS = ["legacy", "dynamo", "ours"]
 
@@ -73,6 +73,82 @@ def test_ties_clones_and_frozen_layers(exporter):
             optimizer.step()
             assert_near(trainer.step({"x": x.numpy(), "labels": labels.numpy()})["loss"], loss)
         assert_near(run(trainer.trained_model(), {"x": x})["output"], module(x))
+
+
+def without_bias_yet(layer):
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def autoencoder(self, x):
+    return F.linear(self.layer(x).tanh(), self.layer.weight.t())
+
+
+def with_token(self, x):
+    return self.layer(torch.cat([self.token.expand(len(x), -1, -1), x], 1)).cumsum(1)
+
+
+ROWS, SEQUENCES = torch.randn(6, 4), torch.randn(3, 5, 4)
+FOLDED = {
+    "transposed tie": (lambda: Formula(autoencoder, layer=nn.Linear(4, 3)), ROWS),
+    "transposed tie of sequences": (lambda: Formula(autoencoder, layer=nn.Linear(4, 3)), SEQUENCES),
+    "bias of a product": (lambda: without_bias_yet(nn.Linear(4, 4)), ROWS),
+    "bias of a convolution": (lambda: without_bias_yet(nn.Conv1d(5, 2, 2)), SEQUENCES),
+    "cloned blocks": (
+        lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2),
+        SEQUENCES,
+    ),
+    "constant": (lambda: Formula(lambda self, x: self.layer(x + torch.arange(4.0)), layer=nn.Linear(4, 3)), ROWS),
+    "class token": (lambda: Formula(with_token, token=parameter(1, 1, 4), layer=nn.Linear(4, 3)), SEQUENCES),
+}
+RECORDED = {
+    "scalar": (
+        lambda: Formula(lambda self, x: (x * self.gain).tanh() + 2.0, gain=nn.Parameter(torch.tensor(2.0))),
+        ROWS,
+    ),
+    "buffer": (lambda: Formula(lambda self, x: self.layer(x + self.shift), shift=ROWS[0], layer=nn.Linear(4, 3)), ROWS),
+    "padding": (lambda: nn.Embedding(3, 2, padding_idx=1, scale_grad_by_freq=True), torch.tensor([0, 1, 2, 2])),
+}
+"""The older exporter leaves no trace of these."""
+
+
+def assert_trains_alike(module, model, x, **options):
+    labels, module = torch.randn_like(module(x)), copy.deepcopy(module)
+    trainer = onnx_prism.Trainer(
+        model, onnx_prism.grad(model, loss="mse", optimizer="sgd", **options), learning_rate=0.1
+    )
+    optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        F.mse_loss(module(x), labels).backward()
+        optimizer.step()
+        trainer.step({"x": x.numpy(), "labels": labels.numpy()})
+    onnx.checker.check_model(trained := trainer.trained_model(), full_check=True)
+    assert_near(run(trained, {"x": x})["output"], module(x))
+    again = onnx_prism.Trainer(trained, onnx_prism.grad(trained, loss="mse", optimizer="sgd", **options))
+    assert again.state.keys() == trainer.state.keys()
+
+
+@pytest.mark.parametrize(
+    ("name", "exporter"), [*((x, "legacy") for x in FOLDED), *((x, "dynamo") for x in FOLDED | RECORDED)]
+)
+def test_what_the_exporter_folds_or_drops(name, exporter):
+    make, x = (FOLDED | RECORDED)[name]
+    model = exported(exporter, module := make().eval(), x)
+    assert_trains_alike(module, model, x)
+    for target in "core", "tensorrt":
+        try:
+            assert_trains_alike(module, onnx_prism.decompose(model, target=target), x)
+        except onnx_prism.Error as error:
+            assert "run grad on the original" in str(error)
+
+
+def test_layers_that_may_be_tied_or_cloned_are_refused():
+    module = nn.Sequential(first := nn.Linear(4, 4, bias=False), nn.Tanh(), copy.deepcopy(first)).eval()
+    with pytest.raises(onnx_prism.Error, match=r"one parameter or two; .* --weights-as-stored"):
+        onnx_prism.grad(model := exported("legacy", module, SEQUENCES))
+    module[2].weight = first.weight
+    assert_trains_alike(module, model, SEQUENCES, weights_as_stored=True)
 
 
 LOGITS = torch.tensor([[-200.0, -95, -50, -20, -17, -1, 0, 3, 18, 20, 50, 200]] * 2)

@@ -67,6 +67,8 @@ def _is_probability(node: Node, activation: str) -> bool:
         return True
     if "post_transform" in node.attributes:  # a classifier of ai.onnx.ml
         return node.attribute("post_transform") in ("LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO")
+    if node.is_a("Add", "Div", "Mul", "Sum") and _is_mixture(node, activation):
+        return True
     if not node.is_a("Div", "Exp") or (source := node.program.producer(node.operands[0])) is None:
         return False
     if node.is_a("Exp"):
@@ -75,6 +77,15 @@ def _is_probability(node: Node, activation: str) -> bool:
     return (
         source.is_a("Exp") and total is not None and total.is_a("ReduceSum") and total.operands[0] == node.operands[0]
     )
+
+
+def _is_mixture(node: Node, activation: str) -> bool:
+    """Whether it only scales and adds probabilities, as an ensemble does."""
+    program = node.program
+    sources = [program.producer(value) for value in node.operands if program.constant(value) is None]
+    if node.is_a("Add", "Sum") or (node.is_a("Div", "Mul") and len(sources) == 1):
+        return bool(sources) and all(source and _is_mixture(source, activation) for source in sources)
+    return node.is_a(activation)
 
 
 def _classes(softmax: Node) -> tuple[int | None, int | None]:

@@ -19,6 +19,7 @@ from prism_passes.training.backward import Backward
 from prism_passes.training.emission import Emitter
 from prism_passes.training.layers import is_made_up
 from prism_passes.training.losses import attach_loss
+from prism_passes.training.origins import Loaders
 from prism_passes.training.ports import Ports, float_value, named_values
 from prism_passes.training.transposes import absorb_transposes
 from prism_passes.transforms import decompose as decomposition
@@ -55,7 +56,7 @@ class GradientRequest:
 class Stored:
     """What the model's file knows about its initializers."""
 
-    loaders: sharing.Loaders = field(default_factory=dict)
+    loaders: Loaders = field(default_factory=dict)
     frozen: Collection[str] | None = None
     """A model that lists these trains all the others, scalars too."""
     changes: rewrites.Changes = field(default_factory=dict)
@@ -103,14 +104,18 @@ def _has_miscounted_pool(program: Program) -> bool:
 
 def _differentiate(program: Program, request: GradientRequest, stored: Stored, opset: int | None) -> Differentiated:
     optimizer = optimizers.configured(request.optimizer, request.optimizer_options) if request.optimizer else None
-    is_separated, ties = (False, []) if request.weights_as_stored else sharing.untangle(program, stored.loaders)
+    untangled = sharing.Untangled() if request.weights_as_stored else sharing.untangle(program, stored.loaders)
     propagate(program)
     check_shapes(program.main)
     of, result, _ = float_value(program, request.of)
     if of not in program.main.result_names:
         program.main.add_result(result, of)
-    chosen = _chosen(program, request, stored, {tie.copy: tie.original for tie in ties})
-    ties = [tie for tie in ties if tie.original in chosen]
+    chosen = _chosen(program, request, stored, {tie.copy: tie.original for tie in untangled.ties})
+    if doubt := next((untangled.doubts[name] for name in chosen if name in untangled.doubts), None):
+        problem = f"the export does not show whether {doubt} are one parameter or two"
+        remedy = "export with onnx_prism.torch.export, or give --weights-as-stored"
+        raise ModelError.about(program.file, f"{problem}; {remedy}")
+    ties = [tie for tie in untangled.ties if tie.original in chosen]
     sharing.tie(program, ties)
     if optimizer:
         _carry(program, optimizers.batch_statistics(program))
@@ -141,7 +146,7 @@ def _differentiate(program: Program, request: GradientRequest, stored: Stored, o
         weights = [optimizers.as_input(program, values[name]) for name in gradients]
         loss = None if of + GRAD in new_inputs else values[of]
         optimizers.add_updates(Emitter(program), optimizer, dict(zip(weights, outputs, strict=True)), loss)
-        if is_separated or ties:
+        if untangled.has_new_weights or ties:
             Ports(program).add_output(UNTANGLED, *emitter.apply(lambda: constant(True), [], UNTANGLED))
     absorb_transposes(program)
     _remove(program, LOSSES)
@@ -155,18 +160,19 @@ def _remove(program: Program, names: Collection[str], opset: int | None = None) 
 
 def _chosen(program: Program, request: GradientRequest, stored: Stored, tied: Mapping[str, str]) -> dict[str, bool]:
     """The names to differentiate by, and for each whether it gets an output even if no gradient reaches it."""
-    changes, sources = stored.changes, parameters.sources(program)
-    settings = parameters.settings(program).union(changes.get(rewrites.FROZEN, ()))
+    changes, sources, as_stored = stored.changes, parameters.sources(program), request.weights_as_stored
+    settings = parameters.settings(program, as_stored=as_stored).union(changes.get(rewrites.FROZEN, ()))
     fixed, with_scalars = settings.union(stored.frozen or ()), stored.frozen is not None
-    weights = [name for name in parameters.weights(program, with_scalars=with_scalars) if name not in fixed]
+    weights = [x for x in parameters.weights(program, with_scalars=with_scalars, as_stored=as_stored) if x not in fixed]
     tensors, scalars = (changes.get(key, []) for key in (rewrites.FOLDED, rewrites.FOLDED_SCALARS))
     folded = [*tensors, *scalars]
-    frozen = {tied.get(x, x) for x in parameters.matching(program, request.frozen, "--frozen", weights, folded)}
+    left_out = parameters.matching(program, request.frozen, "--frozen", weights, folded, request.wrt or ())
+    frozen = {tied.get(name, name) for name in left_out}
     lost = [name for name in (folded if with_scalars else tensors) if name not in fixed]
     if request.wrt is None:
         wanted = dict.fromkeys([*weights, *lost], False)
     else:
-        matches = parameters.matching(program, request.wrt, "--wrt", weights, folded)
+        matches = parameters.matching(program, request.wrt, "--wrt", weights, folded, request.frozen)
         wanted = {name: is_full for name, is_full in matches.items() if is_full or name not in settings}
         if set(request.wrt) - matches.keys():  # a folded weight has no layer any more, so any glob may mean it
             wanted |= dict.fromkeys(filter(is_made_up, lost), False)

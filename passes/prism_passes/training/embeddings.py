@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from numbers import Integral
 
-from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate, annotation
+from prism_passes.dialect.annotations import PADDING_IDX, SCALE_GRAD_BY_FREQ, annotate
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
@@ -14,6 +14,7 @@ from prism_passes.rewrite.gradient import Gradient, gradient_for
 from prism_passes.rewrite.tensor import Tensor, op
 from prism_passes.rules.gradients.indexing import embedding_gradient, is_row
 from prism_passes.training.emission import Emitter
+from prism_passes.training.origins import embedding_option
 from prism_passes.training.ports import named_values
 from prism_passes.training.stability import stable_rule, with_function
 
@@ -58,8 +59,13 @@ def is_look_up(node: Node) -> bool:
     return "float" in table.dtype.name and node.attribute("axis") in (0, -(table.rank or 0))
 
 
+def has_options(node: Node) -> bool:
+    is_embedding = node.operator.kind in ("ATen", "Gather")
+    return is_embedding and any(embedding_option(node, key) for key in (PADDING_IDX, SCALE_GRAD_BY_FREQ))
+
+
 def _options(node: Node) -> tuple[int | None, bool]:
-    row, is_scaled = annotation(node, PADDING_IDX), annotation(node, SCALE_GRAD_BY_FREQ)
+    row, is_scaled = embedding_option(node, PADDING_IDX), embedding_option(node, SCALE_GRAD_BY_FREQ)
     if row is not None and not re.fullmatch(r"-?\d{1,18}", row):
         raise Refusal(f"its padding index is {row!r}, not a number; give it with --padding-idx")
     if is_scaled not in (None, "0", "1"):

@@ -11,11 +11,12 @@ from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import FLOATS
+from prism_passes.training.origins import CALL, parameter_names
 
 Read = tuple[Node, int]
 """A node, and the position of an operand."""
 
-SCOPES, _CALL = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.fx_node"
+SCOPES = "pkg.torch.onnx.name_scopes"
 _MADE_UP = re.compile(r"(onnx::\w+_|val_)?\d+")
 _VIEWS = ("Cast", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _RECURRENT = ("GRU", "LSTM", "RNN")
@@ -84,17 +85,23 @@ def traced_parameters(program: Program) -> dict[Read, str]:
     calls, found = defaultdict[str, list[Read]](list), dict[Read, str]()
     nodes = program.main.body.nodes()
     types = {node.results[0]: program.tensor_type(node.results[0]) for node in nodes if node.is_initializer}
-    stored = {value for value, tensor in types.items() if tensor and tensor.rank and tensor.dtype in FLOATS}
+    floats = {value: tensor.rank for value, tensor in types.items() if tensor and tensor.dtype in FLOATS}
+    named = set(parameter_names(program).values())
+    stored = {value for value, rank in floats.items() if rank or program.names.get(value) in named}
     for node in filter({user for value in stored for user in program.users(value)}.__contains__, nodes):
-        if call := annotation(node, _CALL):
+        if call := annotation(node, CALL):
             calls[call] += [(node, index) for index, value in enumerate(node.operands) if value in stored]
     for call, all_reads in calls.items():
         names = re.findall(r"%([pb]_\w+)", call.partition("args =")[2])
         constants = [read for read in all_reads if _is_filler(*read, call, bool(names))]
         rest = [read for read in all_reads if read not in constants]
+        if len(rest) > len(names):  # some are numbers that only equal a scalar parameter
+            rest = [(node, index) for node, index in rest if floats[node.operands[index]]]
         found |= dict.fromkeys(constants, "")
         if len(rest) == len(names) or all(name.startswith("p_") for name in names):
             found |= zip(rest, names, strict=False)
+    for scalar in {node.operands[index] for node, index in found if not floats[node.operands[index]]}:
+        found = dict.fromkeys(reads(program, scalar), "") | found
     return found
 
 

@@ -6,22 +6,14 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 
-from prism_passes.dialect.annotations import (
-    GRADIENTS,
-    PADDING_IDX,
-    SCALE_GRAD_BY_FREQ,
-    UPDATED,
-    annotate,
-    annotation,
-    is_stop,
-)
+from prism_passes.dialect.annotations import GRADIENTS, UPDATED, annotate, annotation, is_stop
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.errors import ModelError
 from prism_passes.rules.loss import LOSSES
-from prism_passes.training import parameters, sharing
-from prism_passes.training.embeddings import is_look_up
+from prism_passes.training import origins, parameters, sharing
+from prism_passes.training.embeddings import has_options, is_look_up
 from prism_passes.training.layers import is_made_up
 from prism_passes.training.stability import is_relu, logarithms_of
 from prism_passes.transforms.aten_options import note_aten_options
@@ -48,7 +40,7 @@ def noting_changes(program: Program) -> Iterator[None]:
     changes = defaultdict(list, earlier := noted(program))
     sources, settings = parameters.sources(program), parameters.settings(program)
     small = {name: value for name, value in sources.items() if program.constant(value) is not None}
-    scalars = {name for name, value in small.items() if program.shape(value) == ()}
+    scalars = {name for name, x in small.items() if program.shape(x) == ()}.difference(parameters.weights(program))
     reader_counts = _reader_counts(program, {x: small[x] for x in small if x not in scalars or not is_made_up(x)})
     owner_counts = {name: len(owners) for name, (_, owners) in sharing.merged(program).items()}
     fragile = list(_fragile(program, sources))
@@ -161,6 +153,8 @@ def _fragile(program: Program, sources: Mapping[str, Value]) -> Iterator[tuple[N
             reached.update(dict.fromkeys(node.results, mask))
         if what := _why_fragile(node):
             yield node, _identity(node), what, mask if node in outer and what != _IN_TRAINING else everything
+        elif origins.dropped_bias(node):
+            yield node, _identity(node), "a layer whose bias the exporter has dropped", reached[node.operands[1]]
         elif kind in LOSSES and len(node.inputs) > 2:
             yield node, _identity(node), "a loss with class weights", reached[node.operands[2]]
         elif is_look_up(node) and (twins := by_sizes[frozenset(program.shape(node.operands[0]) or ())]).bit_count() > 1:
@@ -175,5 +169,4 @@ def _why_fragile(node: Node) -> str | None:
         return _IN_TRAINING
     if kind == "Identity":
         return "a gradient stop" if is_stop(node) else "the name of a weight" if sharing.is_alias(node) else None
-    is_special = kind in ("ATen", "Gather") and (annotation(node, PADDING_IDX) or annotation(node, SCALE_GRAD_BY_FREQ))
-    return "an embedding with a padding row or scaling" if is_special else None
+    return "an embedding with a padding row or scaling" if has_options(node) else None

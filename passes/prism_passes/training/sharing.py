@@ -3,8 +3,8 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 from onnx import helper
@@ -14,13 +14,14 @@ from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array
+from prism_passes.training import origins
 from prism_passes.training.embeddings import is_look_up
 from prism_passes.training.layers import Read, final_reads, is_made_up, layer_of, reads, traced_parameters
+from prism_passes.training.origins import Loaders
 from prism_passes.training.parameters import float_type, initializers
 from prism_passes.transforms.local_functions import inline_functions
 from prism_passes.transforms.shape_inference import infer_shapes
 
-Loaders = Mapping[str, Callable[[], Array]]
 _Layers = Callable[[Value], set[str]]
 
 _SAMPLED_LINES = 48
@@ -33,26 +34,35 @@ class Tie:
     is_transposed: bool
 
 
-def untangle(program: Program, loaders: Loaders) -> tuple[bool, list[Tie]]:
-    """Give each parameter an initializer of its own. Returns whether that added any, and which are tied."""
+@dataclass
+class Untangled:
+    has_new_weights: bool = False
+    ties: list[Tie] = field(default_factory=list)
+    doubts: dict[str, str] = field(default_factory=dict)
+    """The weights of which the export does not show whether they are tied, each with a description."""
+
+
+def untangle(program: Program, loaders: Loaders) -> Untangled:
+    """Give each parameter an initializer of its own, and find those that are tied."""
     inline_functions(program)
     infer_shapes(program)
-    count, layers = len(initializers(program)), _layer_finder(program)
-    _separate(program, layers)
-    return len(initializers(program)) > count, _ties(program, loaders, layers)
+    before, layers, doubts = initializers(program).keys(), _layer_finder(program), dict[str, str]()
+    _separate(program, layers, doubts)
+    origins.restore(program, loaders)
+    return Untangled(initializers(program).keys() != before, _ties(program, loaders, layers, doubts), doubts)
 
 
-def _separate(program: Program, layers: _Layers) -> None:
-    taken = set(program.names.values())
-    for node in list(_other_parameters(program, layers)):
+def _separate(program: Program, layers: _Layers, doubts: dict[str, str]) -> None:
+    taken, names, folded = set(program.names.values()), origins.parameter_names(program), origins.folded(program)
+    for node in list(_other_parameters(program, layers, doubts)):
         node.replace_with([_copy(program, node.operands[0])])
     for name, (value, owners) in merged(program).items():
-        wishes = {owner: _parameter_name(owner, its_reads[0][0]) for owner, its_reads in owners.items()}
-        keeper = min(owners, key=lambda owner: (wishes[owner] != name, not owner.startswith("p_")))
+        wishes = {owner: names.get(owner) or _parameter_name(owner, its[0][0]) for owner, its in owners.items()}
+        own = folded[name].parameters if name in folded else {name}
+        keeper = min(owners, key=lambda owner: (wishes[owner] not in own, not owner.startswith("p_")))
         for owner in filter(keeper.__ne__, owners):
-            copy, wish = _copy(program, value), wishes[owner]
-            program.names[copy] = new = next(x for x in (wish + "_" * n for n in itertools.count()) if x not in taken)
-            taken.add(new)
+            copy = _copy(program, value)
+            program.names[copy] = origins.unused_name(wishes[owner], taken)
             for node, index in owners[owner]:
                 node.set_operand(index, copy)
 
@@ -74,7 +84,7 @@ def is_alias(node: Node) -> bool:
     return bool(source and source.is_initializer and float_type(program, node.operands[0])) and is_inner
 
 
-def _other_parameters(program: Program, layers: _Layers) -> Iterator[Node]:
+def _other_parameters(program: Program, layers: _Layers, doubts: dict[str, str]) -> Iterator[Node]:
     """Among the aliases. A transposed or reshaped weight has lost its name, and has one for each use, even if tied."""
     aliases = list(filter(is_alias, program.main.body.nodes()))
     copied = Counter(layer for alias in aliases for layer in layers(alias.results[0]))
@@ -88,8 +98,7 @@ def _other_parameters(program: Program, layers: _Layers) -> Iterator[Node]:
             if is_cloned or ((array := program.constant(source)) is not None and not _varies(array)):
                 yield alias
             elif first and is_made_up(program.names[source]):
-                problem = f"the exporter merged the weights of '{min(first)}' and '{min(second)}', so they are tied"
-                program.warn(f"{problem}; if they were only equal, export with onnx_prism.torch.export")
+                doubts[program.names[source]] = f"the merged weights of the layers '{min(first)}' and '{min(second)}'"
 
 
 def _layer_finder(program: Program) -> _Layers:
@@ -118,26 +127,29 @@ def _copy(program: Program, value: Value) -> Value:
     return copy
 
 
-def _ties(program: Program, loaders: Loaders, layers: _Layers) -> list[Tie]:
+def _ties(program: Program, loaders: Loaders, layers: _Layers, doubts: dict[str, str]) -> list[Tie]:
     """Equal weights are tied if they are an embedding and its head, or if the export shows them to be one parameter."""
     values, traced, found = initializers(program), traced_parameters(program), dict[str, Tie]()
+    names, folded = origins.parameter_names(program), origins.folded(program)
 
-    def owners(name: str) -> set[str]:
-        return {traced[read] for read in reads(program, values[name]) if read in traced}
+    def owners(name: str) -> Collection[str]:
+        quoted = {names.get(traced[read], traced[read]) for read in reads(program, values[name]) if read in traced}
+        return quoted or (folded[name].parameters if name in folded else ())
 
     def is_table(name: str) -> bool:
         return any(index == 0 and is_look_up(node) for node, index in final_reads(program, values[name]))
 
     for first, second, is_transposed in _similar_pairs(program, loaders):
-        original, copy = sorted((first, second), key=lambda name: (not is_table(name), is_made_up(name)))
+        original, copy = sorted(
+            (first, second), key=lambda name: (not is_table(name), is_made_up(name) or name in folded)
+        )
         if owners(original) and owners(copy):
             is_tied = owners(original) == owners(copy)
-        else:
-            is_one_layer = is_transposed and is_made_up(copy) and bool(layers(values[first]) & layers(values[second]))
-            is_tied = is_table(original) != is_table(copy) or is_one_layer
-            if is_transposed and not is_tied:
-                problem = f"'{copy}' looks like the transpose of '{original}', and is trained apart from it"
-                program.warn(f"{problem}; if they are one weight, export with onnx_prism.torch.export")
+        elif not (is_tied := is_table(original) != is_table(copy)) and is_transposed and is_made_up(copy):
+            # A layer's weight may be used by what holds the layer. Two layers side by side may be clones.
+            pairs = itertools.product(layers(values[first]) or {""}, layers(values[second]) or {""})
+            is_tied = any(not a or f"{b}.".startswith(f"{a}.") for a, b in map(sorted, pairs))
+            doubts |= {} if is_tied else dict.fromkeys((first, second), f"'{original}' and its transpose '{copy}'")
         if is_tied and found.keys().isdisjoint((copy, original)):
             stored = loaders[copy]()
             if np.array_equal(loaders[original](), stored.T if is_transposed else stored):

@@ -123,7 +123,7 @@ def _gradients(command: ArgumentParser) -> None:
     wrt = "inputs, initializers or layers to differentiate by (default: the weights)"
     _repeated(command, "--wrt", "GLOB,...", values.names, wrt)
     _repeated(command, "--frozen", "GLOB,...", values.names, "those to leave out")
-    as_stored = "take each initializer for one parameter, even an embedding and its head"
+    as_stored = "take each initializer for one parameter: tie, part and restore none"
     command.add_argument("--weights-as-stored", action="store_true", help=as_stored)
     losses = "first attach a loss: cross-entropy, nll, soft-cross-entropy, mse, l1 or bce-with-logits"
     command.add_argument("--loss", metavar="KIND", help=losses)

@@ -14,8 +14,8 @@ from prism_passes.dialect.annotations import FROZEN
 from prism_passes.errors import ModelError, UsageError
 from prism_passes.training import losses
 from prism_passes.training.differentiate import Differentiated, GradientRequest, Stored, differentiate
+from prism_passes.training.origins import Loaders
 from prism_passes.training.rewrites import noting_changes
-from prism_passes.training.sharing import Loaders
 
 Names = str | Iterable[str]
 
@@ -40,7 +40,7 @@ def grad(
 
     `of` is the value to differentiate, by default the first output. Unless it is a scalar, the new input `OF_grad` is
     its seed. With `loss`, that loss of it is differentiated. `optimizer`, "sgd" or "adamw", adds the update.
-    With `weights_as_stored`, each initializer is one parameter: none is tied to another, or taken apart.
+    With `weights_as_stored`, each initializer is one parameter: none is tied to another, taken apart or restored.
     """
     request = request_of(
         of=of,

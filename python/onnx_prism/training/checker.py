@@ -17,6 +17,7 @@ from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line
 from prism_passes.rewrite.rule import ATEN
 from prism_passes.training.differentiate import GRAD, Stored, differentiate
+from prism_passes.training.embeddings import has_options
 from prism_passes.transforms import decompose as decomposition
 from prism_passes.transforms.request import Request
 
@@ -83,8 +84,9 @@ def _without_annotations(source: Source) -> Program:
     """A padding row or a stop makes the gradient differ from the derivative on purpose."""
     program = source.program()
     decomposition.decompose(program, Request(ops=frozenset({f"{ATEN}.ATen"})))
-    for node in filter(is_annotated, program.walk()):
-        node.origin = None
+    for node in program.walk():
+        if is_annotated(node) or has_options(node):
+            node.origin = None
     return program
 
 

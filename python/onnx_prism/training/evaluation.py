@@ -1,6 +1,5 @@
 """From a model in training mode to one that predicts as its module does after `eval()`."""
 
-import warnings
 import zlib
 from collections.abc import Collection
 
@@ -9,7 +8,9 @@ from onnx import FunctionProto, GraphProto, helper
 
 from onnx_prism.model import Model, graphs_in
 from onnx_prism.ordering import read_by
-from prism_passes.dialect.annotations import EVALUATION, may_be_in_training, unpacked
+from onnx_prism.training.masks import remove_masks
+from prism_passes.dialect.annotations import EVALUATION, FROZEN, may_be_in_training, unpacked
+from prism_passes.dialect.operators import RANDOM
 from prism_passes.errors import ModelError
 
 
@@ -22,10 +23,19 @@ def for_evaluation(model: Model, trained: Collection[str]) -> Model:
     graphs: list[GraphProto | FunctionProto] = [*graphs_in(copy.proto), *copy.proto.functions]
     for graph in graphs:
         _leave_training_mode(graph, copy)
-    if EVALUATION not in properties and may_be_in_training(copy.proto):
-        problem = f"{model.file} does not say whether eval() would stop its random numbers or its batch statistics"
-        warnings.warn(f"{problem}, so they stay; export it with onnx_prism.torch.export", stacklevel=3)
+    if EVALUATION in properties:
+        return copy
+    remove_masks(copy)
+    # In a model from elsewhere, an output NAME.updated is no sign of a mode.
+    if may_be_in_training(copy.proto) and (FROZEN in properties or _draws(copy.proto.graph)):
+        problem = "it does not say whether eval() would stop its random numbers or its batch statistics"
+        remedy = "export it with onnx_prism.torch.export, or keep them with trained_model(training=True)"
+        raise ModelError.about(model.file, f"{problem}; {remedy}")
     return copy
+
+
+def _draws(graph: GraphProto) -> bool:
+    return any(node.op_type in RANDOM and node.op_type != "Dropout" for node in graph.node)
 
 
 def _with_other_graph(model: Model, text: str, trained: Collection[str]) -> Model:

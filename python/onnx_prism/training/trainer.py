@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
-from onnx import ModelProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnx_prism import npz
 from onnx_prism.feeds import check_feed, check_names
@@ -97,8 +97,9 @@ class Trainer:
         if fixed:
             raise ModelError.about(self._file, f"its weight '{fixed[0]}' was compiled as a constant; run grad again")
         if UNTANGLED in outputs:
-            is_separated, self._ties = untangle(program := source.program(), loaders_of(self._model))
-            self._model = source.export(program) if is_separated else self._model
+            untangled = untangle(program := source.program(), loaders_of(self._model))
+            self._model = source.export(program) if untangled.has_new_weights else self._model
+            self._ties = untangled.ties
         self.state = self._initial_state(carried, initial or {})
         internal = {name + end for name in carried for end in (UPDATED, GRAD)} | {UNTANGLED}
         self._results = [name for name in dict.fromkeys(outputs) if name not in internal]
@@ -130,9 +131,14 @@ class Trainer:
         for tie in self._ties:
             if tie.original in weights:
                 weights[tie.copy] = weights[tie.original].T if tie.is_transposed else weights[tie.original]
-        for tensor in trained.proto.graph.initializer:
-            if tensor.name in weights:
-                tensor.CopyFrom(numpy_helper.from_array(np.asarray(weights[tensor.name]), tensor.name))
+        graph = trained.proto.graph
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        given = [info.name for info in graph.input if info.name in weights and info.name not in stored]
+        for name, tensor in (stored | {name: graph.initializer.add() for name in given}).items():
+            if name in weights:
+                new = numpy_helper.from_array(np.asarray(weights[name]), name)
+                new.MergeFrom(TensorProto(doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props))
+                tensor.CopyFrom(new)
         trained.embed_external_data()
         return trained.proto
 
@@ -150,8 +156,9 @@ class Trainer:
         masters = [name for name in self.state if name.endswith(f".{MASTER}") and name.rpartition(".")[0] in self.state]
         arrays = {name: np.zeros_like(self.state[name]) for name in masters} | arrays  # zeros stand for the weight
         if odd := sorted(arrays.keys() ^ {*self.state, LEARNING_RATE}):
-            remedy = "; make the step with --weights-as-stored" if UNTANGLED in self._stepper.outputs else ""
-            raise ModelError.about(path, f"it is the state of another step: only one of them has '{odd[0]}'{remedy}")
+            problem = f"it is the state of another step: only one of them has '{odd[0]}'"
+            remedy = "give grad the same options, and for a state from version 0.1 also --weights-as-stored"
+            raise ModelError.about(path, f"{problem}; {remedy}")
         state = self._checked(str(path), {name: arrays[name] for name in self.state})
         self.state, self.learning_rate = state, float(arrays[LEARNING_RATE].item())
 

@@ -138,6 +138,7 @@ def test_a_sigmoid_is_not_applied_twice():
     [
         ("cross-entropy", "p = Softmax(x)  y = Clip(p, low)", []),
         ("cross-entropy", "e = Exp(x)  s = ReduceSum(e)  y = Div(e, s)", []),
+        ("cross-entropy", "p = Softmax(x)  n = Neg(x)  q = Softmax(n)  s = Add(p, q)  y = Mul(s, low)", []),
         ("cross-entropy", "y = Softmax(x)", ["Softmax"]),
         ("bce-with-logits", "y = Sigmoid(x)", ["Sigmoid"]),
         ("bce-with-logits", "y = Softmax(x)", []),

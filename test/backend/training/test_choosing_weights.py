@@ -1,5 +1,7 @@
 """What is one parameter, and which layer it belongs to, in models from exporters that rename, split and merge them."""
 
+import inspect
+
 import numpy as np
 import onnx
 import pytest
@@ -98,6 +100,38 @@ def test_a_glob_matches_the_layer_that_uses_a_weight(name):
     assert all(weight.endswith("bias") for weight in trained(path, wrt="*.bias"))
 
 
-def test_a_weight_of_no_known_layer_is_pointed_out():
-    with pytest.warns(UserWarning, match="does not say which layer uses 'val_"):
-        trained(MODELS / "llama_dynamo.onnx", frozen="model.model.layers.*")
+def test_a_weight_of_no_known_layer_must_be_named():
+    text = """g (float[n, 2] x) => (float[n, 2] y)
+    <float[2] "body.scale" = {1, 2}, float[2, 2] val_1 = {1, 2, 3, 4}, float[2] "head.shift" = {1, 2}> {
+        h = Mul(x, "body.scale")  k = MatMul(h, val_1)  y = Add(k, "head.shift")
+    }"""
+    for options in {"frozen": "body.*"}, {"wrt": "head.*"}:
+        with pytest.raises(onnx_prism.Error, match=r"which layer uses 'val_1'.* 'val_\*' stands for all"):
+            trained(parse(text), **options)
+    assert trained(parse(text), frozen=["body.*", "val_*"]) == {"head.shift"}
+    assert trained(parse(text), wrt="head.*", frozen="val_*") == {"head.shift"}
+    assert trained(parse(text), wrt=["head.*", "val_*"]) == {"head.shift", "val_1"}
+
+
+def test_each_option_of_the_command_takes_effect(prism):
+    onnx.save(model := language_model("1, 3, 5, 2, 4, 6"), "m.onnx")
+    options = {
+        "--of y": {"of": "y"},
+        "--weights-as-stored": {"weights_as_stored": True},
+        "--wrt table,head,rows": {"wrt": ["table", "head", "rows"]},
+        "--frozen head": {"frozen": "head"},
+        "--padding-idx table=1": {"padding_idx": {"table": 1}},
+        "--mask-padding table": {"mask_padding": "table"},
+        "--scale-grad-by-freq table": {"scale_grad_by_freq": "table"},
+        "--input-shape ids=4": {"input_shapes": {"ids": [4]}},
+        "--loss nll": {"loss": "nll"},
+        "--loss-option reduction=sum": {"loss_options": {"reduction": "sum"}},
+        "--wrt table --frozen rows --optimizer sgd": {"frozen": ["head", "rows"], "optimizer": "sgd"},
+        "--optimizer-option momentum=0.5": {"optimizer_options": {"momentum": 0.5}},
+    }
+    words, keywords = [], {}
+    for flags, same in options.items():
+        words, keywords = [*words, *flags.split()], keywords | same
+        assert prism("grad", "m.onnx", "-o", "g.onnx", *words).status == 0
+        assert onnx.load("g.onnx") == onnx_prism.grad(model, **keywords)
+    assert {"model", *keywords} == set(inspect.signature(onnx_prism.grad).parameters)

@@ -235,6 +235,42 @@ def test_the_trained_model_predicts_in_evaluation_mode(opset):
     assert trainer.trained_model(training=True).graph.node == parse(text, opset).graph.node
 
 
+NOISY = """g (float[n] x) => (float[n] y)
+<float[1] w = {{2}}, float zero = {{0}}, float drop = {{0.2}}, float keep = {{0.8}}, float scale = {{1.25}}> {{
+    h = Mul(x, w)  noise = RandomUniformLike(h)  {}
+}}"""
+
+
+@pytest.mark.parametrize(
+    "dropout",
+    [
+        "kept = GreaterOrEqual(noise, drop)  scaled = Mul(h, scale)  y = Where(kept, scaled, zero)",
+        "kept = Less(noise, keep)  mask = Cast<to = 1>(kept)  scaled = Div(mask, keep)  y = Mul(h, scaled)",
+        "kept = Less(noise, keep)  mask = Cast<to = 1>(kept)  scaled = Mul(mask, scale)  y = Mul(scaled, h)",
+    ],
+)
+def test_a_dropout_that_is_spelled_out_is_switched_off(dropout):
+    trained = trainer_for("sgd", parse(NOISY.format(dropout))).trained_model()
+    onnx.checker.check_model(trained, full_check=True)
+    assert run_named(trained, x=np.ones(50, "f4"))["y"].tolist() == [2] * 50
+
+
+def test_other_noise_is_kept_only_on_request():
+    model = parse(NOISY.format("kept = Less(noise, keep)  mask = Cast<to = 1>(kept)  y = Mul(h, mask)"))
+    trainer = trainer_for("sgd", model)
+    with pytest.raises(onnx_prism.Error, match=r"trained_model\(training=True\)"):
+        trainer.trained_model()
+    assert trainer.trained_model(training=True).graph.node == model.graph.node
+
+
+def test_a_weight_without_an_initializer_gets_one():
+    model, ones = parse("g (float[n] x, float[1] w) => (float[n] y) { y = Mul(x, w) }"), np.ones(1, "f4")
+    step = onnx_prism.grad(model, wrt="w", loss="mse", optimizer="sgd")
+    trainer = onnx_prism.Trainer(model, step, learning_rate=0.25, initial={"w": ones})
+    trainer.step({"x": ones, "labels": 0 * ones})
+    assert run_named(trainer.trained_model(), x=ones)["y"].tolist() == [0.5]
+
+
 def test_dropout_that_no_gradient_passes_still_drops():
     text = """g (float[n] x) => (float[n] y) <float[1] w = {1}, float p = {0.5}, bool on = {1}> {
         kept = Dropout(x, p, on)  y = Mul(kept, w)
