@@ -8,14 +8,12 @@ from typing import BinaryIO
 
 from onnx import TensorProto, numpy_helper
 
-from onnx_prism.model import DATA_FIELDS, Extent, Model, byte_count
+from onnx_prism.model import CHUNK_BYTES, Extent, Model, byte_count, point_at
 from onnx_prism.progress import progress
-from prism_passes.errors import ModelError
 
 LARGEST_EMBEDDED_BYTES = 2 * 10**9
 """Protobuf's limit is 2 GiB, which leaves room for the graph."""
 _SMALLEST_MOVED_BYTES = 1024  # runtimes want shapes and axes in the model itself
-_CHUNK_BYTES = 2**19
 _PAGE, _CACHE_LINE = 2**16, 64
 
 
@@ -27,12 +25,13 @@ class DataFile:
         self._sources: list[tuple[TensorProto, Extent | None]] = []
         embedded = []
         for tensor in model.tensors():
-            if tensor.data_location == TensorProto.EXTERNAL:
+            if tensor.data_location == TensorProto.EXTERNAL and not model.is_in_place(tensor):
                 self._sources.append((tensor, model.extent(tensor)))
             elif tensor.data_type != TensorProto.STRING:
                 embedded.append(tensor)
         if sum(map(byte_count, embedded)) > LARGEST_EMBEDDED_BYTES:
-            self._sources += [(tensor, None) for tensor in embedded if byte_count(tensor) >= _SMALLEST_MOVED_BYTES]
+            moved = [tensor for tensor in embedded if byte_count(tensor) >= _SMALLEST_MOVED_BYTES]
+            self._sources += [(tensor, model.extent(tensor) if model.is_in_place(tensor) else None) for tensor in moved]
         self._pieces: dict[int, Extent | TensorProto] = {}
         self._offsets: dict[Extent | int, int] = {}
         self.size = 0
@@ -90,39 +89,21 @@ class DataFile:
     def point_tensors_at(self, location: str, *, in_place: bool = False) -> None:
         """This edits the model. Tensors that it held itself are then gone, so write the file first."""
         for index, (tensor, extent) in enumerate(self._sources):
-            place = {
-                "location": location,
-                "offset": extent.offset if in_place and extent else self._offsets[extent or index],
-                "length": extent.length if extent else byte_count(tensor),
-            }
-            for field in DATA_FIELDS:
-                tensor.ClearField(field)
-            tensor.data_location = TensorProto.EXTERNAL
-            del tensor.external_data[:]
-            for key, value in place.items():
-                tensor.external_data.add(key=key, value=str(value))
+            offset = extent.offset if in_place and extent else self._offsets[extent or index]
+            point_at(tensor, location, offset, byte_count(tensor))
 
     def _chunks(self) -> Iterator[bytes]:
         position = 0
         for offset, piece in self._pieces.items():
             yield bytes(offset - position)
             if isinstance(piece, Extent):
-                yield from self._read(piece)
+                yield from self._model.chunks(piece)
                 position = offset + piece.length
             else:
                 yield piece.raw_data or numpy_helper.from_array(self._model.array(piece)).raw_data
                 position = offset + byte_count(piece)
 
-    def _read(self, extent: Extent) -> Iterator[bytes]:
-        with extent.path.open("rb") as file:
-            file.seek(extent.offset)
-            for start in range(0, extent.length, _CHUNK_BYTES):
-                wanted = min(_CHUNK_BYTES, extent.length - start)
-                if len(chunk := file.read(wanted)) != wanted:
-                    raise ModelError.about(self._model.file, f"{extent.path} changed while it was read; try again")
-                yield chunk
-
 
 @functools.cache
 def _zeros() -> bytes:
-    return bytes(_CHUNK_BYTES)
+    return bytes(CHUNK_BYTES)

@@ -18,6 +18,7 @@ from prism_passes.reading import impostor
 
 DATA_FIELDS = "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"
 _SMALLEST_MAPPED_BYTES = 2**20  # each map keeps a file open
+CHUNK_BYTES = 2**19
 _BITS_OF_PACKED_TYPES: dict[int, int] = {
     **dict.fromkeys((TensorProto.INT2, TensorProto.UINT2), 2),
     **dict.fromkeys((TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1), 4),
@@ -74,6 +75,14 @@ def byte_count(tensor: TensorProto) -> int:
     return -(-math.prod(tensor.dims) * bits // 8)
 
 
+def point_at(tensor: TensorProto, location: str, offset: int, length: int) -> None:
+    for name in (*DATA_FIELDS, "external_data"):
+        tensor.ClearField(name)
+    tensor.data_location = TensorProto.EXTERNAL
+    for key, value in {"location": location, "offset": offset, "length": length}.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
 @dataclass(frozen=True)
 class Extent:
     path: Path
@@ -112,13 +121,17 @@ class Model:
         return {info.name: tensor for info in self.proto.graph.input if (tensor := types.tensor_type_of(info.type))}
 
     def tensors(self) -> list[TensorProto]:
+        return [*self.proto.graph.initializer, *self.inner_tensors()]
+
+    def inner_tensors(self) -> list[TensorProto]:
+        """All but the initializers of the main graph."""
         graphs = list(graphs_in(self.proto))
         attributes = [each for node in nodes_in(self.proto) for each in node.attribute]
         attributes += [each for function in self.proto.functions for each in function.attribute_proto]
         sparse = [tensor for graph in graphs for tensor in graph.sparse_initializer]
         sparse += [each.sparse_tensor for each in attributes if each.HasField("sparse_tensor")]
         return [
-            *(tensor for graph in graphs for tensor in graph.initializer),
+            *(tensor for graph in graphs[1:] for tensor in graph.initializer),
             *(tensor for each in attributes for tensor in ([each.t] if each.HasField("t") else each.tensors)),
             *(part for tensor in sparse for part in (tensor.values, tensor.indices)),
         ]
@@ -129,6 +142,12 @@ class Model:
     def is_at_hand(self, tensor: TensorProto) -> bool:
         """False for external data that was not loaded with a ModelProto."""
         return self.folder is not None or tensor.data_location != TensorProto.EXTERNAL
+
+    def is_in_place(self, tensor: TensorProto) -> bool:
+        """Whether it was left in the model's own file."""
+        return tensor.data_location == TensorProto.EXTERNAL and any(
+            (entry.key, entry.value) == ("location", os.path.basename(self.file)) for entry in tensor.external_data
+        )
 
     def check_data(self, tensor: TensorProto) -> None:
         """That it is all there, without reading any file."""
@@ -153,10 +172,22 @@ class Model:
             raise ModelError.about(self.file, problem) from None
 
     def embed_external_data(self) -> None:
-        for tensor in self.external_tensors():
+        self.embed(self.external_tensors())
+
+    def embed(self, tensors: Iterable[TensorProto]) -> None:
+        for tensor in tensors:
             tensor.raw_data = self._raw_data(tensor).tobytes()
             tensor.ClearField("data_location")
             del tensor.external_data[:]
+
+    def chunks(self, extent: Extent) -> Iterator[bytes]:
+        with extent.path.open("rb") as file:
+            file.seek(extent.offset)
+            for start in range(0, extent.length, CHUNK_BYTES):
+                wanted = min(CHUNK_BYTES, extent.length - start)
+                if len(chunk := file.read(wanted)) != wanted:
+                    raise ModelError.about(self.file, f"{extent.path} changed while it was read; try again")
+                yield chunk
 
     def _raw_data(self, tensor: TensorProto) -> Array:
         extent = self.extent(tensor)

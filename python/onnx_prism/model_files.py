@@ -11,7 +11,7 @@ import onnx
 from google.protobuf import json_format, message, text_format
 from onnx import ModelProto, serialization
 
-from onnx_prism import amendments
+from onnx_prism import amendments, weights_in_place
 from onnx_prism.exporter import export_program
 from onnx_prism.importer import import_model
 from onnx_prism.model import Model
@@ -49,11 +49,14 @@ class Source:
     contents: Model | str
 
     @classmethod
-    def open(cls, model: ModelLike) -> "Source":
+    def open(cls, model: ModelLike, *, in_place: bool = False) -> "Source":
+        """With `in_place`, large weights are read when they are needed, so the file must stay as it is until then."""
         if isinstance(model, ModelProto):
             return cls("model", Model(model, "model").with_every_import())
         if not isinstance(model, str | os.PathLike):
             raise UsageError(f"a model is an onnx.ModelProto or a path, not {type(model).__name__}")
+        if in_place and format_of(model) == BINARY and (proto := weights_in_place.read(Path(model))):
+            return cls(str(model), Model(proto, str(model), Path(model).parent).with_every_import())
         return cls.of_bytes(read_bytes(model), str(model), format_of(model))
 
     @classmethod

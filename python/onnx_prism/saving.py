@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from google.protobuf import message
 
-from onnx_prism import files, outputs
+from onnx_prism import files, outputs, weights_in_place
 from onnx_prism.data_file import DataFile
 from onnx_prism.model import Model
 from onnx_prism.model_files import BINARY, MLIR, Source, format_of
@@ -23,7 +24,8 @@ def save(model: Model, path: PathLike) -> None:
     if data and format_of(path) != MLIR:
         _save_with_data(model, data, output)
     else:
-        files.write_bytes(path, _serialized(model, output))
+        with files.replacing(path) as file:
+            _write(model, output, file)
 
 
 def data_files_of(output: PathLike) -> tuple[Path, Path]:
@@ -31,11 +33,13 @@ def data_files_of(output: PathLike) -> tuple[Path, Path]:
     return Path(f"{output}.data"), Path(f"{output}.data.interim")
 
 
-def _serialized(model: Model, output: Path) -> bytes:
+def _write(model: Model, output: Path, file: BinaryIO) -> None:
     try:
         if format_of(output) == BINARY:
-            return model.proto.SerializeToString()
-        return print_model(model, format_of(output), str(output)).encode()
+            weights_in_place.write(model, file)
+        else:
+            model.embed(filter(model.is_in_place, model.tensors()))
+            file.write(print_model(model, format_of(output), str(output)).encode())
     except (message.EncodeError, ValueError):
         raise ModelError.about(output, "the model passes ONNX's limit of 2 GB even without its weights") from None
 
@@ -59,7 +63,7 @@ def _save_with_data(model: Model, data: DataFile, output: Path) -> None:
         for step, data_path in enumerate(stages):
             data.point_tensors_at(data_path.name, in_place=in_place)
             with drafts.add(output, step) as file:
-                file.write(_serialized(model, output))
+                _write(model, output, file)
     with suppress(OSError):
         interim.unlink()
 
@@ -77,6 +81,6 @@ def _depends_on(output: Path, data_path: Path) -> bool:
     if not (output.is_file() and data_path.is_file()):
         return False
     try:
-        return data_path.resolve() in DataFile(Source.open(output).model()).source_files()
+        return data_path.resolve() in DataFile(Source.open(output, in_place=True).model()).source_files()
     except Error:  # it is broken already
         return False

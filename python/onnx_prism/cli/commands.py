@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 def decompose(options: Namespace, console: Console) -> int:
     _check_comparing(options)
     _check_output(options.output, outputs.MODEL)
-    request, source = _request(options), Source.open(options.model)
+    request, source = _request(options), Source.open(options.model, in_place=True)
     _spare_from_model(options.output, source, options.inputs, *(request.target.files if request.target else ()))
     with progress(f"decomposing {options.model}"):
         program = source.program()
@@ -62,7 +62,7 @@ def check(options: Namespace, console: Console) -> int:
     if options.target is None and options.opset is None and options.ops is None:
         raise UsageError("check needs --target, --opset or --ops")
     request = _request(options)
-    program = Source.open(options.model).program()
+    program = Source.open(options.model, in_place=True).program()
     outcome, _ = decomposition.survey(program, request)
     console.warn(program.warnings)
     name = request.target.name if request.target else None
@@ -88,12 +88,14 @@ def _request(options: Namespace) -> Request:
 
 
 def _opened(file: str, options: Namespace) -> Source:
-    return Source.open(file).with_input_shapes(dict(options.input_shape or ()))
+    return Source.open(file, in_place=True).with_input_shapes(dict(options.input_shape or ()))
 
 
 def verify(options: Namespace, console: Console) -> int:
     before = _opened(options.before, options)
-    after = runtime.load(options.after) if _is_module(options.after) else Source.open(options.after).model()
+    after = (
+        runtime.load(options.after) if _is_module(options.after) else Source.open(options.after, in_place=True).model()
+    )
     if shapes := fixed_sizes(before.model(), after):
         listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items())
         console.warn([Diagnostic(Place(options.after), f"it takes only {listed}, unlike the original", "warning")])
