@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = (ROOT / "passes" / "prism_passes", ROOT / "python" / "onnx_prism")
 IN_THE_SDIST = {
     *("docs", "examples", "passes", "python"),
-    *(".gitignore", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"),
+    *(".gitignore", "CHANGELOG.md", "LICENSE", "PKG-INFO", "README.md", "pyproject.toml"),
 }
 SOURCES = ("wheel", "sdist", "git")
 USES = (
@@ -51,6 +51,8 @@ def install_and_use(requirement: str | Path, python: str, folder: Path) -> None:
     scripts = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
     run(python, "-m", "venv", "--without-pip", "venv", folder=folder)
     run(sys.executable, "-m", "pip", "--python", "venv", "install", "-q", "--no-compile", requirement, folder=folder)
+    if any(folder.glob("venv/**/site-packages/onnxruntime")):
+        sys.exit("a bare install must leave the choice of onnxruntime's build to the user")
     shutil.copy(ROOT / "examples" / "classifier.onnxtext", folder)
     for arguments in USES:
         run(scripts / "onnx-prism", *arguments.split(), folder=folder)

@@ -30,6 +30,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "oracle": ("test", [[*PYTEST, "-m", "oracle"]]),
     "core": ("test", [["python", "test/backend/count_node_tests.py", "core"]]),
     "compiled": ("test", [["python", "test/backend/count_node_tests.py", "compiled"]]),
+    "mutants": ("test", [["python", "test/backend/count_mutants.py"]]),
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], LAYERS, ["mypy"]]),
     "wheel": ("package", [["python", "tools/check_package.py"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),

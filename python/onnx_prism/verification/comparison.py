@@ -16,8 +16,6 @@ _DEFAULTS = {
     types.FLOAT16: (2e-3, 1e-4),
     types.BFLOAT16: (1.6e-2, 1e-3),
 }
-_NOISE_MARGIN = 3
-_WIDEST_NOISE = 5e-2
 
 
 def coarsest(dtypes: Iterable[types.DType | None]) -> types.DType | None:
@@ -35,21 +33,27 @@ class Tolerance:
     precision: types.DType | None = None
 
     def of(self, name: str) -> "Tolerance":
-        return replace(self, precision=self.precisions.get(name))
+        return replace(self, precision=coarsest([self.precision, self.precisions.get(name)]))
 
-    def allowed(self, expected: Array, dtype: types.DType) -> Array:
-        default_rtol, floor = 0.0, 0.0
-        if dtype in _DEFAULTS:
-            default_rtol, floor = max(_DEFAULTS[each] for each in (dtype, self.precision) if each is not None)
+    def type_for(self, dtype: types.DType) -> types.DType | None:
+        """The float type whose defaults apply."""
+        dtype = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
+        return coarsest([dtype, self.precision]) if dtype in _DEFAULTS else None
+
+    def allowed(self, expected: Array) -> Array:
+        """For each element."""
+        if expected.dtype.kind in "OSU":
+            return np.zeros(expected.shape)
+        default_rtol, floor = _DEFAULTS[dtype] if (dtype := self.type_for(expected.dtype)) is not None else (0.0, 0.0)
+        magnitudes = np.nan_to_num(np.abs(widened(expected)), nan=0, posinf=0)
         rtol = default_rtol if self.rtol is None else self.rtol
-        atol = _default_atol(expected, rtol, floor) if self.atol is None else self.atol
-        allowed: Array = atol + rtol * np.abs(expected)
-        return allowed
+        atol = _default_atol(magnitudes, rtol, floor) if self.atol is None else self.atol
+        return np.asarray(atol + rtol * magnitudes)
 
 
-def _default_atol(expected: Array, rtol: float, floor: float) -> float:
+def _default_atol(magnitudes: Array, rtol: float, floor: float) -> float:
     """An element near zero may be off by as much as a typical element of its tensor."""
-    magnitudes = np.unique(np.abs(expected[expected != 0]))
+    magnitudes = np.unique(magnitudes[magnitudes != 0])
     if not magnitudes.size or not floor:
         return floor
     # For normal values both are the median, but the huge values of a mask cannot raise the first.
@@ -82,63 +86,55 @@ class Difference:
         )
 
 
-def compare(expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
-    """Tensors; or sequences, maps and optionals of them."""
-    if isinstance(expected, Mapping) and isinstance(actual, Mapping) and expected.keys() == actual.keys():
-        return compare(list(expected.values()), [actual[key] for key in expected], tolerance)
-    if isinstance(expected, list) and isinstance(actual, list) and len(expected) == len(actual):
-        difference = Difference()
-        for pair in zip(expected, actual, strict=True):
-            difference |= compare(*pair, tolerance)
-        return difference
-    if any(value is None or isinstance(value, list | Mapping) for value in (expected, actual)):
-        return Difference() if expected is actual else Difference.total("its structure differs")
-    return _compare_tensors(np.asarray(expected), np.asarray(actual), tolerance)
+def tensors_in(value: Any, path: tuple[object, ...] = ()) -> dict[object, Array]:
+    """By their place in a tensor; or in sequences, maps and optionals of them."""
+    if isinstance(value, list | Mapping):
+        parts = value.items() if isinstance(value, Mapping) else enumerate(value)
+        return {place: x for key, part in parts for place, x in tensors_in(part, (*path, key)).items()}
+    return {} if value is None else {path: np.asarray(value)}
 
 
-def is_rounding_noise(expected: Any, second_opinion: Any, actual: Any, tolerance: Tolerance) -> bool:
-    """Whether a float16 result is about as near to one runtime's as another runtime's is.
+def compare(
+    expected: Any, actual: Any, tolerance: Tolerance, excused: Mapping[object, Array] | None = None
+) -> Difference:
+    """`excused` marks elements that do not count, by the place of their tensor."""
+    before, after = tensors_in(expected), tensors_in(actual)
+    if before.keys() != after.keys():
+        return Difference.total("its structure differs")
+    difference = Difference()
+    for place, tensor in before.items():
+        difference |= _compare_tensors(tensor, after[place], tolerance, (excused or {}).get(place, np.False_))
+    return difference
 
-    onnxruntime computes a chain of float16 operators in float32. Others round at each, which adds up in a deep model.
-    """
-    is_default = tolerance.rtol is None and tolerance.atol is None
-    if not is_default or tolerance.precision is None or tolerance.precision != types.FLOAT16:
-        return False
-    widest = Tolerance(rtol=_WIDEST_NOISE)
-    noise, difference = compare(expected, second_opinion, widest), compare(expected, actual, widest)
-    return not (noise.problem or difference.problem) and difference.largest_error <= _NOISE_MARGIN * noise.largest_error
+
+def distances(expected: Array, actual: Array) -> Array:
+    """Between arrays of one type and shape. NaN equals only NaN, and an infinity only itself."""
+    if expected.dtype.kind in "OSU":
+        return np.where(expected == actual, 0, np.inf)
+    with np.errstate(all="ignore"):
+        first, second = widened(expected), widened(actual)
+        agree = (expected == actual) | (np.isnan(first) & np.isnan(second))
+        least = 1 if expected.dtype.kind in "iu" else 0  # two int64 may differ and still be the same float64
+        return np.where(agree, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf).clip(least))
 
 
-def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance) -> Difference:
+def widened(array: Array) -> Array:
+    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+
+
+def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance, excused: Any) -> Difference:
     if expected.dtype.kind in "OSU":
         expected, actual = expected.astype(object), actual.astype(object)
     if (expected.dtype, expected.shape) != (actual.dtype, actual.shape):
         return Difference.total(f"it was {expected.dtype} {[*expected.shape]} and is {actual.dtype} {[*actual.shape]}")
-    dtype, shape = expected.dtype, expected.shape
-    expected, actual = expected.ravel(), actual.ravel()
-    if dtype.kind == "O":
-        errors = np.where(expected == actual, 0, np.inf)
-        return _summary(expected, actual, errors, np.zeros(errors.shape), shape)
-    wide = np.complex128 if dtype.kind == "c" else np.float64
     with np.errstate(all="ignore"):
-        first, second = expected.astype(wide), actual.astype(wide)
-        agree = (expected == actual) | (np.isnan(first) & np.isnan(second))
-        distances = np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf)
-        least = 1 if dtype.kind in "iu" else 0  # two int64 may differ and still be the same float64
-        errors = np.where(agree, 0, distances.clip(least))
-    allowed, finite = np.zeros(errors.shape), np.isfinite(first)
-    if errors.any():
-        allowed[finite] = tolerance.allowed(first[finite], np.finfo(dtype).dtype if dtype.kind == "c" else dtype)
-    return _summary(first, second, errors, allowed, shape)
-
-
-def _summary(expected: Array, actual: Array, errors: Array, allowed: Array, shape: tuple[int, ...]) -> Difference:
-    problem, wrong = None, errors > allowed
-    if wrong.any():
-        worst = int(np.argmax(np.where(wrong, errors, -1)))
-        where = f" at {[*map(int, np.unravel_index(worst, shape))]}" if shape else ""
-        problem = f"it was {expected[worst]} and is {actual[worst]}{where}"
-    with np.errstate(all="ignore"):
+        numbers = int(np.count_nonzero(expected == expected))
+        if np.array_equal(expected, actual):
+            return Difference(0, None, expected.size, numbers)
+        errors, allowed, problem = distances(expected, actual), tolerance.allowed(expected), None
+        if (wrong := (errors > allowed) & ~excused).any():
+            worst = np.unravel_index(np.argmax(np.where(wrong, errors, -1)), errors.shape)
+            where = f" at {[*map(int, worst)]}" if errors.shape else ""
+            problem = f"it was {expected.item(worst)} and is {actual.item(worst)}{where}"
         excess = float(np.max(errors / allowed, where=errors > 0, initial=0))
-    numbers = int(np.count_nonzero(expected == expected))
     return Difference(float(errors.max(initial=0)), problem, expected.size, numbers, excess)

@@ -9,9 +9,9 @@ from onnx_prism.model import Model
 from onnx_prism.ordering import read_by
 from onnx_prism.verification.comparison import Difference, Tolerance, compare
 from onnx_prism.verification.counterparts import Counterparts, Dataflow
-from onnx_prism.verification.evaluators import Evaluator, Feeds, Outputs, first_results
+from onnx_prism.verification.oracles.evaluators import Feeds, Outputs
 
-Evaluators: TypeAlias = Callable[[Model], Sequence[Evaluator]]
+Evaluate: TypeAlias = Callable[[Model, Feeds], Outputs]
 
 # Bounds the memory that a run holds, and the time that a module takes to compile.
 _MOST_VALUES_IN_A_RUN = 200
@@ -28,7 +28,7 @@ class Divergence:
 
 
 def find_divergence(
-    pair: Counterparts, outputs: Sequence[str], feeds: Feeds, tolerance: Tolerance, runtimes: Sequence[Evaluators]
+    pair: Counterparts, outputs: Sequence[str], feeds: Feeds, tolerance: Tolerance, runtimes: Sequence[Evaluate]
 ) -> Divergence | None:
     """Walk back from the outputs that differ. A difference that vanishes again before them is not the cause.
 
@@ -65,10 +65,10 @@ def _added_excess(graph: Dataflow, values: Sequence[str], compared: Mapping[str,
     return added
 
 
-def values_of(model: Model, names: Sequence[str], feeds: Feeds, evaluators: Evaluators) -> Outputs:
+def values_of(model: Model, names: Sequence[str], feeds: Feeds, evaluate: Evaluate) -> Outputs:
     probe = model.copy()
     declared = {info.name for info in probe.proto.graph.output}
     for name in dict.fromkeys(names):
         if name not in declared:
             probe.proto.graph.output.add(name=name)
-    return first_results(evaluators(probe), feeds)
+    return evaluate(probe, feeds)

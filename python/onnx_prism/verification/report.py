@@ -1,13 +1,16 @@
 """The outcome of verification: a pass, a failure, or an honest "inconclusive"."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from onnx_prism.verification.blame import Culprit
 from onnx_prism.verification.comparison import Difference
 from onnx_prism.verification.original import GIVE_INPUTS, inconclusive
 from prism_passes.errors import Diagnostic, ModelError, Place, printable
+
+_MOST_INPUTS_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -17,19 +20,31 @@ class RunRecord:
     oracle: str
 
     def __str__(self) -> str:
-        shapes = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items()) or "no inputs"
-        return f"{shapes}: {self.runtime}, against the original on {self.oracle}"
+        shapes = [f"{name} {shape}" for name, shape in self.shapes.items()]
+        if len(shapes) > _MOST_INPUTS_SHOWN + 1:
+            shapes[_MOST_INPUTS_SHOWN:] = [f"and {len(shapes) - _MOST_INPUTS_SHOWN} more"]
+        return f"{', '.join(shapes) or 'no inputs'}: {self.runtime}, against the original on {self.oracle}"
 
 
 @dataclass
 class Report:
     file: str
     runs: list[RunRecord] = field(default_factory=list)
+    """Those on ordinary or given inputs."""
+    probes: int = 0
     differences: dict[str, Difference] = field(default_factory=dict)
     failure: str | None = None
     """Why the rewritten model does not run."""
     culprit: Culprit | None = None
     notes: list[str] = field(default_factory=list)
+
+    def add(self, run: RunRecord | None, differences: Mapping[str, Difference]) -> None:
+        """None stands for a probe. Its errors may be as huge as its inputs, so they show only if it fails."""
+        self.runs += [run] if run else []
+        self.probes += not run
+        for name, difference in differences.items():
+            shown = difference if run or difference.problem else replace(difference, largest_error=0.0)
+            self.differences[name] = self.differences.get(name, Difference()) | shown
 
     def __str__(self) -> str:
         outputs = [
@@ -51,6 +66,7 @@ class Report:
         return {
             "verdict": self.verdict,
             "runs": [asdict(run) for run in self.runs],
+            "probes": self.probes,
             "outputs": outputs,
             "first_difference": self.culprit and asdict(self.culprit),
         }

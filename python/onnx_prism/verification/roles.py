@@ -1,25 +1,28 @@
 """What a model does with each input, which decides the values and the shape that are valid for it."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+from onnx_prism.verification.origins import Origins, find_origins, number_in
+from prism_passes.dialect import operators, types
 from prism_passes.dialect.bindings import Value
 from prism_passes.dialect.node import Node
 from prism_passes.dialect.program import Program
 from prism_passes.rules.loss import LOSSES
 
-# Operators that pass elements on unchanged, and the inputs that those come from.
-_FIRST_INPUT = (
-    *("Cast", "CastLike", "Clip", "Compress", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
-    *("Identity", "Mod", "Pad", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-)
-_CARRIERS = {
-    **dict.fromkeys(_FIRST_INPUT, slice(1)),
-    **dict.fromkeys(("Concat", "Max", "Min"), slice(None)),
-    "Where": slice(1, None),
-}
 _LIMIT_WHEN_UNKNOWN = 2
+_INDEXING = ("Gather", "GatherElements", "GatherND", "Scatter", "ScatterElements", "ScatterND")
+SIZE_OPERANDS = {
+    **dict.fromkeys(("Expand", "Pad", "Tile", "OneHot", "RoiAlign", "Upsample"), (1,)),
+    **dict.fromkeys(("AffineGrid", "CenterCropPad", "Col2Im", "DFT"), (1,)),
+    **dict.fromkeys(("BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("Loop", "MelWeightMatrix"), (0, 1)),
+    "MaxUnpool": (2,),
+    "Range": (0, 1, 2),
+    "Resize": (1, 2, 3),
+}
+"""The operands on which it depends how much memory or time a node takes."""
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,17 @@ class IndexUse:
 @dataclass
 class Role:
     index_uses: list[IndexUse] = field(default_factory=list)
+    is_label: bool = False
+    """Runtimes accept some labels that are out of range, so their silence proves nothing."""
     is_class_weight: bool = False
     follows_scores: bool = False
     """Whether the input goes straight into a loss, whose scores then fix its shape."""
     implied_shape: tuple[int | None, ...] | None = None
+    decides_sizes: bool = False
+    is_setting: bool = False
+    """Whether it leads to an axis, a bound or the like, of which only small ones are meant."""
+    is_unchecked: bool = False
+    """Whether it leads to a length or an index that a private operator may trust blindly."""
 
     def valid_indices(self) -> range:
         return range(max(use.valid.start for use in self.index_uses), min(use.valid.stop for use in self.index_uses))
@@ -49,25 +59,43 @@ class Role:
 
 def find_roles(program: Program) -> dict[str, Role]:
     roles: dict[str, Role] = defaultdict(Role)
-    for node in program.main.body.walk():
-        if node.is_a(*LOSSES, "Gather", "GatherElements", "OneHot"):
-            limit, ignored = _limit(node) or _LIMIT_WHEN_UNKNOWN, node.attribute("ignore_index")
-            for name, added in _inputs_behind(program, node.operands[0 if node.is_a("OneHot") else 1]):
-                use = IndexUse(range(-added, limit - added), None if ignored is None else ignored - added)
-                roles[name].index_uses.append(use)
+    origins, nodes = find_origins(program), list(program.main.body.walk())
+    for node in nodes:
+        if node.is_a(*LOSSES, *_INDEXING, "OneHot"):
+            _add_indices(node, origins, roles)
         if node.is_a(*LOSSES):
-            _add_shapes_and_weights(node, roles)
+            _add_shapes_and_weights(node, origins, roles)
+    for name in _inputs_behind(program, (value for node in nodes for value in _sizes(node))):
+        roles[name].decides_sizes = True
+    for name in _inputs_behind(program, (x for node in nodes for x in _settings(node))):
+        roles[name].is_setting = True
+    for name in _inputs_behind(
+        program, (x for node in nodes if not node.operator.schema for x in _wide_integers(node))
+    ):
+        roles[name].is_unchecked = True
     return roles
+
+
+def _add_indices(node: Node, origins: Origins, roles: dict[str, Role]) -> None:
+    limit, ignored = _limit(node) or _LIMIT_WHEN_UNKNOWN, node.attribute("ignore_index")
+    for name, scale, offset in origins[node.operands[0 if node.is_a("OneHot") else 1]]:
+        if scale == 1 and offset == (added := int(offset)):
+            use = IndexUse(range(-added, limit - added), None if ignored is None else ignored - added)
+            roles[name].index_uses.append(use)
+        roles[name].is_label |= node.is_a(*LOSSES)
 
 
 def _limit(node: Node) -> int | None:
     if node.is_a("OneHot"):
-        return _whole_number(node.program, node.operands[1])
-    table = node.program.tensor_type(node.operands[0])
+        return int(number_in(node.program, node.operands[1]) or 0)
+    table, indices = map(node.program.tensor_type, node.operands[:2])
+    if table and indices and node.is_a("GatherND", "ScatterND"):
+        indexed = (table.shape or ())[node.attribute("batch_dims") :][: indices.size(-1)]
+        return min((size or 0 for size in indexed), default=None)
     return table.size(1 if node.is_a(*LOSSES) else node.attribute("axis")) if table else None
 
 
-def _add_shapes_and_weights(loss: Node, roles: dict[str, Role]) -> None:
+def _add_shapes_and_weights(loss: Node, origins: Origins, roles: dict[str, Role]) -> None:
     program, (scores, *others) = loss.program, loss.inputs
     shape = scores_type.shape if (scores_type := program.tensor_type(scores)) else None
     for value, implied in zip(others, (shape and shape[:1] + shape[2:], shape and shape[1:2]), strict=False):
@@ -77,31 +105,42 @@ def _add_shapes_and_weights(loss: Node, roles: dict[str, Role]) -> None:
             roles[program.names[value]].follows_scores = True
             roles[program.names[value]].implied_shape = implied
     for weights in others[1:]:
-        for name, _ in _inputs_behind(program, weights):
-            roles[name].is_class_weight = True
+        for origin in origins[weights]:
+            roles[origin.input].is_class_weight = True
 
 
-def _inputs_behind(program: Program, value: Value) -> Iterator[tuple[str, int]]:
-    """Each input whose elements reach the value, and the constant that is added to them on the way."""
-    arguments, seen, pending = set(program.main.body.arguments), set(), [(value, 0)]
+def _sizes(node: Node) -> Iterator[Value]:
+    if node.is_a(*SIZE_OPERANDS):
+        yield from (value for index, value in enumerate(node.operands) if index in SIZE_OPERANDS[node.operator.kind])
+    if node.is_a("Loop"):
+        yield node.regions["body"].results[0]
+
+
+def _wide_integers(node: Node) -> list[Value]:
+    tensors = zip(node.operands, map(node.program.tensor_type, node.operands), strict=True)
+    return [value for value, tensor in tensors if tensor and tensor.dtype in (types.INT32, types.INT64)]
+
+
+def _settings(node: Node) -> Iterator[Value]:
+    """Integer operands whose type is not that of the data."""
+    schema, integers = node.operator.schema, _wide_integers(node)
+    if schema is None or node.operator.domain or node.is_a(*LOSSES, *_INDEXING, "CastLike", "OneHot", "Pow", "Where"):
+        return
+    for index, value in enumerate(node.operands):
+        parameter = operators.parameter_at(schema.inputs, index)
+        if value in integers and parameter and parameter.type_str != schema.inputs[0].type_str and not node.regions:
+            yield value
+
+
+def _inputs_behind(program: Program, values: Iterable[Value]) -> Iterator[str]:
+    """The inputs whose elements have any effect on these values."""
+    holders = {x: node for node in program.main.body.walk() for body in node.regions.values() for x in body.arguments}
+    arguments, seen, pending = set(program.main.body.arguments), set(), list(values)
     while pending:
-        value, added = pending.pop()
-        if value in seen:
+        if (value := pending.pop()) in seen:
             continue
         seen.add(value)
         if value in arguments:
-            yield program.names[value], added
-        elif (producer := program.producer(value)) and producer.is_a(*_CARRIERS):
-            pending += [(operand, added) for operand in producer.operands[_CARRIERS[producer.operator.kind]]]
-        elif producer and producer.is_a("Add", "Sub"):
-            left, right = producer.operands
-            if (number := _whole_number(program, right)) is not None:
-                pending.append((left, added + (number if producer.is_a("Add") else -number)))
-            elif producer.is_a("Add") and (number := _whole_number(program, left)) is not None:
-                pending.append((right, added + number))
-
-
-def _whole_number(program: Program, value: Value) -> int | None:
-    constant = program.constant(value)
-    is_number = constant is not None and constant.size == 1 and constant.dtype.kind in "iuf"
-    return int(constant.item()) if constant is not None and is_number and constant.item() % 1 == 0 else None
+            yield program.names[value]
+        elif (node := holders.get(value) or program.producer(value)) and not node.is_a("Shape", "Size"):
+            pending += node.operands[:1] if node.is_a("CastLike") else node.values_read()

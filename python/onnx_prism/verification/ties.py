@@ -12,8 +12,8 @@ from onnx import NodeProto
 from onnx_prism.model import Model
 from onnx_prism.verification.comparison import Tolerance
 from onnx_prism.verification.counterparts import Counterparts
-from onnx_prism.verification.divergence import Evaluators, values_of
-from onnx_prism.verification.evaluators import Feeds, Outputs
+from onnx_prism.verification.divergence import Evaluate, values_of
+from onnx_prism.verification.oracles.evaluators import Feeds, Outputs
 from prism_passes.dialect.types import TensorType
 
 
@@ -41,9 +41,7 @@ class Settled:
     ties: int
 
 
-def settle_ties(
-    pair: Counterparts, feeds: Feeds, tolerance: Tolerance, runtimes: Sequence[Evaluators]
-) -> Settled | None:
+def settle_ties(pair: Counterparts, feeds: Feeds, tolerance: Tolerance, runtimes: Sequence[Evaluate]) -> Settled | None:
     """None unless the two models round some value differently, and only where it is a tie."""
     roundings = [each for each in map(_rounding, pair.before.nodes) if each and each.rounded in pair.names]
     if not roundings:
@@ -91,8 +89,7 @@ def _parts_only_at_ties(rounding: _Rounding, ours: Outputs, theirs: Outputs, tol
     has_moved = any(not np.array_equal(ours[name], theirs[name]) for name in rounding.operands if name in theirs)
     if not has_moved or own.shape != given.shape or scale.size != 1:
         return False
-    wide = exact.astype(np.float64)
-    in_steps = wide / float(scale[0])
-    is_tie = abs(in_steps % 1 - 0.5) <= tolerance.of(rounding.exact).allowed(wide, exact.dtype) / abs(float(scale[0]))
+    in_steps = exact.astype(np.float64) / float(scale[0])
+    is_tie = abs(in_steps % 1 - 0.5) <= tolerance.of(rounding.exact).allowed(exact) / abs(float(scale[0]))
     other_way = own + np.where(np.rint(exact / scale[0].astype(exact.dtype)) < in_steps, 1.0, -1.0)
     return bool(((given == own) | (is_tie & (given == other_way))).all())

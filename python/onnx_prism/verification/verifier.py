@@ -1,8 +1,11 @@
 """Running a rewritten model or a module against the original."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+
+from onnx import shape_inference
 
 from onnx_prism.model import Model
 from onnx_prism.model_files import MLIR, Source, format_of
@@ -10,20 +13,32 @@ from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification import randomness
 from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
-from onnx_prism.verification.comparison import Difference, Tolerance, compare, is_rounding_noise
+from onnx_prism.verification.comparison import Difference, Tolerance, compare
 from onnx_prism.verification.counterparts import Counterparts
-from onnx_prism.verification.divergence import Evaluators, find_divergence
-from onnx_prism.verification.evaluators import EvaluationError, Evaluator, LoadError, Outputs, evaluators_for
-from onnx_prism.verification.original import Run, given_run, inconclusive, made_runs
+from onnx_prism.verification.divergence import Evaluate, find_divergence
+from onnx_prism.verification.fingerprints import computed_alike, kept_nodes
+from onnx_prism.verification.inputs import InputMaker
+from onnx_prism.verification.jitter import Jitter
+from onnx_prism.verification.noise import Noise
+from onnx_prism.verification.oracles.evaluators import (
+    IN_FLOAT32,
+    EvaluationError,
+    Feeds,
+    LoadError,
+    Outputs,
+    Runtimes,
+    inlined,
+)
+from onnx_prism.verification.original import GIVE_INPUTS, Run, given_run, in_advance, inconclusive, made_runs, no_oracle
 from onnx_prism.verification.precision import precisions
 from onnx_prism.verification.report import Report, RunRecord
-from onnx_prism.verification.sensitivity import sensitivity_notes
 from onnx_prism.verification.ties import settle_ties
-from prism_passes.errors import Error, Refusal
+from prism_passes.dialect.types import FLOAT32
+from prism_passes.errors import Error, Refusal, first_line
+from prism_passes.rewrite.inference import INFERENCE_ERRORS
 
 _Differences = dict[str, Difference]
-_Pass = tuple[str, _Differences]
-"""What the results agree with, and how nearly."""
+_MOST_JITTERED_RUNS = 16
 
 
 @dataclass(frozen=True)
@@ -38,132 +53,208 @@ class Candidate:
 
 def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance: Tolerance) -> Report:
     """On the arrays in a file, or else on inputs made for the original."""
-    report, evaluators, first_failure = Report(after.file), evaluators_for(after.subject), None
     with progress(f"verifying {after.file}"):
-        tolerance = replace(tolerance, precisions=precisions(before.program()))
-        for run in [given_run(before, inputs_file)] if inputs_file else made_runs(before):
-            try:
-                runtime, actual = _run_after(evaluators, run, after.file)
-            except EvaluationError as error:
-                report.failure, first_failure = str(error), first_failure or run
+        verifier = _Verifier(before, after, replace(tolerance, precisions=precisions(before.program())))
+        for run in verifier.original_runs(inputs_file):
+            if not verifier.passes(run):
+                verifier.report.culprit = verifier.culprit(run)
                 break
-            oracle, differences = run.oracle, _differences(run.outputs, actual, tolerance)
-            if not _agree(differences):
-                _require_equal_draws(before, after, run, runtime)
-                oracle, differences = _second_opinion(before, after, run, actual, tolerance) or (oracle, differences)
-            report.runs.append(RunRecord({name: [*x.shape] for name, x in run.feeds.items()}, runtime, oracle))
-            for name, difference in differences.items():
-                report.differences[name] = report.differences.get(name, Difference()) | difference
-                first_failure = first_failure or (run if difference.problem else None)
-    if first_failure:
-        report.culprit = _culprit(before, after, report, first_failure, tolerance)
-        report.notes = sensitivity_notes(before.model(), first_failure, report.differences, tolerance)
-    return report
+    return verifier.report
 
 
-def _differences(expected: Outputs, actual: Outputs, tolerance: Tolerance) -> _Differences:
-    missing = Difference.total("it is missing")
-    return {
-        name: compare(expected[name], actual[name], tolerance.of(name)) if name in actual else missing
-        for name in expected
-    }
+class _Verifier:
+    def __init__(self, before: Source, after: Candidate, tolerance: Tolerance) -> None:
+        self._before, self._after, self._tolerance = before, after, tolerance
+        self._model = before.model()
+        self._original, self._candidate = self._runnable(self._model, after.subject)
+        self._oracles, self._runtimes = Runtimes(self._original), Runtimes(self._candidate)
+        self.report = Report(after.file)
+
+    @staticmethod
+    def _runnable(before: Model, after: Model | Compiled, stream: int = 0) -> tuple[Model, Model | Compiled]:
+        before = inlined(before)
+        if isinstance(after, Compiled):
+            return randomness.seeded(before, before, stream), after
+        after = inlined(after)
+        return randomness.seeded(before, after, stream), randomness.seeded(after, before, stream)
+
+    def original_runs(self, inputs_file: str | None) -> Iterator[Run]:
+        if inputs_file:
+            runs = iter([given_run(self._original, self._oracles, inputs_file)])
+        else:
+            try:
+                maker = InputMaker(self._before, self._after.subject)
+            except EvaluationError as error:
+                raise inconclusive(self._before.file, f"{error}; {GIVE_INPUTS}") from None
+            runs = made_runs(self._original, self._oracles, maker)
+        return in_advance(runs, self._oracles)
+
+    def passes(self, run: Run) -> bool:
+        report = self.report
+        try:
+            runtime, actual = self._run_candidate(run)
+        except EvaluationError as error:
+            report.failure, report.notes = str(error), _inputs_note(run)
+            return False
+        if IN_FLOAT32 in f"{run.oracle} {runtime}":
+            self._tolerance = replace(self._tolerance, precision=FLOAT32)
+        oracle, differences = run.oracle, self._differences(run.outputs, actual)
+        if not _agree(differences):
+            self._require_equal_draws(run, actual)
+            oracle, differences = self._with_ties_settled(run, actual) or self._beyond_noise(run, actual, differences)
+        if not (agree := _agree(differences)):
+            self._require_one_opinion(run, actual)
+            report.notes += _inputs_note(run)
+        shapes = {name: [*x.shape] for name, x in run.feeds.items()}
+        report.add(None if run.probe else RunRecord(shapes, runtime, oracle), differences)
+        return agree
+
+    def _run_candidate(self, run: Run) -> tuple[str, Outputs]:
+        subject, optional = self._after.subject, {tensor.name for tensor in self._model.proto.graph.initializer}
+        taken = subject.input_names if isinstance(subject, Compiled) else [x.name for x in subject.proto.graph.input]
+        if missing := [name for name in run.feeds if name not in taken and name not in optional]:
+            raise EvaluationError(f"it has no input '{missing[0]}'")
+        try:
+            # Where onnxruntime rejects the inputs for the original, it may for the candidate too.
+            needs_all = run.evaluator is None or run.evaluator is self._oracles.second_opinion
+            evaluator, outputs = self._runtimes.run(run.feeds, tries_all=needs_all)
+        except LoadError as error:
+            if self._invalidity:
+                raise EvaluationError(self._invalidity) from None
+            raise no_oracle(self._after.file, error, "remove that operator") from None
+        if evaluator is not self._runtimes.all[0] and self._invalidity:
+            raise EvaluationError(self._invalidity)
+        return evaluator.name, outputs
+
+    @functools.cached_property
+    def _invalidity(self) -> str | None:
+        """Run node by node, a model would pass that no runtime loads."""
+        problem = isinstance(self._candidate, Model) and _type_error(self._candidate)
+        return f"it is not valid ONNX: {problem}" if problem and not _type_error(self._original) else None
+
+    def _differences(self, expected: Outputs, actual: Outputs) -> _Differences:
+        missing = Difference.total("it is missing")
+        return {
+            name: compare(expected[name], actual[name], self._tolerance.of(name)) if name in actual else missing
+            for name in expected
+        }
+
+    def _require_equal_draws(self, run: Run, actual: Outputs) -> None:
+        original, candidate = self._original, self._candidate
+        if not randomness.draws(original):
+            return
+        if isinstance(candidate, Model):
+            if randomness.draw_alike(original, candidate):
+                return
+            # However they draw, they differ if only one's results depend on it.
+            again = [Runtimes(x).run(run.feeds)[1] for x in self._runnable(self._model, self._after.subject, 1)]
+            if _agree(self._differences(run.outputs, again[0])) != _agree(self._differences(actual, again[1])):
+                return
+        remedy = "give --inputs that turn the noise off, or verify the model without it"
+        raise inconclusive(self._after.file, f"the results differ, but so do the random numbers drawn; {remedy}")
+
+    def _require_one_opinion(self, run: Run, actual: Outputs) -> None:
+        """If another oracle sides with the candidate, nobody knows who is right."""
+        first, other = self._oracles.node_by_node, self._oracles.second_opinion
+        if first is None or other is None or run.evaluator in (None, other) or randomness.draws(self._original):
+            return
+        # The reference evaluator is slow, and has nothing to settle about a node that both models have.
+        kept = kept_nodes(self._original, self._candidate) if isinstance(self._candidate, Model) else set()
+        with suppress(EvaluationError):
+            opinion = other.run_with(
+                lambda x: (other if kept.isdisjoint(x.proto.output) else first).compute(x), run.feeds
+            )
+            if _agree(self._differences(opinion, actual)):
+                problem = f"it agrees with the original on {other.name}, but not on {run.oracle}"
+                inputs = f", for {run.probe}" if run.probe else ""
+                remedy = "store inputs and the outputs that you trust in an .npz, and compare them with `run`"
+                raise inconclusive(self._after.file, f"{problem}{inputs}; {remedy}")
+
+    def _with_ties_settled(self, run: Run, actual: Outputs) -> tuple[str, _Differences] | None:
+        if run.probe:  # for a module it would take a compilation each time; jitter allows for ties too
+            return None
+        with suppress(Error, Refusal):
+            pair, runtimes = self._inner_view(run)
+            settled = settle_ties(pair, run.feeds, self._tolerance, runtimes)
+            if settled and _agree(differences := self._differences(settled.outputs, actual)):
+                return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", differences
+        return None
+
+    def _beyond_noise(self, run: Run, actual: Outputs, differences: _Differences) -> tuple[str, _Differences]:
+        """What rounding does not explain. On ordinary inputs, a tolerance that the user gave has the last word."""
+        tolerance, original, is_probe = self._tolerance, self._oracles.node_by_node, bool(run.probe)
+        names = [name for name, difference in differences.items() if difference.problem and name in actual]
+        if run.evaluator is None or original is None:
+            return run.oracle, differences
+        noises = {name: Noise(run.outputs[name], actual[name], tolerance.of(name), is_probe=is_probe) for name in names}
+        may_excuse = is_probe or (tolerance.rtol is None and tolerance.atol is None)
+        with suppress(EvaluationError):
+            jitter = Jitter(original, self._steady, tolerance.precision)
+            for outputs in map(jitter.run, [run.feeds] * _MOST_JITTERED_RUNS):
+                for name, noise in noises.items():
+                    noise.add(outputs[name])
+                    if may_excuse and differences[name].problem:
+                        differences = differences | {name: noise.difference()}
+                if _agree(differences):
+                    return f"{run.oracle}, within the original's own rounding noise", differences
+        for name, noise in noises.items():
+            if differences[name].problem and (moves := noise.as_large_as_the_difference()):
+                why = f"the original's own '{name}' moves by {moves:.3g} when its values change in their last bits"
+                self.report.notes.append(f"{why}, so rounding may be the cause; if you accept that, raise --atol")
+                break
+        return run.oracle, differences
+
+    @functools.cached_property
+    def _steady(self) -> set[str]:
+        """Values in which no rounding can differ, since both models get them from the same kernels."""
+        return computed_alike(self._original, self._candidate) if isinstance(self._candidate, Model) else set()
+
+    def _inner_view(self, run: Run) -> tuple[Counterparts, Sequence[Evaluate]]:
+        """The two graphs, and what runs each with its inner values as outputs."""
+        original, subject, recompile = self._model, self._after.subject, self._after.recompile
+        if run.evaluator is None or not (isinstance(subject, Model) or recompile):
+            raise Refusal("the inner values are not to be had")
+        self._runtimes.unload()
+
+        def for_original(model: Model, feeds: Feeds) -> Outputs:
+            return Runtimes(self._runnable(model, subject)[0]).run(feeds, tries_all=True)[1]
+
+        def for_candidate(model: Model, feeds: Feeds) -> Outputs:
+            runnable = recompile(model) if recompile else self._runnable(original, model)[1]
+            return Runtimes(runnable).run(feeds, tries_all=True)[1]
+
+        if isinstance(subject, Model):
+            has_own_names = MLIR not in map(format_of, (self._before.file, self._after.file))  # or they were made up
+            pair = Counterparts(original, subject, trusts_value_names=has_own_names)
+        else:
+            pair = Counterparts(original, original, trusts_value_names=True)
+        return pair, (for_original, for_candidate)
+
+    def culprit(self, run: Run) -> Culprit | None:
+        outputs = [name for name, difference in self.report.differences.items() if difference.problem]
+        try:
+            pair, runtimes = self._inner_view(run)
+            if not outputs:
+                return blame_for_failure(pair, self.report.failure or "")
+            divergence = find_divergence(pair, outputs, run.feeds, self._tolerance, runtimes)
+            return blame(pair, divergence) if divergence else None
+        except (Error, Refusal):  # the verdict stands without a place
+            return None
 
 
 def _agree(differences: _Differences) -> bool:
     return not any(difference.problem for difference in differences.values())
 
 
-def _require_equal_draws(before: Source, after: Candidate, run: Run, runtime: str) -> None:
-    drawn = randomness.draws(before.model())
-    is_alike = isinstance(after.subject, Model) and randomness.draws(after.subject) == drawn and runtime == run.oracle
-    if drawn and not is_alike:
-        remedy = "give --inputs that turn the noise off, or verify the model without it"
-        raise inconclusive(after.file, f"the results differ, but so do the random numbers drawn; {remedy}")
+def _inputs_note(run: Run) -> list[str]:
+    return (
+        [f"this shows with {run.probe}; to judge by your own data alone, give --inputs FILE.npz"] if run.probe else []
+    )
 
 
-def _inner_view(before: Source, after: Candidate, run: Run) -> tuple[Counterparts, Sequence[Evaluators]]:
-    """The two graphs, and what runs each with its inner values as outputs."""
-    original, subject, recompile = before.model(), after.subject, after.recompile
-    if run.is_recorded or not (isinstance(subject, Model) or recompile):
-        raise Refusal("the inner values are not to be had")
-
-    def for_original(model: Model) -> list[Evaluator]:
-        return sorted(evaluators_for(model), key=lambda evaluator: evaluator.name != run.oracle)
-
-    def for_candidate(model: Model) -> list[Evaluator]:
-        return evaluators_for(recompile(model) if recompile else model)
-
-    if isinstance(subject, Model):
-        has_own_names = MLIR not in (format_of(before.file), format_of(after.file))  # or the export made them up
-        pair = Counterparts(original, subject, trusts_value_names=has_own_names)
-    else:
-        pair = Counterparts(original, original, trusts_value_names=True)
-    return pair, (for_original, for_candidate)
-
-
-def _culprit(before: Source, after: Candidate, report: Report, run: Run, tolerance: Tolerance) -> Culprit | None:
-    outputs = [name for name, difference in report.differences.items() if difference.problem]
+def _type_error(model: Model) -> str | None:
     try:
-        pair, runtimes = _inner_view(before, after, run)
-        if not outputs:
-            return blame_for_failure(pair, report.failure or "")
-        divergence = find_divergence(pair, outputs, run.feeds, tolerance, runtimes)
-        return blame(pair, divergence) if divergence else None
-    except (Error, Refusal):  # the verdict stands without a place
-        return None
-
-
-def _run_after(evaluators: Sequence[Evaluator], run: Run, file: str) -> tuple[str, Outputs]:
-    failures = []
-    for evaluator in evaluators:
-        try:
-            return evaluator.name, evaluator(run.feeds)
-        except EvaluationError as error:
-            failures.append(error)
-            # To fail on inputs that the same runtime took for the original is a difference, and gets no second try.
-            if evaluator.name == run.oracle and not isinstance(error, LoadError):
-                break
-    if run.is_recorded and all(isinstance(failure, LoadError) for failure in failures):
-        raise inconclusive(file, f"no runtime loads this model either ({failures[0]}); remove the operators it lacks")
-    raise failures[0]
-
-
-def _second_opinion(before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance) -> _Pass | None:
-    """No runtime gets every original right, and a tie has two right results."""
-    if settled := _with_ties_settled(before, after, run, actual, tolerance):
-        return settled
-    for evaluator in run.untried:
-        try:
-            other = replace(run, oracle=evaluator.name, outputs=evaluator(run.feeds))
-        except EvaluationError:
-            continue
-        if _agree(differences := _differences(other.outputs, actual, tolerance)):
-            return f"{other.oracle} (which {run.oracle} disagrees with)", differences
-        if passed := _with_ties_settled(before, after, other, actual, tolerance):
-            return passed
-        if passed := _within_rounding_noise(run, other, actual, tolerance):
-            return passed
-    return None
-
-
-def _with_ties_settled(
-    before: Source, after: Candidate, run: Run, actual: Outputs, tolerance: Tolerance
-) -> _Pass | None:
-    with suppress(Error, Refusal):
-        pair, runtimes = _inner_view(before, after, run)
-        settled = settle_ties(pair, run.feeds, tolerance, runtimes)
-        if settled and _agree(differences := _differences(settled.outputs, actual, tolerance)):
-            return f"{run.oracle}, with {settled.ties} of its roundings settled the other way at a tie", differences
-    return None
-
-
-def _within_rounding_noise(run: Run, other: Run, actual: Outputs, tolerance: Tolerance) -> _Pass | None:
-    differences = _differences(run.outputs, actual, tolerance)
-    if all(
-        name in actual and is_rounding_noise(run.outputs[name], other.outputs[name], actual[name], tolerance.of(name))
-        for name, difference in differences.items()
-        if difference.problem
-    ):
-        excused = {name: replace(difference, problem=None) for name, difference in differences.items()}
-        return f"{run.oracle}, from which float16's rounding takes {other.oracle} about as far", excused
+        shape_inference.infer_shapes(model.proto, check_type=True, strict_mode=True)
+    except INFERENCE_ERRORS as error:
+        return first_line(error)
     return None

@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -16,3 +18,19 @@ def verify(prism):
         return prism("verify", "before.onnx", "after.onnx", *options)
 
     return run
+
+
+@pytest.fixture
+def verdict(verify):
+    def run(*arguments, **inputs):
+        status, printed, said = verify(*arguments, **inputs)
+        if status == 0:
+            return "agree" if "the results agree" in printed else printed
+        return "inconclusive" if "is inconclusive" in said else "differ" if "results differ" in said else said
+
+    return run
+
+
+@pytest.fixture
+def without_onnxruntime(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)

@@ -36,11 +36,11 @@ def test_a_float32_output(verify, body, factor, status):
 @pytest.mark.parametrize(
     ("offset", "options", "status"), [(0.004, (), 0), (0.03, (), 1), (0.004, ("--rtol", "2e-3"), 1)]
 )
-def test_float16_may_differ_as_far_as_the_runtimes_do(verify, offset, options, status):
+def test_float16_may_differ_as_far_as_its_roundings_do(verify, offset, options, status):
     """Adding 8 in float16 errs by up to 0.004, which onnxruntime avoids by computing in float32."""
     head = f"g (float[N,64] x) => (float[N,64] y) <float16 k = {{18432}}, float offset = {{{offset}}}>"
     chain = "s = Sigmoid(x) h = Cast<to = 10>(s) t = Tanh(h) up = Add(t, k) down = Sub(up, k) a = Cast<to = 1>(down)"
     before = parse(f"{head} {{ {chain} y = Neg(a) }}")
     after = parse(f"{head} {{ s = Sigmoid(x) t = Tanh(s) a = Add(t, offset) y = Neg(a) }}")
     result, printed, _ = verify(before, after, *options)
-    assert (result, "float16's rounding" in printed) == (status, not status)
+    assert (result, "own rounding noise" in printed) == (status, not status)

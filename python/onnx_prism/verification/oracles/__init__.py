@@ -1,0 +1,1 @@
+"""What runs a model for verification. An oracle counts only for the calls on which it is known to be sound."""
