@@ -6,6 +6,7 @@ from prism_passes.rewrite.rule import MICROSOFT, decomposition
 from prism_passes.rewrite.tensor import Tensor, constant, full, op, outputs_of, vector
 from prism_passes.rules.idioms.axes import scalar
 from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.reductions.axes import Reduction
 
 
 @decomposition("ConcatTraining", domain=MICROSOFT)
@@ -21,7 +22,7 @@ def plain_split(x: Tensor, split: Tensor, *, axis: int = 0, wanted: tuple[bool, 
 
 @decomposition("ReduceSumTraining", domain=MICROSOFT)
 def plain_sum(x: Tensor, axes: Tensor, *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Tensor:
-    return op.ReduceSum(x, axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes)
+    return Reduction(axes, keepdims=keepdims, noop_with_empty_axes=noop_with_empty_axes).apply("ReduceSum", x)
 
 
 @decomposition("BroadcastGradientArgs", domain=MICROSOFT)
