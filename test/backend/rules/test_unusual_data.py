@@ -157,6 +157,27 @@ def test_a_skip_of_another_batch_size():
         results(replace(sample, is_dynamic=True))
 
 
+def grouped_attention(total, *counts):
+    """Two samples of 6 and 4 tokens, in a cache for 8."""
+    random = np.random.default_rng(0)
+    new, past = [normal(random, 2, 2, 16) for _ in range(3)], [normal(random, 2, 1, 8, 16) for _ in range(2)]
+    inputs = [*new, *past, np.array([5, 3], "i4"), np.array(total, "i4"), *[None] * 9, np.array(counts, "i4")]
+    return microsoft("GroupQueryAttention", inputs, {"num_heads": 1, "kv_num_heads": 1}, outputs=3)
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (0, 1)])
+def test_the_padding_of_queries_stays_out_of_the_cache(counts):
+    """onnxruntime leaves the results of the padding unwritten."""
+    sample, is_real = grouped_attention(6, *counts), np.arange(2) < np.array(counts)[:, None]
+    (y, *cache), (expected, *expected_cache) = results(sample), run_onnxruntime(sample.model(), sample.feeds())
+    assert_same_outputs([y[is_real], *cache], [expected[is_real], *expected_cache], rtol=1e-4, atol=1e-5)
+
+
+def test_a_sample_that_is_longer_than_the_total_length_fails():
+    with pytest.raises(Exception, match="out of data bounds"):
+        results(grouped_attention(5, 2, 2))
+
+
 def test_codes_and_scales_with_room_to_spare():
     sample = samples_of("MatMulBnb4")[0]
     a, codes, absmax = sample.inputs

@@ -107,6 +107,7 @@ def embeddings(kind, random):
     words, places, kinds, gamma, beta = (normal(random, *shape, 8) for shape in ([7], [5], [2], [], []))
     mask = np.array([[1, 1, 1], [1, 0, 0]], "i4")
     yield microsoft(kind, [ids, segments, words, places, kinds, gamma, beta, mask], outputs=3)
+    yield microsoft(kind, [ids, None, words, places, kinds, gamma, beta, mask], outputs=3)
     yield microsoft(kind, [ids, None, words, places, None, gamma, beta, None, positions[:1]], outputs=2)
 
 

@@ -30,7 +30,6 @@ KNOWN_FAULTS = {
         r"trap_(MatMul_ones|Einsum)_broadcast-dynamic": "MatMul does not broadcast a dynamic batch axis",
         r"trap_Range_empty" + _VARIANT: "Range returns a negative length when its start is past its limit",
         r"nonmaxsuppression_iou_threshold_boundary" + _VARIANT: "it drops a box whose overlap equals the threshold",
-        r"dynamicquantizelinear_zero_input" + _VARIANT: "the scale of zeros is 0",
         r"scan_sum" + _VARIANT: "it lacks the Scan of opset 8",
         r"scan9_\w+-dynamic": "Scan needs static sizes",
     },

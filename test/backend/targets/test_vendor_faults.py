@@ -29,6 +29,7 @@ FAULTS = {
         Sample("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "dilations": [2, 2]}),
         Sample("SpaceToDepth", [IMAGE], {"blocksize": 2}),
     ],
+    "onnx-mlir": [Sample("DynamicQuantizeLinear", [floats(0, 0)], outputs=3)],
     "coreml-neuralnetwork": [Sample("Concat", [IMAGE, IMAGE[..., :1]], {"axis": -1})],
     "qnn": [
         Sample("Gather", [IMAGE[0, 0] > 0, ints([[[1, 0]]])]),
@@ -61,6 +62,23 @@ def test_grid_sample_stays_one_operator_in_an_opset_that_tensorrt_reads_rightly(
     model = onnx_prism.decompose(Sample("GridSample", [IMAGE, GRID], opset=own).model(), target="tensorrt", opset=asked)
     assert model.opset_import[0].version == written
     assert ("GridSample" in operators_in(model)) == (written < 20)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        Sample("GridSample", [IMAGE, GRID], opset=16),
+        Sample("DeformConv", [IMAGE, normal(RANDOM, 1, 2, 2, 2), normal(RANDOM, 1, 8, 3, 3)], opset=19),
+    ],
+    ids=lambda sample: sample.kind,
+)
+def test_no_table_is_gathered_twice_at_computed_places_which_rknn_would_merge(sample):
+    model = onnx_prism.decompose(sample.model(), target="rknn")
+    computed = {name for node in model.graph.node if node.op_type != "Constant" for name in node.output}
+    tables = [node.input[0] for node in model.graph.node if node.op_type == "Gather" and node.input[1] in computed]
+    assert len(tables) == len(set(tables)) == 1
+    expected = run_onnxruntime(sample.model(), sample.feeds())
+    assert_same_outputs(run_onnxruntime(model, sample.feeds()), expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -21,14 +21,13 @@ from prism_passes.rules.layers.attention import (
 from prism_passes.rules.onnxruntime.attention import rotated_at
 
 
-def _appended(past: Tensor, new: Tensor, start: Tensor, capacity: Size) -> Tensor:
-    """The first `start` rows of each sample's past, then the new rows, then zeros."""
+def _appended(past: Tensor, new: Tensor, start: Tensor, end: Tensor, capacity: Size) -> Tensor:
+    """The first `start` rows of each sample's past, then the new rows up to `end`, then zeros."""
     batch, heads, old, size = past.shape
     rows = concat([past, new, full([batch, heads, 1, size], 0, past.dtype)], 2)
-    added = new.shape[2]
-    length = old + added + 1
+    length = old + new.shape[2] + 1
     slot = arange(capacity)
-    source = op.Where(slot < start, slot, op.Where(slot < start + added, slot - start + old, length - 1))
+    source = op.Where(slot < start, slot, op.Where(slot < end, slot - start + old, length - 1))
     first_rows = (arange(batch * heads) * length).reshape([batch, heads, 1])
     cache = op.Gather(rows.reshape([batch * heads * length, size]), first_rows + source)
     return cache.sized([batch, heads, capacity, size])
@@ -107,7 +106,7 @@ def attention_over_ragged_cache(
     # A layer that shares another's cache adds nothing to it.
     added = queries if is_packed else k.shape[2]
     keys = scalar(total_sequence_length.cast(INT64))
-    ends = per_batch(seqlens_k) + 1
+    ends = op.Gather(arange(keys + 1), per_batch(seqlens_k) + 1)  # fails on a sample that is longer than the total
     offset = op.Max(ends - (queries if query_seqlens is None else per_batch(query_seqlens)), 0)
     if do_rotary == 1:
         if cos_cache is None or sin_cache is None:
@@ -124,8 +123,9 @@ def attention_over_ragged_cache(
     if past_key is not None and past_value is not None:
         start = (op.Max(ends - added, 0) if query_seqlens is None else offset).squeeze(3)
         capacity = op.Max(keys, past_key.shape[2])
-        k = _appended(past_key, k, start, capacity)
-        v = _appended(past_value, v, start, capacity)
+        end = start + (added if query_seqlens is None else per_batch(query_seqlens).squeeze(3))
+        k = _appended(past_key, k, start, end, capacity)
+        v = _appended(past_value, v, start, end, capacity)
 
     scores = capped(scaled_scores(q, k.slice(2, 0, keys), scale or None), softcap)
     stated = None if attention_bias is None else attention_bias.slice(3, 0, keys).slice(2, 0, queries)

@@ -90,7 +90,8 @@ def layer_norm_of_embeddings(
     batch, length = input_ids.shape
     words = op.Gather(word_embedding, input_ids)
     positions = op.Gather(position_embedding, arange(length) if position_ids is None else position_ids)
-    segments = None if segment_ids is None or segment_embedding is None else op.Gather(segment_embedding, segment_ids)
+    segment = 0 if segment_ids is None else segment_ids
+    segments = None if segment_embedding is None else op.Gather(segment_embedding, segment)
     result, *_, total = layer_norm_of_sum(words, positions, gamma, beta, segments, epsilon=epsilon, wanted=[True])
     kept = full([batch], 0, types.INT32) if mask is None else op.Equal(mask, 1).cast(types.INT32).sum(1, keepdims=False)
     return [result, kept, total]

@@ -6,7 +6,7 @@ from typing import Any
 
 from prism_passes.dialect import types
 from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, op
+from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op
 from prism_passes.rules.idioms.axes import along
 from prism_passes.rules.idioms.element_types import as_float
 from prism_passes.rules.idioms.refusals import require
@@ -22,16 +22,23 @@ def pixels_at(x: Tensor, image: Tensor, axes: Sequence[Taps], combine: Callable[
     # With the channels last, one index serves them all.
     pixels = x.move(1, -1).reshape([x.shape[0] * product(sizes), x.shape[1]])
 
-    def from_axis(axis: int, start: Tensor) -> Tensor:
+    places = [image * product(sizes)]
+    for axis, taps in enumerate(axes):
+        places = [start + index * product(sizes[axis + 1 :]) for start in places for index, _ in taps]
+    # One Gather reads every tap, because RKNN takes several Gathers of one table for the same.
+    gathered, count = op.Gather(pixels, concat(places, 0), axis=0), places[0].shape[0]
+    values = (gathered.slice(0, tap * count, (tap + 1) * count) for tap in range(len(places)))
+
+    def from_axis(axis: int) -> Tensor:
         if axis == len(axes):
-            return op.Gather(pixels, start, axis=0)
+            return next(values).sized([*places[0].shape, x.shape[1]]) if places[1:] else gathered
         terms = []
-        for index, weight in axes[axis]:
-            inner = from_axis(axis + 1, start + index * product(sizes[axis + 1 :]))
+        for _, weight in axes[axis]:
+            inner = from_axis(axis + 1)
             terms.append(inner if weight is None else inner * weight.unsqueeze(weight.rank))
         return functools.reduce(combine, terms)
 
-    return from_axis(0, image * product(sizes))
+    return from_axis(0)
 
 
 def _reflected(index: Tensor, size: Size, align_corners: int) -> Tensor:
@@ -65,7 +72,7 @@ def _sampled(x: Tensor, positions: Sequence[Tensor], mode: str, padding: str, al
 
 @decomposition("GridSample", widen=True)
 def gathered_neighbours(x: Tensor, grid: Tensor, *, mode: str, padding_mode: str, align_corners: int) -> Tensor:
-    """One Gather for each neighbour of the positions, in any rank."""
+    """A Gather of the neighbours of the positions, in any rank."""
     mode = mode.removeprefix("bi")
     x = x if mode == "nearest" else as_float(x)
     grid = grid.cast(types.FLOAT64) if x.dtype == types.FLOAT64 else grid
