@@ -208,3 +208,14 @@ def test_the_trained_model_predicts_as_eval_does(exporter, opset, tmp_path):
     results = run(trainer.trained_model(), {"x": x})
     assert list(results) == ["output"]
     assert_near(results["output"], module.eval()(x))
+
+
+def test_a_module_whose_evaluation_cannot_be_traced_stays_in_training_on_request():
+    def forward(self, x):
+        return self.layer(x if self.training or x.sum() > 0 else -x)
+
+    model = export(Formula(forward, layer=nn.Linear(4, 2)), ROWS)
+    trainer = onnx_prism.Trainer(model, onnx_prism.grad(model, loss="mse", optimizer="sgd"))
+    with pytest.raises(onnx_prism.Error, match=r"evaluation mode; call trained_model\(training=True\)"):
+        trainer.trained_model()
+    assert trainer.trained_model(training=True).graph.node == model.graph.node

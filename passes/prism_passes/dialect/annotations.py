@@ -21,6 +21,8 @@ GRADIENTS = f"{PREFIX}changed_gradients"
 """On any one node: JSON that names the inputs and initializers whose gradients `decompose` has changed."""
 EVALUATION = f"{PREFIX}eval"
 """On a model in training mode: the `packed` model for evaluation, less the weights, or "" if that is the same."""
+NO_EVALUATION = "failed"
+"""In place of that model, if the module cannot be exported in evaluation mode."""
 UPDATED = ".updated"
 """Not metadata, but the end of an output's name: it is the next value of the input or initializer so named."""
 

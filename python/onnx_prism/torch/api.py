@@ -17,7 +17,7 @@ from onnx_prism.torch.capture import capture
 from onnx_prism.torch.comparison import require_same_training
 from onnx_prism.torch.pure import DynamicShapes, Pure
 from onnx_prism.torch.translation import EXPORTER_OPSET, translate
-from prism_passes.dialect.annotations import EVALUATION, FROZEN, may_be_in_training, packed
+from prism_passes.dialect.annotations import EVALUATION, FROZEN, NO_EVALUATION, may_be_in_training, packed
 from prism_passes.errors import Error, UsageError
 from prism_passes.transforms.request import Request
 
@@ -48,11 +48,12 @@ def export(
     model = _translated(pure, program, output_names, opset)
     state = _attach_state(model, pure, ())
     frozen = [name for name in state if name in pure.buffer_names or not pure.state[name].requires_grad]
-    properties, outputs = {FROZEN: json.dumps(frozen)}, list(pure.output_names)
+    properties, outputs = {FROZEN: json.dumps(frozen), EVALUATION: NO_EVALUATION}, list(pure.output_names)
     # A module that cannot be exported in evaluation mode can still be trained.
     with suppress(Error), torch.enable_grad(), _in_evaluation_mode(module) as differs:
         other = capture(pure) if differs else program
         if _code(other) == _code(program):
+            del properties[EVALUATION]
             properties |= {EVALUATION: ""} if may_be_in_training(model) else {}
         else:
             evaluating = _translated(pure, other, output_names if pure.output_names == outputs else None, opset)

@@ -9,7 +9,7 @@ from onnx import FunctionProto, GraphProto, helper
 from onnx_prism.model import Model, graphs_in
 from onnx_prism.ordering import read_by
 from onnx_prism.training.masks import remove_masks
-from prism_passes.dialect.annotations import EVALUATION, FROZEN, may_be_in_training, unpacked
+from prism_passes.dialect.annotations import EVALUATION, FROZEN, NO_EVALUATION, may_be_in_training, unpacked
 from prism_passes.dialect.operators import RANDOM
 from prism_passes.errors import ModelError
 
@@ -17,6 +17,9 @@ from prism_passes.errors import ModelError
 def for_evaluation(model: Model, trained: Collection[str]) -> Model:
     """A copy, which has a place for each of these weights that matters to it."""
     properties = {entry.key: entry.value for entry in model.proto.metadata_props}
+    if properties.get(EVALUATION) == NO_EVALUATION:
+        problem = "its module could not be exported in evaluation mode"
+        raise ModelError.about(model.file, f"{problem}; call trained_model(training=True), or load `state` in PyTorch")
     if properties.get(EVALUATION):
         return _with_other_graph(model, properties[EVALUATION], trained)
     copy = model.copy()
