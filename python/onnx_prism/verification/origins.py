@@ -1,5 +1,6 @@
 """Which inputs' elements reach each value of a program, and the numbers at which its behaviour changes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
@@ -90,13 +91,15 @@ def find_thresholds(program: Program, *, with_non_finite: bool) -> dict[str, lis
         if not (reaching := [origin for value in node.operands for origin in origins[value]]):
             continue
         is_comparison = node.is_a(*_COMPARING, "Cast")
-        for number in _numbers_of(node):
+        numbers = list(_numbers_of(node))
+        for number in numbers:
             for name, scale, offset in reaching:
                 at = number - offset if scale == 1 else (number - offset) / scale  # whole numbers stay exact
                 found[name] += [at] if abs(at) < (_NO_BOUND if is_comparison else _LARGEST_ORDINARY) else []
-        if with_non_finite and node.is_a("IsInf", "IsNaN"):
+        if with_non_finite:
+            tests_for_nan = node.is_a("IsNaN") or any(map(math.isnan, numbers))
             for origin in reaching:
-                found[origin.input] += [np.nan] if node.is_a("IsNaN") else [np.inf, -np.inf]
+                found[origin.input] += [np.nan] * tests_for_nan + [np.inf, -np.inf] * node.is_a("IsInf")
     return {name: list(dict.fromkeys(numbers)) for name, numbers in found.items()}
 
 
@@ -107,8 +110,8 @@ def _numbers_of(node: Node) -> Iterator[float]:
     if not node.is_a(*_CARRIERS):
         yield 0
     for name in {*node.operator.attribute_schemas, *node.attributes} - set(node.operator.region_names):
-        is_float = name not in node.attributes or node.attributes[name].type == AttributeProto.FLOAT
-        if is_float and isinstance(value := node.attribute(name), float):
-            yield value
+        if name not in node.attributes or node.attributes[name].type in (AttributeProto.FLOAT, AttributeProto.FLOATS):
+            numbers = np.ravel(node.attribute(name))[:_MOST_VALUES_OF_A_CONSTANT]
+            yield from numbers.tolist() if numbers.dtype.kind == "f" else ()
     if node.is_a("Cast") and (dtype := types.dtype_of(node.attribute("to"))).kind in "iu" and dtype.itemsize <= 4:
         yield from (np.iinfo(dtype).min, np.iinfo(dtype).max)

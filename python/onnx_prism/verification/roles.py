@@ -61,7 +61,7 @@ def find_roles(program: Program) -> dict[str, Role]:
     roles: dict[str, Role] = defaultdict(Role)
     origins, nodes = find_origins(program), list(program.main.body.walk())
     for node in nodes:
-        if node.is_a(*LOSSES, *_INDEXING, "OneHot"):
+        if node.is_a(*LOSSES, *_INDEXING, "OneHot") or node.operator.kind == "GatherBlockQuantized":
             _add_indices(node, origins, roles)
         if node.is_a(*LOSSES):
             _add_shapes_and_weights(node, origins, roles)
@@ -92,7 +92,8 @@ def _limit(node: Node) -> int | None:
     if table and indices and node.is_a("GatherND", "ScatterND"):
         indexed = (table.shape or ())[node.attribute("batch_dims") :][: indices.size(-1)]
         return min((size or 0 for size in indexed), default=None)
-    return table.size(1 if node.is_a(*LOSSES) else node.attribute("axis")) if table else None
+    axis = 1 if node.is_a(*LOSSES) else node.attribute("axis") or node.attribute("gather_axis") or 0
+    return table.size(axis) if table else None
 
 
 def _add_shapes_and_weights(loss: Node, origins: Origins, roles: dict[str, Role]) -> None:
