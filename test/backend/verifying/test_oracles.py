@@ -16,7 +16,7 @@ from prism_passes.dialect.operators import RANDOM, standard_domains
 from prism_passes.dialect.types import HALVES
 from prism_passes.targets.target import Accept
 from samples import samples_of
-from support import MODELS, ROOT, mutants, onnx_cases, parse, run_onnxruntime, slow_unless
+from support import MODELS, ROOT, mutants, onnx_cases, parse, run_onnxruntime, run_reference, slow_unless
 from support.node_tests import is_random
 from support.opinions import opinions
 
@@ -105,7 +105,9 @@ def test_products_of_bytes_on_a_processor_that_saturates(monkeypatch, kind):
 
 
 def expected_of(sample):
-    return sample.expected or run_onnxruntime(sample.model(), sample.feeds())
+    """Without VNNI, plain onnxruntime saturates."""
+    run = run_reference if sample.kind == "QLinearConv" else run_onnxruntime
+    return sample.expected or run(sample.model(), sample.feeds())
 
 
 def test_a_function_with_a_default_attribute(verdict):

@@ -54,8 +54,8 @@ class OnReference:
         proto.attribute.extend(_outdated_defaults(node))
         if (key := (node.operator, proto.SerializeToString())) not in self._evaluators:
             opsets = {"": operators.NEWEST_OPSET, node.operator.domain: node.operator.opset}
-            infos = ([helper.make_empty_tensor_value_info(x) for x in xs if x] for xs in (proto.input, proto.output))
-            graph = helper.make_graph([proto], "node", *infos)  # for a bare node it disregards the opsets
+            ins, outs = ([helper.make_empty_tensor_value_info(x) for x in y if x] for y in (proto.input, proto.output))
+            graph = helper.make_graph([proto], "node", ins, outs)  # for a bare node it disregards the opsets
             self._evaluators[key] = ReferenceEvaluator(graph, opsets=opsets)
         return node.placed(self._evaluators[key].run(None, node.feeds))
 
