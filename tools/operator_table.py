@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-import prism_passes.lowering.driver  # noqa: F401  (registers everything)
+import prism_passes.backend.pipeline  # noqa: F401  (registers everything)
+from prism_passes.backend.iree.devices import device_named
+from prism_passes.backend.selection import Compilable
 from prism_passes.dialect import operators
 from prism_passes.dialect.operators import Operator
-from prism_passes.lowering.registry import lowering_for
-from prism_passes.rewrite.gradient import gradient_for
-from prism_passes.rewrite.rule import Rule, all_rules
-from prism_passes.rewrite.standard_body import has_standard_body
+from prism_passes.rewrite.fallbacks import has_standard_body
+from prism_passes.rewrite.rule import Rule, all_rules, gradient_for
 from prism_passes.targets.files import load_target, shipped_names
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -46,7 +46,9 @@ def missing_on(operator: Operator) -> str:
 
 
 def row(operator: Operator, rules: list[Rule]) -> str:
-    own = " ".join(mark for mark, find in (("G", gradient_for), ("L", lowering_for)) if find(operator))
+    own = " ".join(
+        mark for mark, find in (("G", gradient_for), ("L", Compilable(device_named()).lists)) if find(operator)
+    )
     return f"| {operator} | {routes(operator, rules)} | {own} | {missing_on(operator)} |"
 
 

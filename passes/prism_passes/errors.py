@@ -18,12 +18,23 @@ class UsageError(Error):
         return printable(super().__str__())
 
 
-class SlowModuleWarning(UserWarning):
-    """A module was compiled without IREE's optimisations."""
-
-
 class Refusal(Exception):
     """A rule or lowering declines an operator. The caller adds the node's name to this reason."""
+
+    def __init__(self, reason: str, remedy: str | None = None) -> None:
+        super().__init__(reason, remedy)
+        self.reason, self.remedy = reason, remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}" if self.remedy else self.reason
+
+
+class NoRule(Refusal):
+    """The operator has no rule for this form of it."""
+
+
+class Untyped(Refusal):
+    """An operand has no known type, as behind an unknown operator."""
 
 
 class Inapplicable(Refusal):

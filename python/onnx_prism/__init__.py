@@ -10,9 +10,11 @@ from prism_passes.errors import Error
 
 if TYPE_CHECKING:
     from onnx_prism import backend, rules
-    from onnx_prism.api import compile, decompose, save
+    from onnx_prism.api.compiling import compile
+    from onnx_prism.api.gradients import attach_loss, grad
+    from onnx_prism.api.results import save, verify
+    from onnx_prism.api.rewriting import check, decompose
     from onnx_prism.runtime import Compiled, load
-    from onnx_prism.training.api import attach_loss, grad
     from onnx_prism.training.checker import check_grad
     from onnx_prism.training.trainer import Trainer
 
@@ -23,6 +25,7 @@ __all__ = [
     "Trainer",
     "attach_loss",
     "backend",
+    "check",
     "check_grad",
     "compile",
     "decompose",
@@ -30,12 +33,15 @@ __all__ = [
     "load",
     "rules",
     "save",
+    "verify",
 ]
 
 _HOMES = {
     **dict.fromkeys(("Compiled", "load"), "runtime"),
-    **dict.fromkeys(("compile", "decompose", "save"), "api"),
-    **dict.fromkeys(("attach_loss", "grad"), "training.api"),
+    **dict.fromkeys(("check", "decompose"), "api.rewriting"),
+    **dict.fromkeys(("save", "verify"), "api.results"),
+    "compile": "api.compiling",
+    **dict.fromkeys(("attach_loss", "grad"), "api.gradients"),
     "check_grad": "training.checker",
     "Trainer": "training.trainer",
 }

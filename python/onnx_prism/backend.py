@@ -7,7 +7,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, helper
 from onnx.backend import base
 
-from onnx_prism import api
+from onnx_prism.api import compiling
 from onnx_prism.runtime import Compiled
 from prism_passes.dialect import operators, types
 from prism_passes.errors import UsageError
@@ -40,7 +40,7 @@ def is_compatible(model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool
 
 
 def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
-    return _Prepared(api.compile(model, device="cpu" if supports_device(device) else device))
+    return _Prepared(compiling.compile(model, device="cpu" if supports_device(device) else device))
 
 
 def run_model(model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

@@ -1,12 +1,13 @@
-"""The devices that modules run on, and how arrays get there and back."""
+"""The devices that modules run on, how arrays get there and back, and how Ctrl-C stops a loop."""
 
 import copy
 import ctypes
 import functools
 import os
 import platform
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import iree.runtime as iree
@@ -16,7 +17,7 @@ from iree.runtime._binding import create_hal_driver, disable_leak_checker
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType
 from prism_passes.errors import Refusal, first_line
-from prism_passes.module_format import DRIVERS, Origin
+from prism_passes.module_format import DRIVERS, POLL_FUNCTION, Origin
 
 IREE_ERRORS = RuntimeError, ValueError, IndexError, NotImplementedError, MemoryError
 """What IREE's status codes become in Python."""
@@ -147,3 +148,32 @@ def _memory_of(array: Array, *, owner: object) -> Any:
 def _element_type(dtype: DType) -> Any:
     family = {types.BOOL: "BOOL", types.BFLOAT16: "BFLOAT"}.get(dtype, "FLOAT" if dtype in types.FLOATS else "INT")
     return getattr(iree.HalElementType, f"{family}_{dtype.itemsize * 8}")
+
+
+_SECONDS_BETWEEN_POLLS = 0.05
+"""A poll waits for the GIL, which another thread may hold for 5 ms."""
+_MOST_TURNS_BETWEEN_POLLS = 256
+
+
+def polling_module(raised: list[BaseException]) -> Any:
+    """For a module to import. What a signal's handler raises during a poll goes into the list."""
+    module, function = POLL_FUNCTION.split(".")
+    interface = iree.PyModuleInterface(module, lambda _: _polls(raised))
+    interface.export(function, "0v_i", next)
+    return interface.create()
+
+
+def _polls(raised: list[BaseException]) -> Iterator[int]:
+    """Turns until the next poll, or 0 to stop. Unlike a function, this is inside its `try` as soon as it is entered."""
+    turns = 1
+    while True:
+        try:
+            while True:
+                start = time.monotonic()
+                yield 0 if raised else turns
+                affordable = int(turns * _SECONDS_BETWEEN_POLLS / (time.monotonic() - start + 1e-9))
+                turns = max(min(affordable, 4 * turns, _MOST_TURNS_BETWEEN_POLLS), 1)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            raised.append(error)

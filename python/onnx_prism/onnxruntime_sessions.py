@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import ModelProto, helper
 
-from onnx_prism.model import Model, point_at
+from onnx_prism.io.model import Model, point_at
 from prism_passes.dialect import types
 from prism_passes.errors import Error, first_line
 

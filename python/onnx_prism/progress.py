@@ -1,43 +1,49 @@
-"""A line of progress on a terminal. Anywhere else, and for a short step, nothing is shown."""
+"""How a job tells of its work: to a listener, and in a line of progress if there is a terminal."""
 
-import shutil
-import sys
 import threading
-import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
 
 from prism_passes.errors import printable
 
+
+class Listener:
+    """Is told of a job's steps as they happen. This one serves a Python caller, and the console is another."""
+
+    def warn(self, remarks: Iterable[object]) -> None:
+        for remark in remarks:
+            warnings.warn(str(remark), stacklevel=4)
+
+    def record(self, **fields: Any) -> None:
+        """A result, for scripts."""
+
+    def show(self, text: str) -> None:
+        """A result, for people."""
+
+
 _SECONDS_BETWEEN_UPDATES = 0.25
-_ERASE_LINE = "\r\x1b[K"
 
 
 @contextmanager
-def progress(activity: str, total_bytes: int | None = None) -> Iterator[Callable[[int], None]]:
+def progress(activity: str, total_bytes: int | None = None) -> Iterator[Callable[[int], object]]:
     """Shows the time that has passed. Gives a function to call with each number of bytes done, if there is a total."""
-    done, start, finished = 0, time.monotonic(), threading.Event()
+    style = {"unit": "B", "unit_scale": True} if total_bytes else {"bar_format": "{desc}: {elapsed}"}
+    finished = threading.Event()
+    with tqdm(
+        None, printable(activity), total_bytes, False, disable=None, delay=_SECONDS_BETWEEN_UPDATES, miniters=0, **style
+    ) as bar:
 
-    def advance(byte_count: int) -> None:
-        nonlocal done
-        done += byte_count
+        def tick() -> None:
+            while not bar.disable and not finished.wait(_SECONDS_BETWEEN_UPDATES):
+                bar.update(0)
 
-    def show() -> None:
-        line = ""
-        while not finished.wait(_SECONDS_BETWEEN_UPDATES):
-            share = f"{done / total_bytes:.0%} of {total_bytes / 1e6:,.0f} MB, " if total_bytes else ""
-            line = f"{printable(activity)}: {share}{time.monotonic() - start:.0f} s"
-            # A line that wraps cannot be erased.
-            print(_ERASE_LINE + line[1 - shutil.get_terminal_size().columns :], end="", file=sys.stderr, flush=True)
-        print(_ERASE_LINE if line else "", end="", file=sys.stderr, flush=True)
-
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield advance
-        return
-    painter = threading.Thread(target=show, daemon=True)
-    painter.start()
-    try:
-        yield advance
-    finally:
-        finished.set()
-        painter.join()
+        (clock := threading.Thread(target=tick, daemon=True)).start()
+        try:
+            yield bar.update
+        finally:
+            finished.set()
+            clock.join()

@@ -3,22 +3,20 @@
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import iree.runtime as iree
 import numpy as np
 from iree.runtime.version import VERSION as IREE_VERSION
 
-from onnx_prism import module_files
-from onnx_prism.feeds import check_feed, check_names
-from onnx_prism.hardware import IREE_ERRORS, hardware_for, reason_of, strand_on_fork
-from onnx_prism.interrupts import polling_module
-from onnx_prism.module_files import RECOMPILE
+from onnx_prism.hardware import IREE_ERRORS, hardware_for, polling_module, reason_of, strand_on_fork
+from onnx_prism.io import module_files
+from onnx_prism.io.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
-from prism_passes.dialect.types import INT32, INT64, Array, TensorType
-from prism_passes.errors import ModelError, Refusal, first_line
+from prism_passes.dialect.types import INT32, INT64, Array, DType, TensorType
+from prism_passes.errors import ModelError, Refusal, first_line, suggestion
 from prism_passes.module_format import Module, Port, Signature
 from prism_passes.reading import PathLike
 
@@ -181,3 +179,25 @@ class Compiled:
             problem = f"input '{name}' holds {lost[0]}, but this device computes int64 in 32 bits"
             raise ModelError.about(self._file, f"{problem}; choose another --device or --arch")
         return narrow
+
+
+def check_feed(file: str, name: str, array: Array, dtype: DType, shape: Sequence[int | str | None] | None) -> None:
+    """Either byte order will do. Sizes that are not numbers match any."""
+    if dtype not in (array.dtype, array.dtype.newbyteorder()):
+        raise ModelError.about(file, f"input '{name}' is {array.dtype}; convert it to {dtype}")
+    if shape is None:
+        return
+    pairs = zip(shape, array.shape, strict=False)
+    if array.ndim != len(shape) or any(isinstance(size, int) and size != given for size, given in pairs):
+        expected = ", ".join("?" if size is None else str(size) for size in shape)
+        raise ModelError.about(file, f"input '{name}' has shape {[*array.shape]}, but must be [{expected}]")
+
+
+def check_names(file: str, given: Collection[str], needed: Collection[str]) -> None:
+    takes = f"the model takes {', '.join(map(repr, needed)) or 'no inputs'}"
+    for name in given:
+        if name not in needed:
+            raise ModelError.about(file, f"there is no input '{name}'{suggestion(str(name), needed) or '; ' + takes}")
+    for name in needed:
+        if name not in given:
+            raise ModelError.about(file, f"input '{name}' is missing; {takes}")

@@ -6,8 +6,8 @@ import pytest
 
 import onnx_prism.rules  # noqa: F401  (registers the project's own, before a fixture sets the registries aside)
 from onnx_prism.cli.main import main
-from prism_passes.rewrite import gradient, rule
-from prism_passes.training import losses
+from prism_passes.autodiff import losses
+from prism_passes.rewrite import rule
 
 pytest.register_assert_rewrite("support")
 os.environ["ONNX_PRISM_TRACEBACK"] = "1"  # a bug must not pass for a refusal
@@ -38,7 +38,7 @@ def prism(tmp_path, monkeypatch, capsys):
 def own_rules(monkeypatch):
     """The decompositions, gradients and losses that a test registers are forgotten after it."""
     monkeypatch.setattr(rule, "_RULES", {kind: list(rules) for kind, rules in rule._RULES.items()})
-    monkeypatch.setattr(gradient, "_GRADIENTS", dict(gradient._GRADIENTS))
+    monkeypatch.setattr(rule, "_GRADIENTS", dict(rule._GRADIENTS))
     monkeypatch.setattr(losses, "_LOSSES", dict(losses._LOSSES))
 
 

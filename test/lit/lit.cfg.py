@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -13,6 +14,7 @@ config.test_source_root = str(Path(__file__).parent)
 root = Path(__file__).resolve().parents[2]
 config.test_exec_root = str(root / "build" / "lit")
 config.environment["PATH"] = sysconfig.get_path("scripts") + os.pathsep + config.environment["PATH"]
+config.substitutions += [("%{python}", sys.executable)]
 config.substitutions += [("FileCheck", "filecheck"), ("%{models}", str(root / "test" / "models"))]
 config.environment["PYTHONPATH"] = os.pathsep.join([str(root / "passes"), str(root / "python")])  # this checkout's own
 config.environment["ONNX_PRISM_TRACEBACK"] = "1"  # a bug must not pass for a refusal

@@ -126,7 +126,7 @@ def to_proto(name: str, attribute: ir.Attribute, expected: int | None) -> Attrib
     if type(attribute) is ir.Attribute and str(attribute).startswith("sparse<"):
         return helper.make_attribute(name, _read_sparse(attribute))
     if type(attribute) in (ir.Attribute, ir.DenseResourceElementsAttr) and str(attribute).startswith("dense_resource"):
-        raise Refusal(f"the data of attribute '{name}' is elided or in a resource; print the model with it inline")
+        raise Refusal(f"the data of attribute '{name}' is elided or in a resource", "print the model with it inline")
     if isinstance(attribute, ir.TypeAttr):
         spelling = str(attribute.value)
         if (value := types.read_element(spelling) or types.read(spelling)) is not None:
@@ -189,7 +189,7 @@ def _array(attribute: ir.Attribute) -> Array:
         raise Refusal(f"{attribute.type} is not an ONNX type")
     shape = tuple(attribute.type.shape)
     if math.prod(shape) * tensor.dtype.itemsize >= limits.LARGEST_CONSTANT_BYTES:
-        raise Refusal(f"a constant of {tensor} passes ONNX's limit of 2 GB; build it with ConstantOfShape")
+        raise Refusal(f"a constant of {tensor} passes ONNX's limit of 2 GB", "build it with ConstantOfShape")
     if len(shape) > limits.HIGHEST_RANK or math.prod(size or 1 for size in shape) >= 2**59:
         raise Refusal(f"a constant of rank {len(shape)} passes the limit of {limits.HIGHEST_RANK} axes, or is too wide")
     if 0 in shape:

@@ -1,17 +1,15 @@
 """Creating and copying operations."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from iree.compiler import ir
 from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators, types
-from prism_passes.dialect.bindings import Value
-from prism_passes.dialect.graph import Graph
-from prism_passes.dialect.node import NO_VALUE, REGIONS, WEIGHT, Node, Weight
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.program import NO_VALUE, REGIONS, WEIGHT, Function, Graph, Node, Program, Value, Weight
 from prism_passes.dialect.types import Array, TensorType
+from prism_passes.errors import ModelError
 
 
 class Builder:
@@ -24,11 +22,11 @@ class Builder:
         if isinstance(where, Node):
             self._point = ir.InsertionPoint(where.operation)
             self._location = where.operation.location
-            self._origin = where.origin
+            self._origin, self._title = where.origin, where.title
         else:
             self._point = ir.InsertionPoint(where.block)
             self._location = ir.Location.unknown(self._context)
-            self._origin = None
+            self._origin, self._title = None, ""
 
     def add(
         self,
@@ -90,7 +88,7 @@ class Builder:
         copy = self._create(node.dialect_name, operands, spellings, named, len(node.regions), node.name)
         copy.operation.location = node.operation.location
         copy.source, copy.origin, copy.is_initializer = node.source, node.origin, node.is_initializer
-        copy.doc_string = node.doc_string
+        copy.doc_string, copy.title = node.doc_string, node.title
         for graph, region in zip(node.regions.values(), copy.operation.regions, strict=True):
             Graph.fill(program, region, [program.spelling(argument) for argument in graph.arguments])
         for graph, graph_copy in zip(node.regions.values(), copy.regions.values(), strict=True):
@@ -122,7 +120,7 @@ class Builder:
             dialect_name, results, operands, named, None, region_count, self._location, self._point
         )
         node = self.program.adopt(operation, operands, result_types)
-        node.origin, node.name, node.attribute_key = self._origin, name, attribute_key
+        node.origin, node.title, node.name, node.attribute_key = self._origin, self._title, name, attribute_key
         return node
 
 
@@ -158,3 +156,30 @@ def _map_values(program: Program, old: Sequence[Value], new: Sequence[Value], va
         values[original] = copy
         if original in program.names:
             program.names[copy] = program.names[original]
+
+
+def arguments_of(call: Node, callee: Function, absent: Callable[[], Value]) -> list[Value]:
+    given, wanted = call.operands, len(callee.body.arguments)
+    if len(given) > wanted or len(call.results) > len(callee.body.results):
+        raise ModelError(call.diagnostic("has more inputs or outputs than the function it calls"))
+    return [*given, *(absent() for _ in range(wanted - len(given)))]
+
+
+def resolve_references(nodes: Iterable[Node], call: Node, callee: Function) -> None:
+    assert callee.defines is not None
+    given = {default.name: default for default in callee.defines.attribute_proto} | call.attributes
+    for node in nodes:
+        for name, proto in () if node.is_structural else node.attributes.items():
+            if proto.ref_attr_name:
+                node.set_attribute(name, given.get(proto.ref_attr_name))
+
+
+def instantiate(call: Node, callee: Function, symbol: str) -> Function:
+    """A copy of a local function, with the types and the attributes of one call."""
+    program = call.program
+    arguments = arguments_of(call, callee, lambda: None)
+    copy = program.add_function(symbol, [types.NONE if v is None else program.spelling(v) for v in arguments])
+    copy.result_names = callee.result_names
+    copy_graph(callee.body, copy.body, {})
+    resolve_references(copy.body.walk(), call, callee)
+    return copy

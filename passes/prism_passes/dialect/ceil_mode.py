@@ -2,8 +2,8 @@
 
 from onnx import NodeProto, helper
 
-from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.program import Node
 
 CORRECTED_IN = 22
 _POOLS = ("AveragePool", "LpPool", "MaxPool")

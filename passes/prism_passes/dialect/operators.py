@@ -17,6 +17,9 @@ NEWEST_OPSET = 29
 ROOMY_OPSET = 18
 """It has what most routes need, and most runtimes take it."""
 CUSTOM = "onnx.Custom"
+KERNELS = "prism"
+"""The domain, and the dialect, of the operators that exist only while a model is compiled."""
+CROSS_ENTROPY, LIKELIHOOD = LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"
 RANDOM = (
     *("Bernoulli", "Dropout", "Multinomial"),
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
@@ -148,7 +151,7 @@ class Operator:
 
     def dialect_name(self, result_count: int) -> str:
         if not self.is_standard:
-            return CUSTOM
+            return str(self) if self.domain == KERNELS else CUSTOM
         if result_count == 1 and self.kind in _SINGLE_OUTPUT_NAMES:
             return f"onnx.{_SINGLE_OUTPUT_NAMES[self.kind]}"
         suffixes = [f"V{suffix}" for suffix, last in _VERSIONED_NAMES.get(self.kind, {}).items() if self.opset <= last]

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, helper
 
 from prism_passes.dialect import types
-from prism_passes.dialect.bindings import Value
-from prism_passes.dialect.graph import Function, Graph
-from prism_passes.dialect.library import OVERLOAD
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.program import OVERLOAD, Function, Graph, Node, Program, Value
 
 
 def opset_imports(program: Program) -> list[OperatorSetIdProto]:

@@ -209,3 +209,17 @@ def schema_name(spelling: str) -> str | None:
     if match and match["kind"] in ("Seq", "Opt") and (inner := schema_name(match["inner"])):
         return f"{'seq' if match['kind'] == 'Seq' else 'optional'}({inner})"
     return None
+
+
+def is_plain(dtype: DType) -> bool:
+    """Whether NumPy computes with it as a runtime does."""
+    return dtype in FLOATS or (dtype.isbuiltin == 1 and dtype.kind in "biu")
+
+
+def without_shapes(spelling: str) -> str:
+    return re.sub(r"tensor<(\*x|([0-9?]+x)*)", "tensor<*x", spelling)
+
+
+def element_of(spelling: str) -> str:
+    """Of a sequence; any other type stays."""
+    return match["inner"] if (match := _CONTAINER.fullmatch(spelling)) and match["kind"] == "Seq" else spelling

@@ -1,6 +1,8 @@
-"""The dialect's verifier, driven by `onnx.defs`."""
+"""The dialect's verifier, driven by `onnx.defs` and by what the standard demands only in prose."""
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
 
 from google.protobuf.message import DecodeError
 from onnx import AttributeProto
@@ -8,12 +10,7 @@ from onnx.defs import OpSchema
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.bindings import Value, place_of
-from prism_passes.dialect.constraints import prose_problems
-from prism_passes.dialect.graph import Graph
-from prism_passes.dialect.node import NO_VALUE, Node
-from prism_passes.dialect.program import Program
-from prism_passes.dialect.size import check_size
+from prism_passes.dialect.program import NO_VALUE, Function, Graph, Node, Program, Value, place_of
 from prism_passes.errors import Diagnostic, ModelError, Refusal, first_line, suggestion
 
 MALFORMED = (AttributeError, DecodeError, KeyError, RuntimeError, TypeError, ValueError)
@@ -74,7 +71,7 @@ def _problems(node: Node) -> Iterator[str]:
     if node.is_structural:
         yield from _structural_problems(node)
         return
-    if not node.dialect_name.startswith("onnx."):
+    if not node.dialect_name.startswith(("onnx.", f"{operators.KERNELS}.")):
         yield "is not in the onnx dialect"
     for result in node.results:
         yield from _type_problems(program.spelling(result))
@@ -84,7 +81,7 @@ def _problems(node: Node) -> Iterator[str]:
     if node.dialect_name == operators.CUSTOM and operator.schema is None:
         if not operator.kind:
             yield "needs the attribute 'function_name'"
-    elif node.dialect_name in operators.EXTRAS:
+    elif node.dialect_name in operators.EXTRAS or operator.domain == operators.KERNELS:
         return
     elif operator.schema is not None:
         if not node.is_a("Constant"):  # it also stands for initializers, which may have any type
@@ -119,7 +116,9 @@ def _spellings(node: Node, values: Sequence[Value | None]) -> list[str | None]:
     return [None if value is None else node.program.spelling(value) for value in values]
 
 
-def type_problems(schema: OpSchema, inputs: Sequence[str | None], outputs: Sequence[str | None]) -> Iterator[str]:
+def type_problems(
+    schema: OpSchema, inputs: Sequence[str | None], outputs: Sequence[str | None], *, lists_types: bool = True
+) -> Iterator[str]:
     bound: dict[str, tuple[str, str]] = {}
     for role, given, parameters, least, most in (
         ("input", inputs, schema.inputs, schema.min_input, schema.max_input),
@@ -136,8 +135,9 @@ def type_problems(schema: OpSchema, inputs: Sequence[str | None], outputs: Seque
                     yield f"lacks its {role} '{parameter.name}'"
             elif actual := types.schema_name(spelling):
                 if actual not in parameter.types:
-                    allowed = ", ".join(sorted(parameter.types))
-                    yield f"{role} '{parameter.name}' is {actual}, but must be one of {allowed}"
+                    allowed = f"but must be one of {', '.join(sorted(parameter.types))}"
+                    allowed = allowed if lists_types else "which it does not take"
+                    yield f"{role} '{parameter.name}' is {actual}, {allowed}"
                 elif parameter.is_homogeneous:
                     first_name, first = bound.setdefault(parameter.type_str, (parameter.name, actual))
                     if first != actual:
@@ -156,3 +156,145 @@ def _attribute_problems(node: Node, attributes: Mapping[str, AttributeProto]) ->
     for name, schema in schemas.items():
         if schema.required and name not in attributes and name not in node.regions and node.weight is None:
             yield f"needs the attribute '{name}'"
+
+
+def check_size(program: Program) -> None:
+    library = program.library()
+    sizes, depths = Counter[Function](), Counter[Function]()
+    calls: dict[Function, list[tuple[Node, Function]]] = {function: [] for function in program.functions}
+
+    def visit(function: Function, graph: Graph, depth: int) -> None:
+        for node in graph.nodes():
+            sizes[function] += 1
+            if callee := library.callee(node):
+                calls[function].append((node, callee))
+            for region in node.regions.values():
+                if depth == limits.DEEPEST_SUBGRAPH:
+                    raise ModelError(node.diagnostic(f"subgraphs nest deeper than the limit of {depth}"))
+                visit(function, region, depth + 1)
+
+    for function in program.functions:
+        visit(function, function.body, 0)
+    try:
+        order = list(TopologicalSorter({f: [callee for _, callee in made] for f, made in calls.items()}).static_order())
+    except CycleError as error:
+        callee, caller = error.args[1][:2]
+        node = next(node for node, called in calls[caller] if called is callee)
+        raise ModelError(node.diagnostic("this function calls itself, which ONNX does not allow")) from None
+    for function in order:
+        for node, callee in calls[function]:
+            sizes[function] += sizes[callee]
+            depths[function] = max(depths[function], depths[callee] + 1)
+            if depths[function] > limits.DEEPEST_CALL:
+                raise ModelError(node.diagnostic(f"calls nest deeper than the limit of {limits.DEEPEST_CALL}"))
+        if sizes[function] > limits.MOST_NODES:
+            written_out = ", with its functions written out," if calls[function] else ""
+            problem = f"it has{written_out} more nodes than the limit of {limits.MOST_NODES:,}; split the model"
+            raise ModelError.about(program.file, problem)
+
+
+# By attribute, or by operator and attribute: the words that any opset allows.
+_CHOICES = {
+    "auto_pad": "NOTSET SAME_UPPER SAME_LOWER VALID",
+    "DepthToSpace.mode": "DCR CRD",
+    "Gelu.approximate": "none tanh",
+    "BitShift.direction": "LEFT RIGHT",
+    "GridSample.mode": "linear nearest cubic bilinear bicubic",
+    "GridSample.padding_mode": "zeros border reflection",
+    "Pad.mode": "constant reflect edge wrap",
+    "Resize.mode": "nearest linear cubic",
+    "Resize.nearest_mode": "round_prefer_floor round_prefer_ceil floor ceil",
+    "Resize.keep_aspect_ratio_policy": "stretch not_larger not_smaller",
+    "Resize.coordinate_transformation_mode": "half_pixel half_pixel_symmetric pytorch_half_pixel align_corners "
+    "asymmetric tf_half_pixel_for_nn tf_crop_and_resize",
+    "RoiAlign.mode": "avg max",
+    "RoiAlign.coordinate_transformation_mode": "half_pixel output_half_pixel",
+    **{f"{kind}.direction": "forward reverse bidirectional" for kind in ("GRU", "LSTM", "RNN")},
+    **{f"Scatter{kind}.reduction": "none add mul max min mean" for kind in ("Elements", "ND")},
+    **{f"{kind}Loss.reduction": "none sum mean" for kind in ("NegativeLogLikelihood", "SoftmaxCrossEntropy")},
+}
+_WITH_AN_AXIS_OF_THE_FIRST_INPUT = {
+    *("ArgMax", "ArgMin", "Concat", "Gather", "GatherElements", "Hardmax", "LayerNormalization", "LogSoftmax"),
+    *("LpNormalization", "RMSNormalization", "ScatterElements", "Softmax", "Split", "TopK"),
+}
+
+
+def prose_problems(node: Node) -> Iterator[str]:
+    kind = str(node.operator)
+    for name in node.attributes:
+        choices = _CHOICES.get(f"{kind}.{name}", _CHOICES.get(name, "")).split()
+        if choices and (value := node.attribute(name)) not in (None, *choices) and (value or name != "auto_pad"):
+            yield f"{name} is '{value}', but must be {', '.join(map(repr, choices[:-1]))} or '{choices[-1]}'"
+    if kind in _WITH_AN_AXIS_OF_THE_FIRST_INPUT and "axis" in node.attributes and node.operator.opset >= 11:
+        axis, shape = node.attribute("axis"), _shape(node, 0)
+        if axis is not None and shape is not None and not -len(shape) <= axis < len(shape):
+            yield f"axis is {axis}, but its input has rank {len(shape)}"
+    if constraint := _CONSTRAINTS.get(kind):
+        yield from constraint(node)
+
+
+def _branches(node: Node) -> Iterator[str]:
+    for name, branch in node.regions.items():
+        if branch.arguments or len(branch.results) != len(node.results):
+            yield f"its {name} must take nothing and yield its {len(node.results)} results"
+
+
+def _loop(node: Node) -> Iterator[str]:
+    carried = max(len(node.operands) - 2, 0)
+    for body in node.regions.values():
+        if len(body.arguments) != 2 + carried or len(body.results) <= carried:
+            yield f"its body must take {2 + carried} values, and yield a condition and the {carried} that it carries"
+
+
+def _loss(node: Node) -> Iterator[str]:
+    scores, labels, weights = (_shape(node, index) for index in range(3))
+    if scores is not None and len(scores) < 2:
+        yield f"the scores have shape {_show(scores)}, but need a batch axis and a class axis"
+    elif scores is not None:
+        if not _may_equal(labels, expected := scores[:1] + scores[2:]):
+            yield f"the labels have shape {_show(labels)}, but scores of {_show(scores)} need {_show(expected)}"
+        if not _may_equal(weights, scores[1:2]):
+            yield f"the weights have shape {_show(weights)}, but need one per class: {_show(scores[1:2])}"
+    elif not _may_equal(weights, (None,)):
+        yield f"the weights have shape {_show(weights)}, but need one per class"
+
+
+def _cast(node: Node) -> Iterator[str]:
+    if isinstance(to := node.attribute("to"), int) and types.spell_element(to) is None:
+        yield f"attribute 'to' is {to}, which is not an element type"
+
+
+def _constant(node: Node) -> Iterator[str]:
+    if len(node.attributes) != 1 and node.weight is None:
+        yield "needs exactly one value attribute"
+    elif node.constant is not None:
+        declared = node.program.tensor_type(node.results[0])
+        if declared and (declared.dtype != node.constant.dtype or not _may_equal(declared.shape, node.constant.shape)):
+            yield f"holds {node.constant.dtype} {_show(node.constant.shape)}, but its result is {declared}"
+
+
+_Shape = tuple[int | None, ...] | None
+
+
+def _shape(node: Node, index: int) -> _Shape:
+    return node.program.shape(node.operands[index]) if index < len(node.operands) else None
+
+
+def _may_equal(first: _Shape, second: _Shape) -> bool:
+    if first is None or second is None:
+        return True
+    return len(first) == len(second) and all(None in (a, b) or a == b for a, b in zip(first, second, strict=True))
+
+
+def _show(shape: _Shape) -> str:
+    return "[" + ", ".join("?" if size is None else str(size) for size in shape or ()) + "]"
+
+
+_CONSTRAINTS: dict[str, Callable[[Node], Iterator[str]]] = {
+    "Cast": _cast,
+    "Constant": _constant,
+    "If": _branches,
+    "Loop": _loop,
+    "NegativeLogLikelihoodLoss": _loss,
+    "SoftmaxCrossEntropyLoss": _loss,
+}

@@ -1,22 +1,26 @@
-"""Python functions that stand for an operator: rules, and lowerings.
+"""Python functions that stand for an operator: rules, shape functions, and lowerings.
 
 Such a function takes the inputs of the newest schema it covers positionally, and the attributes by keyword. What was an
 attribute in an older opset and is an input now arrives as a constant input, so one function serves them all.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Collection, Sequence
+from numbers import Real
 from typing import Any, TypeVar, get_args
 
 import numpy as np
 from onnx import AttributeProto
 
 from prism_passes.dialect import attributes, operators
+from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Refusal, suggestion
 from prism_passes.rewrite.call import Call
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 OLDEST_OPSET = 7
 """Before it, broadcasting was an attribute."""
@@ -25,6 +29,9 @@ _ABOUT_THE_CALL: dict[str, Callable[[Call], Any]] = {
     "opset": lambda call: call.operator.opset,
     "declared": lambda call: call.declared,
 }
+_KINDS: dict[str, type] = {"Sequence": list, "list": list, "int": int, "float": Real, "str": str}
+"""Of the attributes of a private operator, by the first of these words in their annotations."""
+_KIND = re.compile(rf"\b(?:{'|'.join(_KINDS)})\b")
 
 
 class Binding:
@@ -34,7 +41,10 @@ class Binding:
     like `**geometry` receives the attributes that the function does not name, to hand them on to one that does.
     """
 
-    def __init__(self, function: Callable[..., Any], kind: str, since: int, until: int) -> None:
+    def __init__(
+        self, function: Callable[..., Any], kind: str, since: int, until: int, given: Collection[str] = ()
+    ) -> None:
+        """The caller supplies the keywords in `given` itself."""
         self.function = function
         self.opsets = range(since, until + 1)
         domain = operators.standard_domains().get(kind, "")
@@ -46,7 +56,7 @@ class Binding:
         self._inputs = covered[-1].inputs
         self._defaults = {name: a.default_value for schema in covered for name, a in schema.attributes.items()}
         parameters = inspect.signature(function).parameters.values()
-        self._keywords = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+        self._keywords = [x.name for x in parameters if x.kind == x.KEYWORD_ONLY and x.name not in given]
         omitted = self._defaults.keys() - self._keywords - {parameter.name for parameter in self._inputs}
         if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
             self._keywords += sorted(omitted)
@@ -88,13 +98,15 @@ class PrivateBinding:
 
     opsets = range(1, operators.NEWEST_OPSET + 1)
 
-    def __init__(self, function: Callable[..., Any], *, skipped: int = 0) -> None:
+    def __init__(self, function: Callable[..., Any], *, skipped: int = 0, given: Collection[str] = ()) -> None:
         """The first `skipped` parameters are not inputs."""
         self.function = function
         parameters = list(inspect.signature(function).parameters.values())[skipped:]
         self._inputs = [parameter for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
         self._is_variadic = any(parameter.kind == parameter.VAR_POSITIONAL for parameter in parameters)
-        self.defaults = {each.name: each.default for each in parameters if each.kind == each.KEYWORD_ONLY}
+        self._takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+        self.defaults = {x.name: x.default for x in parameters if x.kind == x.KEYWORD_ONLY and x.name not in given}
+        self._kinds = {x.name: _KINDS[kind[0]] for x in parameters if (kind := _KIND.search(str(x.annotation)))}
 
     def inputs(self, call: Call, given: Sequence[T | None], constant: Callable[[Array], T]) -> list[T | None]:
         if len(given) > len(self._inputs) and not self._is_variadic:
@@ -107,11 +119,41 @@ class PrivateBinding:
         return values
 
     def keywords(self, call: Call) -> dict[str, Any]:
-        if unknown := sorted(call.attributes.keys() - self.defaults.keys()):
+        if not self._takes_any and (unknown := sorted(call.attributes.keys() - self.defaults.keys())):
             raise Refusal(f"its rule does not know the attribute '{unknown[0]}'")
         values = self.defaults | {name: attributes.python_value(proto) for name, proto in call.attributes.items()}
+        for name in call.attributes.keys() & self._kinds.keys():
+            if not isinstance(values[name], self._kinds[name]):
+                raise Refusal(f"its attribute '{name}' is of the wrong type", "export the model again")
         unset = values.keys() - call.attributes.keys()  # QLinearSoftmax has an attribute called opset
         values |= {name: about(call) for name, about in _ABOUT_THE_CALL.items() if name in unset}
         if missing := [name for name, value in values.items() if value is inspect.Parameter.empty]:
             raise Refusal(f"it needs the attribute '{missing[0]}'")
         return values
+
+
+class Registry:
+    """At most one `function(context, *inputs, **attributes)` for each operator. An instance is its own decorator."""
+
+    def __init__(self, since: int = OLDEST_OPSET, given: Collection[str] = ()) -> None:
+        self._since, self._given = since, given
+        self.bindings: dict[str, Binding | PrivateBinding] = {}
+
+    def __call__(self, *names: str, since: int | None = None) -> Callable[[F], F]:
+        def register(function: F) -> F:
+            for name in names:
+                if name in self.bindings:
+                    raise TypeError(f"{name} is registered twice")
+                self.bindings[name] = (
+                    PrivateBinding(function, skipped=1, given=self._given)
+                    if name.startswith(f"{operators.KERNELS}.")
+                    else Binding(function, name, since or self._since, operators.NEWEST_OPSET, self._given)
+                )
+            return function
+
+        return register
+
+    def get(self, operator: Operator) -> Binding | PrivateBinding | None:
+        binding = self.bindings.get(str(operator))
+        is_defined = operator.schema is not None or operator.domain == operators.KERNELS
+        return binding if binding and is_defined and operator.opset in binding.opsets else None

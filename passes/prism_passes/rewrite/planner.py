@@ -8,23 +8,20 @@ from prism_passes import limits
 from prism_passes.dialect import operators
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import Operator
-from prism_passes.errors import Inapplicable, Refusal
+from prism_passes.errors import Inapplicable, NoRule, Refusal
 from prism_passes.rewrite.binding import OLDEST_OPSET
-from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.inference import is_misread
+from prism_passes.rewrite.call import Call, is_misread
+from prism_passes.rewrite.fallbacks import Restatement, StandardBody, has_standard_body, retypings
 from prism_passes.rewrite.plan import Plan, PlannedLoop
-from prism_passes.rewrite.restatement import Restatement, retypings
 from prism_passes.rewrite.rule import Decomposition, Rule, rules_for, try_rule
-from prism_passes.rewrite.standard_body import StandardBody, has_standard_body
 from prism_passes.rewrite.target import Target
-from prism_passes.rewrite.trace import Step, Trace
+from prism_passes.rewrite.tensor import Step
+from prism_passes.rewrite.trace import LoopStep, Trace
 
 MISREAD = "has sizes that ONNX's shape inference gets wrong"
-NO_RULE = "there is no rule for it"
 _ASSUMED_DYNAMIC_SIZE = 64
 _ELEMENTS_WORTH_ONE_OPERATOR = 4096
 _MOST_CALLS_OF_ONE_OPERATOR_IN_A_CHAIN = 5
-_MOST_REASONS_SHOWN = 2
 
 
 def can_decompose(operator: Operator) -> bool:
@@ -36,7 +33,11 @@ def not_in_opset(wanted: Operator) -> str:
     return f"is {'different' if wanted.schema else 'not'} in opset {wanted.opset}"
 
 
-class _Circular(Refusal):
+class _Indirect(Refusal):
+    """A route fails at one of the operators that it needs."""
+
+
+class _Circular(_Indirect):
     """A route that fails only because it leads back to a call that is still being planned."""
 
 
@@ -71,7 +72,7 @@ class Planner:
     def plan(self, call: Call) -> Plan:
         """Raises `Refusal` with what blocks the rules."""
         if self.opset < OLDEST_OPSET:
-            raise Refusal(f"opset {self.opset} is too old to write its replacement in; add --opset 13")
+            raise Refusal(f"opset {self.opset} is too old to write its replacement in", "add --opset 13")
         if solved := self._solved.get(call):
             return solved
         if call in self._failed:
@@ -105,7 +106,7 @@ class Planner:
         if isinstance(rule, Rule) and rule.error:
             caveats.append(f"approximates {rule.kind}, with an error of {rule.error}")
         for index, step in enumerate(steps):
-            if step.body is not None:
+            if isinstance(step, LoopStep):
                 steps[index] = loop = self._follow_loop(rule, step, step.body)
                 caveats += loop.plan.caveats
                 cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
@@ -115,7 +116,8 @@ class Planner:
                 except Refusal as refusal:
                     if isinstance(rule, Restatement):
                         raise
-                    raise type(refusal)(f"it needs {step.call.operator}, which {objection}, and {refusal}") from None
+                    reason = f"it needs {step.call.operator}, which {objection}, and {refusal.reason}"
+                    raise (_Circular if isinstance(refusal, _Circular) else _Indirect)(reason, refusal.remedy) from None
                 caveats += subplans[step].caveats
             cost += subplans[step].cost if step in subplans else self._cost(step)
             if cost > bound:
@@ -126,8 +128,8 @@ class Planner:
         if self.objection(step.call):
             if step.inputs[0] is not None and step.inputs[0].constant is not None:
                 most = f"{limits.MOST_UNROLLED_TURNS:,} steps"
-                raise Refusal(f"its sequence passes the limit of {most}, for lack of a Loop; run it in pieces")
-            raise Refusal("the length of its sequence must be static, for lack of a Loop; fix it with --input-shape")
+                raise Refusal(f"its sequence passes the limit of {most}, for lack of a Loop", "run it in pieces")
+            raise Refusal("the length of its sequence must be static, for lack of a Loop", "fix it with --input-shape")
         return PlannedLoop(step.call, step.inputs, step.outputs, plan=self.follow(rule, body))
 
     def _search(self, call: Call) -> Plan | Refusal:
@@ -139,7 +141,7 @@ class Planner:
                 if not isinstance(rule, Restatement):
                     refusals.append(refusal)
                 elif not rule.retyping:
-                    refusals.append(_Unspellable(refusal))
+                    refusals.append(_Unspellable(*refusal.args))
                 continue
             traces.append((rule, trace))
             # A change of opset alone is no reason to trade an operator for others, however cheap they look.
@@ -181,7 +183,9 @@ class Planner:
     def _trace(self, rule: Decomposition, call: Call) -> Trace:
         trace = try_rule(rule, call, self.opset)
         if isinstance(rule, Rule) and rule.error and not self._approximate:
-            raise Refusal(f"it has only an approximation, with an error of {rule.error}; allow that with --approximate")
+            raise Refusal(
+                f"it has only an approximation, with an error of {rule.error}", "allow that with --approximate"
+            )
         if isinstance(rule, Restatement) and rule.retyping:
             (retyped,) = (step.call for step in trace.live_steps() if step.call.operator.kind == call.operator.kind)
             if self.objection(retyped):
@@ -205,9 +209,11 @@ def _most_telling(refusals: Sequence[Refusal]) -> Refusal:
     """A remedy says more than a dead end, and a dead end more than a circle."""
     refusals = [refusal for refusal in refusals if not isinstance(refusal, Inapplicable)]
     if not refusals:
-        return Refusal(NO_RULE)
+        return NoRule("there is no rule for it")
     dead_ends = [refusal for refusal in refusals if not isinstance(refusal, _Circular)]
     dead_ends = [each for each in dead_ends if not isinstance(each, _Unspellable)] or dead_ends
-    reasons = sorted(dict.fromkeys(map(str, dead_ends or refusals)), key=lambda text: ("--" not in text, len(text)))
-    shown = [reason for reason in reasons[:_MOST_REASONS_SHOWN] if reason is reasons[0] or "it needs" not in reason]
-    return (Refusal if dead_ends else _Circular)("; or ".join(shown))
+    distinct = {str(refusal): refusal for refusal in dead_ends or refusals}.values()
+    first, *others = sorted(distinct, key=lambda refusal: (not refusal.remedy, len(str(refusal))))
+    if not others or isinstance(others[0], _Indirect):
+        return (Refusal if dead_ends else _Circular)(*first.args)
+    return (Refusal if dead_ends else _Circular)(f"{first}; or {others[0].reason}", others[0].remedy)

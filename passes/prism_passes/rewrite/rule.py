@@ -1,4 +1,4 @@
-"""Decomposition rules and their registry."""
+"""Decomposition rules, gradient rules, and their registries."""
 
 import importlib
 import pkgutil
@@ -9,9 +9,9 @@ from typing import Any, Protocol, TypeVar
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import TensorType
-from prism_passes.errors import Refusal, first_line
+from prism_passes.errors import Inapplicable, Refusal, first_line
 from prism_passes.rewrite.binding import OLDEST_OPSET, Binding, PrivateBinding
-from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.tensor import Tensor, widened
 from prism_passes.rewrite.trace import Trace
 
@@ -110,22 +110,116 @@ def all_rules() -> list[Rule]:
 
 
 def try_rule(rule: Decomposition, call: Call, opset: int) -> Trace:
-    """Schemas let much pass that is not valid, such as a wrong rank, and rules do not check it all again."""
+    """Schemas let much pass that is not valid, such as a wrong rank, and rules do not check it all again.
+
+    An AttributeError or a TypeError can only be a bug in the rule, and is not caught.
+    """
     try:
         return rule.trace(call, opset)
     except MemoryError:
         raise Refusal("its rule needs constants that do not fit in memory") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, ValueError) as error:
         cause = f"{type(error).__name__}: {first_line(error, 100)}"
-        raise Refusal(f"its rule failed ({cause}); check its inputs' shapes and its attributes") from None
+        raise Refusal(f"its rule failed ({cause})", "check its inputs' shapes and its attributes") from None
 
 
-def traced_results(call: Call) -> Sequence[Tensor | None]:
+def traced_results(call: Call, rules: Sequence[Rule]) -> Sequence[Tensor | None]:
     """The outputs as the operator's rules give them: with their types, and their values if those fold."""
-    for rule in rules_for(call.operator):
+    for rule in rules:
         try:
             if not rule.error:
                 return try_rule(rule, call, operators.NEWEST_OPSET).outputs
         except Refusal:
             continue
     return [None] * len(call.wanted)
+
+
+def require(condition: object, otherwise: str, remedy: str | None = None) -> None:
+    if not condition:
+        raise Refusal(otherwise, remedy)
+
+
+def only_if(condition: object, otherwise: str) -> None:
+    """Like `require`, for a rule that serves one form of its operator: the user is not told about the others."""
+    if not condition:
+        raise Inapplicable(otherwise)
+
+
+Gradients = Sequence[Tensor | None]
+
+
+@dataclass(frozen=True)
+class Use:
+    """A call as differentiation meets it."""
+
+    call: Call
+    results: tuple[TensorType | None, ...]
+    seeded: tuple[bool, ...]
+    """Which outputs have a gradient."""
+    varied: tuple[bool, ...]
+    """Which inputs need one."""
+    size_names: tuple[tuple[int, ...], ...] = ()
+    """For each output and then each input: names of its sizes, which are equal where the names are."""
+
+
+@dataclass(frozen=True)
+class Gradient:
+    kind: str
+    binding: Binding
+    widen: bool
+    outputs: int | None
+
+    def trace(self, use: Use, opset: int) -> Trace:
+        """Its inputs are the outputs' gradients, the outputs, and the inputs. Its outputs are the inputs' gradients."""
+        call, count = use.call, len(use.results)
+        if self.outputs is not None and any(use.seeded[self.outputs :]):
+            raise Refusal("a gradient reaches one of its further outputs")
+        results = [Operand(result) if result else None for result in use.results]
+        seeds = [result if is_seeded else None for result, is_seeded in zip(results, use.seeded, strict=True)]
+        with Trace(opset, [*seeds, *results, *call.operands]).active() as trace:
+            tensors = widened(trace.inputs) if self.widen else trace.inputs
+            for tensor, names in zip(tensors[count:], use.size_names, strict=False):
+                if tensor is not None:
+                    tensor.size_names = names
+            dy, y = (self._as_declared(part) for part in (tensors[:count], tensors[count : 2 * count]))
+            inputs = self.binding.inputs(call, tensors[2 * count :], trace.constant)
+            returned = self.binding.function(dy, y, *inputs, **self.binding.keywords(call))
+            gradients = [*([returned] if isinstance(returned, Tensor) else returned), *[None] * len(use.varied)]
+            wanted = [is_varied and x is not None for is_varied, x in zip(use.varied, gradients, strict=False)]
+            trace.finish(gradients, [operand.type if operand else None for operand in call.operands], wanted)
+        return trace
+
+    def _as_declared(self, tensors: Sequence[Tensor | None]) -> Any:
+        if self.outputs is None:
+            return list(tensors)
+        return tensors[0] if self.outputs == 1 else [*tensors, *[None] * self.outputs][: self.outputs]
+
+    def __str__(self) -> str:
+        return f"{self.kind}.{self.binding.function.__name__}"
+
+
+_GRADIENTS: dict[str, Gradient] = {}
+
+
+def gradient(*kinds: str, since: int = OLDEST_OPSET, widen: bool = False, outputs: int | None = 1) -> Callable[[F], F]:
+    """Register `function(dy, y, *inputs, **attributes)`, which returns the gradient of each input, or None to stop it.
+
+    With `outputs` above 1, `dy` and `y` are lists of that length, and the node is given the outputs that it lacks.
+    With None they are lists of whatever it has.
+    """
+
+    def register(function: F) -> F:
+        for kind in kinds:
+            _GRADIENTS[kind] = Gradient(kind, Binding(function, kind, since, operators.NEWEST_OPSET), widen, outputs)
+        return function
+
+    return register
+
+
+def gradient_for(operator: Operator) -> Gradient | None:
+    rule = _GRADIENTS.get(operator.kind) if operator.schema and not operator.domain else None
+    return rule if rule and operator.opset in rule.binding.opsets else None
+
+
+def all_gradients() -> list[Gradient]:
+    return list(_GRADIENTS.values())

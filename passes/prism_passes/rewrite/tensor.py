@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -12,9 +13,7 @@ import numpy.typing as npt
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType, TensorType
 from prism_passes.errors import Refusal
-
-if TYPE_CHECKING:
-    from prism_passes.rewrite.trace import Step, Trace
+from prism_passes.rewrite.call import Call
 
 Axes: TypeAlias = "int | Sequence[int] | None"
 Like: TypeAlias = "Tensor | float | Array"
@@ -22,7 +21,30 @@ Size: TypeAlias = "int | Tensor"
 """The length of an axis: an int if it is static, and else an int64 scalar."""
 
 _ALLOWZERO_SINCE = 14
-ACTIVE_TRACE: ContextVar[Trace] = ContextVar("trace")
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One operator that a rule has written."""
+
+    call: Call
+    inputs: Sequence[Tensor | None]
+    outputs: Sequence[Tensor | None]
+
+
+class Recorder(Protocol):
+    opset: int
+
+    def constant(self, array: Array) -> Tensor: ...
+
+    def emit(
+        self, kind: str, arguments: Sequence[Any], keywords: Mapping[str, Any], wanted: Sequence[bool]
+    ) -> Sequence[Tensor | None]: ...
+
+    def add(self, step: Step) -> None: ...
+
+
+ACTIVE_TRACE: ContextVar[Recorder] = ContextVar("trace")
 
 
 class _Operators:
@@ -125,7 +147,7 @@ class Tensor:
     @property
     def rank(self) -> int:
         if self.type.rank is None:
-            raise Refusal("the rank of its input is unknown; declare a shape in the graph's inputs or value_info")
+            raise Refusal("the rank of its input is unknown", "declare a shape in the graph's inputs or value_info")
         return self.type.rank
 
     @property
@@ -151,7 +173,7 @@ class Tensor:
 
     def static_size(self, axis: int, what: str) -> int:
         if (static := self.type.size(axis)) is None:
-            raise Refusal(f"{what} must be static; fix it with --input-shape")
+            raise Refusal(f"{what} must be static", "fix it with --input-shape")
         return static
 
     def sized(self, sizes: Sequence[Size]) -> Tensor:
@@ -224,6 +246,9 @@ class Tensor:
     def transpose(self, order: Sequence[int]) -> Tensor:
         perm = [axis % len(order) for axis in order]
         return self if perm == sorted(perm) else op.Transpose(self, perm=perm)
+
+    def take(self, indices: Like, axis: int) -> Tensor:
+        return op.Gather(self, indices, axis=axis)
 
     def swap(self, first: int, second: int) -> Tensor:
         order = list(range(self.rank))

@@ -5,30 +5,27 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from onnx.defs import OpSchema
 
 from prism_passes import limits
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.types import Array, TensorType
+from prism_passes.dialect.types import BOOL, INT64, Array, TensorType
 from prism_passes.errors import Refusal
-from prism_passes.rewrite import evaluation
+from prism_passes.rewrite import folding
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.tensor import ACTIVE_TRACE, Tensor
+from prism_passes.rewrite.tensor import ACTIVE_TRACE, Size, Step, Tensor, concat, constant, full, op, vector
 from prism_passes.rewrite.versions import Invocation
 
 _ONLY_TYPES: dict[str | None, types.DType] = {"tensor(float)": types.FLOAT32, "tensor(int64)": types.INT64}
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    call: Call
-    inputs: Sequence[Tensor | None]
-    outputs: Sequence[Tensor | None]
-    body: Trace | None = None
-    """Of a Loop. What the body reads from outside comes last, among both its inputs and the step's."""
+class LoopStep(Step):
+    body: Trace
+    """What it reads from outside comes last, among both its inputs and the step's."""
 
 
 class Trace:
@@ -105,10 +102,12 @@ class Trace:
             self._record(call, inputs, [Tensor(result) if result else None for result in results])
         return self._steps[call, inputs].outputs
 
-    def record_loop(self, call: Call, inputs: tuple[Tensor, ...], outputs: Sequence[Tensor], body: Trace) -> None:
-        step = self._steps[call, tuple(outputs)] = Step(call, inputs, outputs, body)  # equal inputs say too little
-        for output in outputs:
-            output.step = step
+    def add(self, step: Step) -> None:
+        """One whose results are told, not inferred. Equal inputs say too little to share it."""
+        self._steps[step.call, tuple(step.outputs)] = step
+        for output in step.outputs:
+            if output is not None:
+                output.step = step
 
     def _record(self, call: Call, inputs: tuple[Tensor | None, ...], outputs: Sequence[Tensor | None]) -> None:
         if len(self._steps) >= limits.MOST_OPERATORS_OF_A_RULE:
@@ -134,7 +133,7 @@ class Trace:
         if call.operator.kind == "Cast" and (x := inputs[0]) is not None and x.step is None and x.dtype in types.HALVES:
             return None
         arrays = [None if x is None else x.constant for x in inputs]
-        return evaluation.evaluate(call, arrays, limits.LARGEST_FOLDED_IN_A_RULE)
+        return folding.evaluate(call, arrays, limits.LARGEST_FOLDED_IN_A_RULE)
 
     def _tensor(self, schema: OpSchema, given: Sequence[Any], index: int) -> Tensor | None:
         """A Python value takes the type of the inputs that it must agree with."""
@@ -165,3 +164,52 @@ def _operand_of(x: Tensor) -> Operand:
     if x.step is not None and x.step.call.operator.kind == "Expand" and (source := x.step.inputs[0]) is not None:
         return operand.expanded_from(source.type)
     return replace(operand, repeats_along=x.repeats_along) if x.repeats_along else operand
+
+
+Turn: TypeAlias = Callable[[Size, Sequence[Tensor]], tuple[Sequence[Tensor], Sequence[Tensor]]]
+"""From the index of a turn and the state, to the next state and what the turn yields."""
+
+
+def recur(
+    count: Size, state: Sequence[Tensor], turn: Turn, shapes: Sequence[Sequence[Size]]
+) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+    """The last state, and what the turns yielded, stacked along a new first axis.
+
+    The state keeps its shapes. What is yielded has these `shapes`, and the element type of the state.
+    """
+    if isinstance(count, Tensor) or count > limits.MOST_UNROLLED_TURNS:
+        last, stacks = _looped(count if isinstance(count, Tensor) else constant(count), state, turn)
+        # After no turn at all, a runtime cannot know the dynamic sizes of what would have been yielded.
+        stacked = [[count, *shape] for shape in shapes]
+        return last, [op.Reshape(x, vector(sizes)).sized(sizes) for x, sizes in zip(stacks, stacked, strict=True)]
+    if count == 0:
+        return state, [full([0, *shape], 0, state[0].dtype) for shape in shapes]
+    rows = []
+    for index in range(count):
+        state, yielded = turn(index, state)
+        rows.append([x.unsqueeze(0) for x in yielded])
+    return state, [concat(column, 0) for column in zip(*rows, strict=True)]
+
+
+def _looped(count: Tensor, state: Sequence[Tensor], turn: Turn) -> tuple[list[Tensor], list[Tensor]]:
+    outer = ACTIVE_TRACE.get()
+    index, goes_on, before = (
+        Tensor(TensorType(INT64, ())),
+        Tensor(TensorType(BOOL, ())),
+        [Tensor(x.type) for x in state],
+    )
+    with Trace(outer.opset, ()).active() as body:
+        after, yielded = turn(index, before)
+    body.outputs = [goes_on, *after, *yielded]
+    own = {index, goes_on, *before, *(output for step in body.live_steps() for output in step.outputs)}
+    used = [*(x for step in body.live_steps() for x in step.inputs), *body.outputs]
+    captured = [x for x in dict.fromkeys(used) if x is not None and x not in own]
+    body.inputs = [index, goes_on, *before, *captured]
+
+    inputs = [count, constant(True), *state]
+    last = [Tensor(x.type) for x in state]
+    stacks = [Tensor(TensorType(x.dtype, (None,) * (x.rank + 1))) for x in yielded]
+    operands = [Operand.of(x.type, x.constant) for x in inputs]
+    call = Call.of(operators.operator("Loop", "", outer.opset), [], operands, [True] * len([*last, *stacks]))
+    outer.add(LoopStep(call, (*inputs, *captured), [*last, *stacks], body))
+    return last, stacks

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from prism_passes.dialect.types import FLOAT64
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rewrite import Tensor, decomposition, op, require
 
 
 def _for_each_tensor(update: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor], roles: int) -> list[Tensor]:

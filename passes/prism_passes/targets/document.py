@@ -1,5 +1,7 @@
 """TOML whose values know where they were written, which `tomllib` does not record."""
 
+import functools
+import operator
 import re
 import tomllib
 from collections.abc import Iterable
@@ -22,10 +24,6 @@ _SYNTAX_HINTS = {
     "Unescaped '\\'": "write paths with /, or in 'single quotes'",
     "Invalid hex value": "write paths with /, or in 'single quotes'",
 }
-_TOKEN = re.compile(
-    r'''\#[^\n]*|"""(?:\\.|[^\\])*?"{3,5}|"(?:\\.|[^"\\])*"|\'\'\'.*?'{3,5}|'[^']*'|[][{}=,.]|[^][{}=,.\s#"']+|\n''',
-    re.DOTALL,
-)
 
 
 @dataclass(frozen=True)
@@ -38,8 +36,24 @@ class Item:
     text: str
 
     def error(self, message: str, *, at_key: bool = False) -> ModelError:
-        key, value = _Scanner(self.text).offsets.get(self.path, (0, 0))
-        return ModelError.at(Place.in_text(self.file, self.text, key if at_key else value), message)
+        if isinstance(self.value, str) and not at_key and (offset := self._offset_of(self.value)):
+            offset -= 1  # its opening quote
+        elif equals := re.compile(r"[^=\n]*=\s*").match(self.text, offset := self._offset_of(self.key)):
+            offset = offset if at_key or not self.path else equals.end()
+        return ModelError.at(Place.in_text(self.file, self.text, offset), message)
+
+    def _offset_of(self, word: str) -> int:
+        """Of the last place where misspelling the word changes this item; else 0."""
+        for found in reversed(list(re.finditer(re.escape(word), self.text))) if word else ():
+            try:
+                misspelt: Any = tomllib.loads(f"{self.text[: found.start()]}_{self.text[found.start() :]}")
+                if functools.reduce(operator.getitem, self.path, misspelt) != self.value:
+                    return found.start()
+            except (LookupError, TypeError):
+                return found.start()
+            except tomllib.TOMLDecodeError:
+                continue
+        return 0
 
     @property
     def key(self) -> str:
@@ -83,68 +97,3 @@ def parse(text: str, file: str) -> Item:
         raise ModelError.at(place, f"this is not TOML: {problem[:1].lower()}{problem[1:]}{hint}") from None
     except (RecursionError, ValueError):
         raise ModelError.about(file, "this TOML nests too deeply, or has a number too long to read") from None
-
-
-class _Scanner:
-    """Finds the offset of each key and value in text that is known to be valid TOML."""
-
-    def __init__(self, text: str) -> None:
-        tokens = [(match[0], match.start()) for match in _TOKEN.finditer(text + "\n") if match[0][0] != "#"]
-        self._tokens = tokens[::-1]
-        self._repeats: dict[_Path, int] = {}
-        self.offsets: dict[_Path, tuple[int, int]] = {}
-        table: _Path = ()
-        while self._tokens:
-            if self._peek() == "[":
-                table = self._header()
-            elif not self._take("\n"):
-                self._pair(table)
-
-    def _peek(self) -> str:
-        return self._tokens[-1][0]
-
-    def _take(self, *texts: str) -> bool:
-        return self._peek() in texts and bool(self._tokens.pop())
-
-    def _header(self) -> _Path:
-        self._take("[")
-        repeats = self._take("[")
-        path, offset = self._key(())
-        while self._take("]"):
-            pass
-        if repeats:
-            self._repeats[path] = self._repeats.get(path, -1) + 1
-            path = (*path, self._repeats[path])
-            self.offsets[path] = offset, offset
-        return path
-
-    def _key(self, path: _Path) -> tuple[_Path, int]:
-        while True:
-            text, offset = self._tokens.pop()
-            path = (*path, next(iter(tomllib.loads(f"{text} = 0"))))
-            self.offsets.setdefault(path, (offset, offset))
-            if not self._take("."):
-                return path, offset
-            if path in self._repeats:
-                path = (*path, self._repeats[path])
-
-    def _pair(self, table: _Path) -> None:
-        path, offset = self._key(table)
-        self._take("=")
-        self._value(path, offset)
-
-    def _value(self, path: _Path, key_offset: int) -> None:
-        self.offsets[path] = key_offset, self._tokens[-1][1]
-        if self._take("["):
-            index = 0
-            while not self._take("]"):
-                if not self._take(",", "\n"):
-                    self._value((*path, index), self._tokens[-1][1])
-                    index += 1
-        elif self._take("{"):
-            while not self._take("}"):
-                if not self._take(",", "\n"):
-                    self._pair(path)
-        else:
-            while self._peek() not in (",", "]", "}", "\n"):
-                self._tokens.pop()

@@ -1,22 +1,29 @@
-"""Common subexpressions, dead code, and operators that do nothing. MLIR's own passes skip unregistered operations."""
+"""Passes that change how a program is written, and not what it computes. MLIR's own skip unregistered operations."""
 
+import itertools
 from collections import ChainMap
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.annotations import is_annotated
-from prism_passes.dialect.bindings import Value
-from prism_passes.dialect.graph import Graph
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.program import Graph, Node, Program
+from prism_passes.transforms.passes import Pass
 
 
-def canonicalize(program: Program) -> None:
-    for node in program.walk():
-        if _does_nothing(node):
-            program.replace(node.results[0], node.operands[0])
-    eliminate_common_subexpressions(program)
-    remove_dead_code(program)
+@dataclass(frozen=True)
+class Canonicalize(Pass[None], name="canonicalize"):
+    """Remove common subexpressions, dead code, Identity and needless Casts."""
+
+    test_convergence: bool = False
+    """MLIR's option. One round is always enough here."""
+
+    def apply(self, program: Program) -> None:
+        for node in program.walk():
+            if _does_nothing(node):
+                program.replace(node.results[0], node.operands[0])
+        EliminateCommonSubexpressions().apply(program)
 
 
 def _does_nothing(node: Node) -> bool:
@@ -26,9 +33,16 @@ def _does_nothing(node: Node) -> bool:
     return node.is_a("Identity") and not is_annotated(node)
 
 
-def eliminate_common_subexpressions(program: Program) -> None:
-    for function in program.functions:
-        _merge_equal_nodes(function.body, ChainMap())
+@dataclass(frozen=True)
+class EliminateCommonSubexpressions(Pass[None], name="cse"):
+    """Remove common subexpressions and dead code."""
+
+    def apply(self, program: Program) -> None:
+        for function in program.functions:
+            _merge_equal_nodes(function.body, ChainMap())
+            for node in reversed(list(function.body.walk(structural=True))):
+                if node.is_dead:
+                    node.erase()
 
 
 def _merge_equal_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
@@ -46,24 +60,26 @@ def _merge_equal_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
             node.replace_with(first.results)
 
 
-def remove_dead_code(program: Program) -> None:
-    for function in program.functions:
-        for node in reversed(list(function.body.walk(structural=True))):
-            if _is_dead(node):
-                node.erase()
+@dataclass(frozen=True)
+class NameNodes(Pass[None], name="set-onnx-node-name"):
+    """Give each node a name of its own."""
+
+    def apply(self, program: Program) -> None:
+        nodes = [node for node in program.walk() if not node.is_a("Constant")]
+        taken, seen, numbers = {node.name for node in nodes}, {""}, itertools.count()
+        for node in nodes:
+            if node.name in seen:
+                fresh = (f"{node.name or node.dialect_name}_{number}" for number in numbers)
+                node.name = next(name for name in fresh if name not in taken)
+            seen.add(node.name)
 
 
-def erase_with_dead_producers(node: Node) -> list[Value]:
-    """Returns the values that are gone, which are good only for comparing."""
-    pending, gone = [node], []
-    while pending:
-        node = pending.pop()
-        if _is_dead(node):
-            pending += filter(None, map(node.program.producer, node.operands))
-            gone += node.results
-            node.erase()
-    return gone
+@dataclass(frozen=True)
+class UseStandardReturns(Pass[None], name="standard-func-return"):
+    """End functions in return, and not onnx.Return."""
 
-
-def _is_dead(node: Node) -> bool:
-    return not node.erased and bool(node.results) and not node.is_used
+    def apply(self, program: Program) -> None:
+        for function in program.functions:
+            if old := function.body.terminator:
+                Builder(old).terminate("func.return", old.operands)
+                old.erase()

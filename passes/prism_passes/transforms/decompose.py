@@ -1,130 +1,152 @@
 """The decomposition pass: prepare the program, find a route for each node that needs one, and write the routes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from prism_passes.analysis.as_runtimes_do import check_as_runtimes_do
+from prism_passes.analysis.propagation import ShapeAnalysis, analyze, check_shapes
 from prism_passes.dialect import operators
-from prism_passes.dialect.graph import Function, Inference
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.operators import ROOMY_OPSET
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.operators import LOSSES, ROOMY_OPSET
+from prism_passes.dialect.program import Node, Program, Weight
 from prism_passes.dialect.types import FLOAT32, TensorType
 from prism_passes.dialect.verifier import verify, verify_types
-from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.errors import Diagnostic, ModelError, Refusal
+from prism_passes.rewrite import MICROSOFT
 from prism_passes.rewrite.call import Call, Operand
-from prism_passes.rewrite.planner import MISREAD, Planner, can_decompose
-from prism_passes.rewrite.rule import ATEN
+from prism_passes.rewrite.fusion import Occurrence
+from prism_passes.rewrite.planner import MISREAD, Planner
 from prism_passes.rewrite.target import Target, Without
-from prism_passes.rules.loss import LOSS_FORMS, LOSSES
+from prism_passes.rules.loss.decompositions import LOSS_FORMS
 from prism_passes.targets.target import TargetFile
-from prism_passes.transforms import input_shapes
-from prism_passes.transforms.accumulators import expose_accumulators
-from prism_passes.transforms.aten_options import note_aten_options
-from prism_passes.transforms.flex_attention import open_flex_attention
-from prism_passes.transforms.legalize import Finding, Legalizer
-from prism_passes.transforms.local_functions import inline_functions, specialize_functions
-from prism_passes.transforms.narrow_weights import widen_narrow_weights
-from prism_passes.transforms.outcome import Outcome, meant
-from prism_passes.transforms.propagation import Knowledge, fold_constants, propagate
+from prism_passes.transforms.flex_attention import OpenFlexAttention
+from prism_passes.transforms.fuse import first_opset, fuse, fused_call, occurrences, onnx_fusions
+from prism_passes.transforms.legalize import Finding, Legalizer, Outcome, runnable_routes
+from prism_passes.transforms.local_functions import InlineFunctions, SpecializeFunctions
+from prism_passes.transforms.passes import Pass, Pipeline
 from prism_passes.transforms.request import Request
-from prism_passes.transforms.runnable import runnable_routes
-from prism_passes.transforms.sequences import resolve_sequences
-from prism_passes.transforms.shape_inference import check_as_runtimes_do, check_shapes, infer_shapes
-from prism_passes.transforms.unblock import fuse_to_unblock
+from prism_passes.transforms.sequences import ResolveSequences
+from prism_passes.transforms.shapes import FixInputShapes, FoldConstants, dynamic_sizes, take_known_branches
+from prism_passes.transforms.standardize import Standardize
+from prism_passes.transforms.training_operators import ACCUMULATOR, ExposeAccumulators, note_aten_options
 
 _FIRST_OPSET_WITH_SEQUENCES, _FIRST_OPSET_WITH_CARRIED_SEQUENCES = 11, 13
 
 
-def decompose(program: Program, request: Request) -> Outcome:
-    outcome, legalizer = survey(program, request)
-    outcome.raise_if_blocked()
-    is_moved = bool(request.opset) or outcome.opset != outcome.first_opset or outcome.lowers_ir_version
-    program.is_retargeted |= is_moved
-    if legalizer is not None:
-        # A function with conflicts was not valid before. Where inference was complete, each call has been checked.
-        watched = [each for each in program.functions if each.inference is Inference.CONSISTENT and not each.defines]
-        legalizer.apply(outcome.findings)
-        if request.input_shapes or not outcome.changes_nothing:
-            _check_result(program, watched, is_moved=is_moved)
-    if request.target and not request.target.lists(program.operator("Constant")):
-        for node in program.walk():
-            node.is_initializer |= node.is_a("Constant") and "sparse_value" not in node.attributes
-    return outcome
+@dataclass(frozen=True)
+class Decompose(Request, Pipeline[Outcome], name="decompose-onnx"):
+    """Rewrite operators in simpler ones, as `onnx-prism decompose` does."""
+
+    dry_run: bool = False
+    """Prepare the program and find the routes, but write none."""
+
+    def passes(self, program: Program) -> Iterator[Pass[Any]]:
+        if not program.is_model:
+            yield Standardize()
+        if not self.keeps_functions:
+            yield InlineFunctions()
+        names, own_opset = self.names_to_remove(program), program.opsets.get("", ROOMY_OPSET)
+        target, opset, library = Without(names, self.file), self.opset_for(own_opset), program.library()
+
+        def is_suspect(node: Node) -> bool:
+            return (opset != own_opset or target.may_object(node.operator)) and not library.callee(node)
+
+        def takes_sequence(node: Node) -> bool:
+            since = _FIRST_OPSET_WITH_CARRIED_SEQUENCES if node.regions else _FIRST_OPSET_WITH_SEQUENCES
+            return opset >= since and target.lists(node.operator)
+
+        if not target.lists(program.operator(ACCUMULATOR, MICROSOFT)):
+            yield ExposeAccumulators()
+        note_aten_options(program)
+        if self.input_shapes:
+            yield FixInputShapes(self.input_shapes)
+        if library.functions:
+            yield SpecializeFunctions(is_suspect)
+        yield from (OpenFlexAttention(target), ResolveSequences(takes_sequence))
+        yield Legalize(self, frozenset(names))
 
 
-def _check_result(program: Program, functions: Sequence[Function], *, is_moved: bool) -> None:
+@dataclass(frozen=True)
+class Legalize(Pass[Outcome]):
+    """Find a route for each node that needs one, and write the routes."""
+
+    request: Decompose
+    names: frozenset[str]
+    name = "legalize"
+
+    def apply(self, program: Program) -> Outcome:
+        request = self.request
+        outcome, legalizer = self._survey(program)
+        if request.dry_run:
+            return outcome
+        outcome.raise_if_blocked()
+        is_moved = bool(request.opset) or outcome.opset != outcome.first_opset or outcome.lowers_ir_version
+        program.is_retargeted |= is_moved
+        was_valid = legalizer is not None and not legalizer.analysis.faults and not legalizer.analysis.conflicts
+        if legalizer is not None:
+            legalizer.apply(outcome.findings)
+        if request.file and not request.file.lists(program.operator("Constant")):
+            for node in program.walk():
+                node.is_initializer |= node.is_a("Constant") and "sparse_value" not in node.attributes
+        if legalizer is not None and (request.input_shapes or not outcome.changes_nothing):
+            _check_result(program, is_moved=is_moved, was_valid=was_valid)
+        return outcome
+
+    def _survey(self, program: Program) -> tuple[Outcome, Legalizer | None]:
+        """There is no legalizer if no node can need one."""
+        request, file, own_opset = self.request, self.request.file, program.opsets.get("", ROOMY_OPSET)
+        outcome, target = Outcome(own_opset, request.opset_for(own_opset)), Without(self.names, file)
+        outcome.lowers_ir_version = file is not None and program.is_too_new_for(file.opsets[-1])
+        outcome.inlined_functions = program.statistics.pop(InlineFunctions.name, 0)
+        outcome.resolved_sequence_reads = program.statistics.pop(ResolveSequences.name, 0)
+        is_moved, callee = outcome.opset != own_opset, program.library().callee
+        suspects = [x for x in program.walk() if (is_moved or target.may_object(x.operator)) and not callee(x)]
+        if not (suspects or is_moved or request.input_shapes or file):
+            if request.ops is None and program.is_model:  # text states its types
+                check_shapes(program)
+            return outcome, None
+        # To remove some operators is no reason to touch the rest; and the losses need only types.
+        is_whole = bool(file or request.opset or request.input_shapes)
+        needs_values = is_whole or not all(x.operator.kind in LOSSES for x in suspects)
+        analysis = take_known_branches(program, only_for_ranks=not is_whole) if needs_values else analyze(program)
+        verify_types(node for node in suspects if not node.erased)
+        if program.is_model:
+            check_shapes(program)
+        if request.input_shapes:
+            FoldConstants().run(program)
+            analysis = analyze(program)
+        legalizer = _find_routes(outcome, request, self.names, analysis if needs_values else analysis.without_values())
+        rest = replace(outcome, findings=[finding for finding in outcome.findings if finding.objection != MISREAD])
+        if rest.changes_nothing and not request.input_shapes:  # such nodes do harm only beside sizes that we write
+            outcome.findings = []
+        _warn_of_unchecked(program, legalizer.unchecked)
+        if file:
+            outcome.obstacles = list(_possible_faults(file, legalizer.unchecked, outcome.opset))
+        if file and file.static_shapes:
+            outcome.obstacles += dynamic_sizes(program, file.name)
+        return outcome, legalizer
+
+
+def _check_result(program: Program, *, is_moved: bool, was_valid: bool) -> None:
     try:
         if is_moved:
             verify(program)
-        for function in functions:
-            check_as_runtimes_do(function)
+        for function in program.functions if was_valid else ():
+            if not function.defines:
+                check_as_runtimes_do(function)
     except ModelError as error:
         why = f"the result would not be valid in opset {program.opsets['']}"
         faults = (replace(each, message=f"{each.message}; {why}, so try another --opset") for each in error.diagnostics)
         raise ModelError(*faults) from None
 
 
-def survey(program: Program, request: Request) -> tuple[Outcome, Legalizer | None]:
-    """Prepare the program, and find a route for each node that needs one. There is no legalizer if none can."""
-    file, first_opset = request.target, program.opsets.get("", ROOMY_OPSET)  # ai.onnx.ml needs no such import
-    opset = request.opset_for(first_opset)
-    outcome = Outcome(first_opset, opset)
-    outcome.lowers_ir_version = file is not None and program.is_too_new_for(file.opsets[-1])
-    if not request.keeps_functions:
-        outcome.inlined_functions = len(program.library().functions)
-        inline_functions(program)
-    names = _names_to_remove(program, request)
-    target = Without(names, file)
-    expose_accumulators(program, target)
-    note_aten_options(program)
-    callee = program.library().callee
-
-    def is_suspect(node: Node) -> bool:
-        return (opset != first_opset or target.may_object(node.operator)) and not callee(node)
-
-    def takes_sequence(node: Node) -> bool:
-        since = _FIRST_OPSET_WITH_CARRIED_SEQUENCES if node.regions else _FIRST_OPSET_WITH_SEQUENCES
-        return opset >= since and target.lists(node.operator)
-
-    suspects = list(filter(is_suspect, program.walk()))
-    if not suspects and opset == first_opset and not request.input_shapes and not file:
-        if request.ops is None:
-            _check_shapes(program)
-        return outcome, None
-    input_shapes.fix(program, request.input_shapes)
-    infer_shapes(program)
-    specialize_functions(program, is_suspect)
-    open_flex_attention(program, target)
-    outcome.resolved_sequence_reads = resolve_sequences(program, takes_sequence)
-    knowledge = _knowledge(program, request, suspects)
-    verify_types(filter(is_suspect, program.walk()))
-    _check_shapes(program)
-    if request.input_shapes:
-        fold_constants(knowledge)
-    legalizer = _find_routes(outcome, request, names, knowledge)
-    rest = replace(outcome, findings=[finding for finding in outcome.findings if finding.objection != MISREAD])
-    if rest.changes_nothing and not request.input_shapes:  # such nodes do harm only beside sizes that we write
-        outcome.findings = []
-    _warn_of_unchecked(program, legalizer.unchecked)
-    if file:
-        outcome.obstacles = list(_possible_faults(file, legalizer.unchecked, outcome.opset))
-    if file and file.static_shapes:
-        outcome.obstacles += input_shapes.dynamic_sizes(program, file.name)
-    return outcome, legalizer
-
-
-def _knowledge(program: Program, request: Request, suspects: Sequence[Node]) -> Knowledge:
-    """To remove some operators is no reason to touch the rest; and the losses need only types."""
-    if request.target or request.opset or request.input_shapes:
-        return propagate(program)
-    if all(x.operator.kind in LOSSES for x in suspects) and all(x.operator.is_standard for x in program.walk()):
-        return Knowledge(program)
-    return propagate(program, spares_ifs=True)
-
-
-def _find_routes(outcome: Outcome, request: Request, names: set[str], knowledge: Knowledge) -> Legalizer:
+def _find_routes(outcome: Outcome, request: Request, names: frozenset[str], analysis: ShapeAnalysis) -> Legalizer:
     """Fills in the outcome's findings, and may move its opset. Returns what can apply them."""
-    file = request.target
+    file = request.file
     loss_form = request.loss_form or (None if file else LOSS_FORMS[0])
 
     def legalizer_at(opset: int) -> Legalizer:
@@ -132,7 +154,7 @@ def _find_routes(outcome: Outcome, request: Request, names: set[str], knowledge:
             return Planner(Without(names, base), opset, loss_form, approximate=request.approximate)
 
         planner, is_free = planner_for(file), file is None and (request.ops is None or opset < outcome.first_opset)
-        return Legalizer(planner, knowledge, runnable_routes(planner, planner_for) if is_free else None)
+        return Legalizer(planner, analysis, runnable_routes(planner, planner_for) if is_free else None)
 
     def survey_at(opset: int) -> Legalizer:
         legalizer = legalizer_at(opset)
@@ -145,7 +167,7 @@ def _find_routes(outcome: Outcome, request: Request, names: set[str], knowledge:
     if file is None:
         return legalizer
     newest = request.opset or file.opsets[-1]
-    opset, outcome.fused = fuse_to_unblock(outcome.findings, range(outcome.opset, newest + 1), knowledge, legalizer_at)
+    opset, outcome.fused = _fuse_to_unblock(outcome.findings, range(outcome.opset, newest + 1), analysis, legalizer_at)
     if outcome.fused:
         legalizer = survey_at(opset)
     # An old opset may lack what the routes need; if the user has not asked for it, a newer one is tried.
@@ -191,32 +213,73 @@ def _warn_of_unchecked(program: Program, unchecked: Sequence[Node]) -> None:
         program.warnings.append(first.diagnostic(f"{problem}; declare that in the graph's value_info", "warning"))
 
 
-def _check_shapes(program: Program) -> None:
-    """Of a model that was read as ONNX. Text states its types, which --shape-inference checks."""
-    for function in program.functions:
-        if function.body.source is not None:
-            check_shapes(function)
+def _fuse_to_unblock(
+    findings: Sequence[Finding], opsets: range, analysis: ShapeAnalysis, legalizer_at: Callable[[int], Legalizer]
+) -> tuple[int, Counter[str]]:
+    """Where the target has a formula but not its parts. Returns the opset to move to, and what was fused."""
+    stuck = _without_exact_route(findings)
+    found = occurrences(analysis, [each for each in onnx_fusions() if not each.is_literal]) if stuck else []
+    wanted = [each for each in found if not stuck.isdisjoint(each.found.nodes)]
+    opset, chosen = opsets[0], list[Occurrence]()
+    for candidate in sorted({max(first_opset(each), opsets[0]) for each in wanted}.intersection(opsets)):
+        legalizer = legalizer_at(candidate)
+        fitting = [each for each in wanted if _has_exact_route(each, legalizer.planner)]
+        # A newer opset must not block what had a route.
+        if len(fitting) > len(chosen) and _without_exact_route(legalizer.survey()) <= stuck:
+            opset, chosen = candidate, fitting
+    fuse(chosen, opset, analysis)
+    return opset, Counter(each.fused.kind for each in chosen)
 
 
-def _names_to_remove(program: Program, request: Request) -> set[str]:
-    names = {*(request.ops or ()), *request.further_ops}
-    is_plain = request.ops is None and request.target is None
-    if request.ops is None and (request.loss_form or (is_plain and request.opset is None)):
-        names |= set(LOSSES)
-    return names | private_operators(program) if is_plain else names
+def _without_exact_route(findings: Sequence[Finding]) -> set[Node]:
+    return {each.node for each in findings if each.blocker or (each.plan and each.plan.caveats)}
 
 
-def private_operators(program: Program) -> set[str]:
-    """Those of onnxruntime's that have a rule. Warns of the others."""
-    callee, names, without_rule = program.library().callee, set(), dict[str, Node]()
-    for node in program.walk():
-        operator = node.operator
-        is_private = operator.domain in ("", ATEN) or operator.domain.startswith("com.microsoft")
-        if is_private and not operator.is_standard and not callee(node) and node.dialect_name not in operators.EXTRAS:
-            if can_decompose(operator.standardized):
-                names.add(str(operator))
-            else:
-                without_rule.setdefault(str(operator), node)
-    stays = "this operator is not in the standard and has no rule, so it stays"
-    program.warnings += [node.diagnostic(stays + meant(node.operator), "warning") for node in without_rule.values()]
-    return names
+def _has_exact_route(occurrence: Occurrence, planner: Planner) -> bool:
+    if first_opset(occurrence) > planner.opset:
+        return False
+    call = fused_call(occurrence, planner.opset)
+    try:
+        return planner.objection(call) is None or not planner.plan(call).caveats
+    except Refusal:
+        return False
+
+
+_READERS = ("DequantizeLinear", "GatherBlockQuantized")
+_NARROW = ("int2", "uint2", "int4", "uint4")
+_BYTE = np.dtype(np.int8)
+
+
+def widen_narrow_weights(blocked: Iterable[Finding]) -> bool:
+    """Whether any were widened: they must all be constants that only the blocked nodes read."""
+    readers = dict.fromkeys(finding.node for finding in blocked if finding.operator.kind in _READERS)
+
+    def is_free(producer: Node | None) -> bool:
+        if producer is None or not producer.is_a("Constant") or (producer.weight is None and producer.constant is None):
+            return False
+        return set(producer.program.users(producer.results[0])) <= readers.keys()
+
+    producers = [producer for node in readers for producer in _narrow_producers(node)]
+    if not all(map(is_free, producers)):
+        return False
+    for producer in filter(None, dict.fromkeys(producers)):
+        _store_as_bytes(producer)
+    return bool(producers)
+
+
+def _narrow_producers(node: Node) -> list[Node | None]:
+    program = node.program
+    return [
+        program.producer(x) for x in node.operands if (each := program.tensor_type(x)) and each.dtype.name in _NARROW
+    ]
+
+
+def _store_as_bytes(old: Node) -> None:
+    program, builder, weight = old.program, Builder(old), old.weight
+    if weight is not None:
+        new = builder.weight(Weight(TensorType(_BYTE, weight.type.shape), lambda: weight.load().astype(_BYTE)))
+    else:
+        new = builder.constant(np.asarray(old.constant).astype(_BYTE))
+    new.is_initializer = old.is_initializer
+    program.names.pop(old.results[0], None)  # the model's declaration of that name has the old type
+    old.replace_with(new.results)

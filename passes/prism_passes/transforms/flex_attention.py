@@ -2,32 +2,41 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from prism_passes.dialect.bindings import Value
+from prism_passes.analysis.propagation import analyze
 from prism_passes.dialect.builder import Builder, inline_region
-from prism_passes.dialect.node import Node
 from prism_passes.dialect.operators import ROOMY_OPSET
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.errors import Refusal
+from prism_passes.rewrite import Tensor
 from prism_passes.rewrite.call import Operand
-from prism_passes.rewrite.emission import emit_plan
-from prism_passes.rewrite.plan import Plan
+from prism_passes.rewrite.plan import Plan, emit_plan
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.target import EVERYTHING, Target
-from prism_passes.rewrite.tensor import Tensor
 from prism_passes.rewrite.trace import Trace
-from prism_passes.rules.layers.flex_attention import probabilities_of, scores_of, weighted_values
-from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.rules.layers.attention import probabilities_of, scores_of, weighted_values
+from prism_passes.transforms.passes import Pass
 
 
-def open_flex_attention(program: Program, target: Target) -> None:
-    planner = Planner(EVERYTHING, program.opsets.get("", ROOMY_OPSET))
-    for node in list(program.walk()):
-        if node.operator.kind == "FlexAttention" and node.regions and not target.lists(node.operator):
-            infer_shapes(program)
-            with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
-                _open(node, planner)
+@dataclass(frozen=True)
+class OpenFlexAttention(Pass[None], name="open-flex-attention"):
+    """Write out each FlexAttention that has subgraphs, which no rule can see."""
+
+    target: Target | None = None
+    """It may keep them."""
+
+    def apply(self, program: Program) -> None:
+        planner = Planner(EVERYTHING, program.opsets.get("", ROOMY_OPSET))
+        for node in list(program.walk()):
+            if (
+                node.operator.kind == "FlexAttention"
+                and node.regions
+                and not (self.target and self.target.lists(node.operator))
+            ):
+                analyze(program)
+                with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
+                    _open(node, planner)
 
 
 def _open(node: Node, planner: Planner) -> None:
@@ -51,5 +60,4 @@ def _open(node: Node, planner: Planner) -> None:
     second, third = planned(probabilities_of, scores_type), planned(weighted_values, scores_type, value_type)
     query, key, value = node.operands
     probabilities = modified(second, "prob_mod", modified(first, "score_mod", query, key))
-    program.replace(node.results[0], modified(third, "", probabilities, value))
-    erase_with_dead_producers(node)
+    node.supersede(modified(third, "", probabilities, value))

@@ -1,36 +1,46 @@
-"""Finding the formulas in a program, and putting one operator in the place of each."""
+"""Finding the occurrences of fusions in a program, and putting one operator in the place of each."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
 from onnx import helper
 
-import prism_passes.fusions  # noqa: F401  (registers the formulas)
+from prism_passes.analysis.propagation import ShapeAnalysis, analyze
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.bindings import Value
-from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.program import Program
+from prism_passes.dialect.builder import Builder, with_outputs
+from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.dialect.types import DType, TensorType
-from prism_passes.matching.formula import FORMULAS, Occurrence
-from prism_passes.matching.pattern import Operand
-from prism_passes.matching.spelling import Reader
-from prism_passes.rewrite import call
-from prism_passes.rewrite.call import Call
-from prism_passes.transforms.propagation import Knowledge
+from prism_passes.rewrite.algebra import Reader
+from prism_passes.rewrite.call import Call, Operand
+from prism_passes.rewrite.fusion import FUSIONS, Fusion, Occurrence
+from prism_passes.rewrite.pattern import Capture
 
 
-def occurrences(program: Program, kinds: Collection[str] | None = None) -> list[Occurrence]:
+def onnx_fusions() -> list[Fusion]:
+    return [fusion for fusion in FUSIONS if fusion.domain != operators.KERNELS]
+
+
+def reader_of(analysis: ShapeAnalysis) -> Reader:
+    return Reader(analysis.program, analysis.values, analysis.have_same_shape)
+
+
+def occurrences(analysis: ShapeAnalysis, fusions: Sequence[Fusion]) -> list[Occurrence]:
     """Those that do not overlap, in order. Of two that do, the one that ends later has the other inside it."""
-    formulas = [each for each in FORMULAS if kinds is None or each.kind in kinds]
-    reader, taken, found = Reader(program), set[Node](), []
-    for node in reversed(list(program.walk())) if formulas else ():
-        matches = () if node in taken else (formula.match(node, reader) for formula in formulas)
+    reader, taken, found = reader_of(analysis), set[Node](), []
+    for node in reversed(list(analysis.program.walk())):
+        matches = () if node in taken else (fusion.match(node, reader) for fusion in fusions)
         if occurrence := next(filter(None, matches), None):
             taken.update(occurrence.found.nodes)
             found.append(occurrence)
     return found[::-1]
+
+
+def fuse_all(program: Program, fusions: Sequence[Fusion]) -> None:
+    """Those whose operator the program's opset has, until none is left: one may be a part of the next."""
+    opset = program.opsets.get("", 1)
+    while fusions and (found := [x for x in occurrences(analyze(program), fusions) if first_opset(x) <= opset]):
+        fuse(found, opset, analyze(program))
 
 
 def first_opset(occurrence: Occurrence) -> int:
@@ -39,58 +49,65 @@ def first_opset(occurrence: Occurrence) -> int:
 
 
 def fused_call(occurrence: Occurrence, opset: int) -> Call:
-    fused, operands = occurrence.fused, []
-    for operand in fused.inputs:
-        source = occurrence.found.values[operand.name][-1] if isinstance(operand, Operand) else None
-        producer = None if source is None else occurrence.root.program.producer(source)
-        shape = occurrence.found.shape(operand) if isinstance(operand, Operand) else operand.shape
-        is_constant = source is None or (producer is not None and producer.is_a("Constant"))
-        operands.append(call.Operand(TensorType(occurrence.dtype, shape), None, is_constant))
-    protos = [helper.make_attribute(name, value) for name, value in fused.attributes.items()]
-    return Call.of(_operator(occurrence, opset), protos, operands, [True])
+    program, fused, operands = occurrence.root.program, occurrence.fused, list[Operand | None]()
+    for x in occurrence.inputs:
+        tensor = None if x is None else TensorType.of_array(x) if isinstance(x, np.ndarray) else program.tensor_type(x)
+        is_constant = isinstance(x, np.ndarray) or bool(
+            tensor and (node := program.producer(x)) and node.is_a("Constant")
+        )
+        typed = None if tensor is None else TensorType(occurrence.dtype or tensor.dtype, tensor.shape)
+        operands.append(None if typed is None else Operand(typed, None, is_constant))
+    protos = [helper.make_attribute(name, value) for name, value in fused.attributes.items() if value is not None]
+    domain = occurrence.domain
+    operator = program.operator(fused.kind, domain) if domain else operators.operator(fused.kind, "", opset)
+    return Call.of(operator, protos, operands, [True])
 
 
-def fuse(found: Collection[Occurrence], opset: int, knowledge: Knowledge) -> None:
+def fuse(found: Collection[Occurrence], opset: int, analysis: ShapeAnalysis) -> None:
     """The fused operators are of `opset`. If that is not the program's, the caller has to move the program there."""
+    program, fused_nodes = analysis.program, []
     # Backwards, since the result of one may be an operand of the next. Nothing is erased while others refer to it.
     for occurrence in reversed(list(found)):
-        root, fused = occurrence.root, fused_call(occurrence, opset)
-        program, builder = root.program, Builder(root)
+        root, call, builder = occurrence.root, fused_call(occurrence, opset), Builder(occurrence.root)
         result = program.tensor_type(root.results[0])
         assert result is not None
-        inputs = list(_inputs(occurrence, builder))
-        spelling = str(TensorType(occurrence.dtype, result.shape))
-        node = builder.add(fused.operator, inputs, [spelling], fused.attributes.values(), name=fused_name(root))
-        node.operator = fused.operator
-        program.opsets.setdefault(occurrence.domain, fused.operator.opset)
-        knowledge.replace(root.results[0], _cast(node.results[0], result.dtype, builder))
+        spelling = str(TensorType(occurrence.dtype or result.dtype, result.shape))
+        inputs, namesake = list(_inputs(occurrence, builder)), occurrence.fused.named_after or root
+        node = builder.add(call.operator, inputs, [spelling], call.attributes.values(), name=_fused_name(namesake))
+        node.operator, node.title = call.operator, namesake.title
+        if occurrence.domain != operators.KERNELS:
+            program.opsets.setdefault(occurrence.domain, call.operator.opset)
+        analysis.replace(root.results[0], _cast(node.results[0], result.dtype, builder))
+        fused_nodes += [(node, program.producer(x), x) for x in occurrence.fused.further_outputs if x is not None]
     for occurrence in found:
-        knowledge.forget_with_dead_producers(occurrence.root)
+        analysis.erase_if_dead(occurrence.root)
+    for node, producer, old in fused_nodes:  # whose users keep the old operators unless they all come later
+        if producer and not producer.erased and all(map(node.precedes, program.users(old))):
+            whole = with_outputs(node, [program.spelling(node.results[0]), program.spelling(old)])
+            analysis.replace(old, whole.results[1])
+            analysis.erase_if_dead(producer)
 
 
-def fused_name(root: Node) -> str:
+def _fused_name(root: Node) -> str:
     """The name that it had before it was decomposed, or that of the module that it was exported from."""
     return re.sub(rf"(?<=.)/{root.operator.kind}(_\d+)?$", "", root.name)
 
 
-def _operator(occurrence: Occurrence, opset: int) -> Operator:
-    kind, domain = occurrence.fused.kind, occurrence.domain
-    return occurrence.root.program.operator(kind, domain) if domain else operators.operator(kind, "", opset)
-
-
-def _inputs(occurrence: Occurrence, builder: Builder) -> Iterator[Value]:
+def _inputs(occurrence: Occurrence, builder: Builder) -> Iterator[Value | None]:
     found, dtype = occurrence.found, occurrence.dtype
-    for operand in occurrence.fused.inputs:
-        if isinstance(operand, Operand):
-            copies = found.values[operand.name][::-1]
-            yield _cast(next((x for x in copies if found.reader.float_type(x) == dtype), copies[0]), dtype, builder)
+    for given, x in zip(occurrence.fused.inputs, occurrence.inputs, strict=False):
+        if isinstance(x, np.ndarray):
+            yield builder.constant(x.astype(dtype or x.dtype)).results[0]
+        elif dtype is not None and x is not None and isinstance(given, Capture):
+            copies = (each for each in found.values[given.name][::-1] if found.reader.float_type(each) == dtype)
+            yield _cast(next(copies, x), dtype, builder)
         else:
-            yield builder.constant(operand.astype(dtype)).results[0]
+            yield x
 
 
 def _cast(value: Value, dtype: DType, builder: Builder) -> Value:
     tensor = builder.program.tensor_type(value)
-    if tensor is None or tensor.dtype == dtype:
+    if tensor is None or tensor.dtype == dtype or tensor.dtype not in types.FLOATS:
         return value
     to, spelling = helper.make_attribute("to", types.code_of(dtype)), str(TensorType(dtype, tensor.shape))
     return builder.add(builder.program.operator("Cast"), [value], [spelling], [to]).results[0]

@@ -1,27 +1,28 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from onnx import NodeProto
 
 from prism_passes import limits
+from prism_passes.analysis.propagation import ShapeAnalysis
 from prism_passes.dialect import operators, types
-from prism_passes.dialect.annotations import is_annotated
-from prism_passes.dialect.bindings import Value
+from prism_passes.dialect.annotations import Provenance, is_annotated
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.operators import Operator
-from prism_passes.errors import Refusal
-from prism_passes.rewrite.call import Call
-from prism_passes.rewrite.inference import may_be_misread
-from prism_passes.rewrite.plan import Plan
+from prism_passes.dialect.operators import LOSSES, Operator
+from prism_passes.dialect.program import Node, Value
+from prism_passes.errors import Diagnostic, ModelError, Refusal, Untyped, counted, suggestion
+from prism_passes.rewrite.call import Call, may_be_misread
+from prism_passes.rewrite.fallbacks import Restatement
+from prism_passes.rewrite.plan import Plan, emit_plan
 from prism_passes.rewrite.planner import Planner, not_in_opset
-from prism_passes.rewrite.restatement import Restatement
+from prism_passes.rewrite.target import TO_BE_REMOVED, Target
 from prism_passes.rewrite.versions import keeps_meaning
-from prism_passes.transforms.propagation import Knowledge
-from prism_passes.transforms.replacement import replace_node
+from prism_passes.targets.files import load_target
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Finding:
     operator: Operator
     objection: str
     plan: Plan | None = None
-    blocker: str | None = None
+    blocker: Refusal | None = None
     is_folded: bool = False
 
     def route(self) -> list[str]:
@@ -52,14 +53,14 @@ class Finding:
 
 
 class Legalizer:
-    def __init__(self, planner: Planner, knowledge: Knowledge, plan: Callable[[Call], Plan] | None = None) -> None:
+    def __init__(self, planner: Planner, analysis: ShapeAnalysis, plan: Callable[[Call], Plan] | None = None) -> None:
         """`plan` chooses the routes in the planner's place."""
         self.planner = planner
         self._route = plan or planner.plan
         self.opset = planner.opset
         self._target = planner.target
-        self._knowledge = knowledge
-        self._program = program = knowledge.program
+        self.analysis = analysis
+        self._program = program = analysis.program
         self._callee = program.library().callee
         self._is_harmless = Memo(self._always_stays)
         self.unchecked: list[Node] = []
@@ -84,7 +85,7 @@ class Legalizer:
         return all(readers.issuperset(self._program.users(value)) for value in node.results)
 
     def apply(self, findings: Sequence[Finding]) -> None:
-        knowledge = self._knowledge
+        analysis = self.analysis
         moves_opset = self._program.opsets.get("") != self.opset
         self._program.opsets[""] = self.opset
         for finding in findings:
@@ -94,13 +95,13 @@ class Legalizer:
             if node.erased or (stays and not self._target.may_object(self._in_opset(node.operator))):
                 continue
             if finding.is_folded:
-                knowledge.materialize_results(node)
-                knowledge.forget_with_dead_producers(node)
+                analysis.materialize_results(node)
+                analysis.erase_if_dead(node)
                 continue
-            for index in range(len(node.operands)) if knowledge.values else ():
-                knowledge.materialize(node.operands[index])
+            for index in range(len(node.operands)) if analysis.values else ():
+                analysis.materialize(node.operands[index])
             if finding.plan and not stays:
-                replace_node(node, finding.plan, keeps_name=finding.is_respelled, knowledge=knowledge)
+                replace_node(node, finding.plan, keeps_name=finding.is_respelled, analysis=analysis)
         if moves_opset:
             for node in list(self._program.walk()):
                 _restamp(node)
@@ -120,18 +121,18 @@ class Legalizer:
         try:
             objection = self.planner.objection(call := Call.of_node(node))
         except Refusal as refusal:
-            return self._examine_untyped(node, moved, str(refusal))
+            return self._examine_untyped(node, moved, refusal)
         if objection is None:
             return None
-        if not self._knowledge.values.keys().isdisjoint(node.operands):
-            call = self._knowledge.call(node)
+        if not self.analysis.values.keys().isdisjoint(node.operands):
+            call = self.analysis.call(node)
         try:
             plan = self._plan(node, call) if self.planner.objection(call) else None
         except Refusal as refusal:
-            finding = Finding(node, operator, objection, blocker=str(refusal))
+            finding = Finding(node, operator, objection, blocker=refusal)
         else:
             finding = Finding(node, operator, objection, plan)
-        is_known = all(result is None or result in self._knowledge.values for result in node.outputs)
+        is_known = all(result is None or result in self.analysis.values for result in node.outputs)
         if is_known and not finding.is_respelled:
             return Finding(node, operator, objection, is_folded=True)
         return finding
@@ -148,11 +149,11 @@ class Legalizer:
             return None
         objection = not_in_opset(moved)
         if node.constant is None:
-            return Finding(node, node.operator, objection, blocker="it is sparse")
-        self._knowledge.values[node.results[0]] = node.constant
+            return Finding(node, node.operator, objection, blocker=Refusal("it is sparse"))
+        self.analysis.values[node.results[0]] = node.constant
         return Finding(node, node.operator, objection, is_folded=True)
 
-    def _examine_untyped(self, node: Node, moved: Operator, reason: str) -> Finding | None:
+    def _examine_untyped(self, node: Node, moved: Operator, reason: Refusal) -> Finding | None:
         """No rule applies to a node with subgraphs, or with operands that are not typed tensors. It may still fit."""
         operator = node.operator
         if moved.schema is not operator.schema and not _means_the_same(node, moved):
@@ -172,7 +173,9 @@ def _within_limit(findings: list[Finding]) -> list[Finding]:
     sizes = [finding.plan.size if finding.plan else 0 for finding in findings]
     if sum(sizes) > limits.MOST_NODES:
         longest = sizes.index(max(sizes))
-        blocker = f"the routes take {sum(sizes):,} nodes, past the limit of {limits.MOST_NODES:,}; split the model"
+        blocker = Refusal(
+            f"the routes take {sum(sizes):,} nodes, past the limit of {limits.MOST_NODES:,}", "split the model"
+        )
         findings[longest] = replace(findings[longest], plan=None, blocker=blocker)
     return findings
 
@@ -217,3 +220,92 @@ def _restamp(node: Node) -> None:
     new = Builder(node).add(operator, node.inputs, result_types, node.attributes.values(), name=node.name)
     new.source = node.source
     node.replace_with(new.results)
+
+
+def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, analysis: ShapeAnalysis | None = None) -> None:
+    """With `keeps_name`, the node stays the same operator under the same name."""
+    program, analysis = node.program, analysis or ShapeAnalysis(node.program)
+    unnamed = "" if keeps_name or not node.origin else program.names.get(node.results[0], "")
+    kept = node.operator.kind if keeps_name else ""
+    doc_string = Provenance(str(node), plan.rule_names).doc_string
+    results = emit_plan(plan, node.inputs, Builder(node), node.name or unnamed, kept)
+    for old, new in zip(node.outputs, results, strict=True):
+        if old is not None:
+            analysis.replace(old, new)
+            if new not in node.operands and (producer := program.producer(new)):
+                producer.doc_string = doc_string
+    analysis.erase_if_dead(node)
+
+
+def runnable_routes(planner: Planner, planner_for: Callable[[Target], Planner]) -> Callable[[Call], Plan]:
+    """The planner's route, unless only another one runs: opset 11 allows a Clip in float64, which has no kernel."""
+    planners = Memo(planner_for)
+
+    def route(call: Call) -> Plan:
+        plan = planner.plan(call)
+        if call.operator.kind in LOSSES:  # their forms are fixed
+            return plan
+        runtime = load_target("onnxruntime")
+        ran = not call.operator.is_standard or runtime.objection(call) is None
+        if ran and planner.opset in runtime.opsets and any(runtime.objection(x.call) for x in plan.final_steps()):
+            with suppress(Refusal):
+                if (other := planners[runtime].plan(call)).caveats == plan.caveats:
+                    return other
+        return plan
+
+    return Memo(route).__getitem__
+
+
+@dataclass
+class Outcome:
+    first_opset: int
+    opset: int
+    findings: list[Finding] = field(default_factory=list)
+    obstacles: list[Diagnostic] = field(default_factory=list)
+    """What blocks the model as a whole, rather than one node."""
+    lowers_ir_version: bool = False
+    inlined_functions: int = 0
+    resolved_sequence_reads: int = 0
+    fused: Counter[str] = field(default_factory=Counter)
+    """The operators that were rebuilt, because the target lacks a part of each."""
+
+    @property
+    def blocked(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.blocker]
+
+    def raise_if_blocked(self, verb: str = "decomposed") -> None:
+        """Nodes from text are named one by one, at their lines. Others are counted, for each reason."""
+        groups: dict[object, list[Finding]] = {}
+        # Types are unknown behind an operator without a rule, which is then the one to name.
+        causes = [finding for finding in self.blocked if not isinstance(finding.blocker, Untyped)]
+        for finding in causes or self.blocked:
+            groups.setdefault((finding.operator, str(finding.blocker), finding.node.place), []).append(finding)
+        diagnostics = list(self.obstacles)
+        for first, *others in groups.values():
+            why = "" if first.objection == TO_BE_REMOVED else f"it {first.objection}, and "
+            more = f" (and {len(others)} more like it)" if others else ""
+            hint = meant(first.operator)
+            diagnostics.append(first.node.diagnostic(f"cannot be {verb}: {why}{first.blocker}{more}{hint}"))
+        if diagnostics:
+            raise ModelError(*diagnostics)
+
+    @property
+    def is_reachable(self) -> bool:
+        return not self.blocked and not self.obstacles
+
+    @property
+    def changes_nothing(self) -> bool:
+        work = self.findings, self.obstacles, self.inlined_functions, self.fused, self.resolved_sequence_reads
+        return not any(work) and self.opset == self.first_opset and not self.lowers_ir_version
+
+    def notes(self) -> list[str]:
+        """Where the routes approximate."""
+        caveats = Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
+        return [f"the result {caveat} ({counted(count, 'node')})" for caveat, count in caveats.items()]
+
+
+def meant(operator: Operator) -> str:
+    """A suggestion for a standard operator's name in the wrong case."""
+    if operator.is_standard or operator.domain:
+        return ""
+    return suggestion(operator.kind, [x for x in operators.standard_domains() if x.lower() == operator.kind.lower()])

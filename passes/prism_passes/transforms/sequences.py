@@ -2,51 +2,57 @@
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import dataclass
 
-from prism_passes.dialect.bindings import Value
-from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.node import Node
-from prism_passes.dialect.program import Program
-from prism_passes.dialect.types import INT64
+from onnx import helper
+
+from prism_passes.analysis.propagation import analyze
+from prism_passes.dialect.builder import Builder, inline_region
+from prism_passes.dialect.program import Node, Program, Value
+from prism_passes.dialect.types import INT64, TensorType
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.emission import emit_plan
+from prism_passes.rewrite import Tensor, arange, concat, constant, op, require
+from prism_passes.rewrite.plan import emit_plan
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.target import EVERYTHING
-from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op
 from prism_passes.rewrite.trace import Trace
-from prism_passes.rules.idioms.axes import from_front, scalar
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.transforms.canonicalize import erase_with_dead_producers
-from prism_passes.transforms.loop_lists import stack_in_loop
-from prism_passes.transforms.propagation import refine_types
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.rules.idioms import from_front, scalar
+from prism_passes.transforms.passes import Pass
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
 _EDITORS = ("Identity", "SequenceErase", "SequenceInsert")
 
 
-def resolve_sequences(program: Program, is_taken: Callable[[Node], bool]) -> int:
-    """Returns how many reads it replaced."""
+@dataclass(frozen=True)
+class ResolveSequences(Pass[None], name="resolve-sequences"):
+    """Turn sequences that are only built to be read again into tensors."""
 
-    def is_unwanted(node: Node) -> bool:
-        return not node.erased and node.is_a(*_READERS) and not all(map(is_taken, _history(node)))
+    keeps: Callable[[Node], bool] | None = None
+    """Says which nodes on sequences may stay."""
 
-    if not (count := sum(map(is_unwanted, program.walk()))):
-        return 0
-    refine_types(program)
-    while any(map(stack_in_loop, filter(is_unwanted, program.walk()))):  # one at a time, as it copies the loop's body
-        refine_types(program)
-    planner = Planner(EVERYTHING, program.opsets[""])
-    for node in filter(is_unwanted, list(program.walk())):
-        read = _Read(node)
-        with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
-            plan = planner.route(read.trace(planner.opset))
-            (result,) = emit_plan(plan, read.values, Builder(node), node.name)
-            assert result is not None
-            program.replace(node.results[0], result)
-            erase_with_dead_producers(node)
-    infer_shapes(program)
-    return count - sum(map(is_unwanted, program.walk()))
+    def apply(self, program: Program) -> None:
+
+        def is_unwanted(node: Node) -> bool:
+            return (
+                not node.erased and node.is_a(*_READERS) and not (self.keeps and all(map(self.keeps, _history(node))))
+            )
+
+        if not (count := sum(map(is_unwanted, program.walk()))):
+            return
+        analyze(program)
+        while any(
+            map(stack_in_loop, filter(is_unwanted, program.walk()))
+        ):  # one at a time, as it copies the loop's body
+            analyze(program)
+        planner = Planner(EVERYTHING, program.opsets[""])
+        for node in filter(is_unwanted, list(program.walk())):
+            read = _Read(node)
+            with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
+                plan = planner.route(read.trace(planner.opset))
+                (result,) = emit_plan(plan, read.values, Builder(node), node.name)
+                assert result is not None
+                node.supersede(result)
+        program.statistics[self.name] += count - sum(map(is_unwanted, program.walk()))
 
 
 def _history(reader: Node) -> list[Node]:
@@ -153,3 +159,66 @@ class _Pieces:
             return self._x.slice(self._axis, position * sizes, (position + 1) * sizes)
         start = op.Where(arange(self.count) < position, sizes, 0).sum(keepdims=False)
         return self._x.slice(self._axis, start, start + op.Gather(sizes, position))
+
+
+_FIRST_CARRIED_OPERAND, _FIRST_CARRIED_RESULT = 2, 1  # of a Loop and its body; and of what the body yields
+
+
+def stack_in_loop(reader: Node) -> bool:
+    """Whether the reader's sequence came from such a Loop. It is then the slices of the scan output."""
+    program, sequence = reader.program, reader.operands[0]
+    loop = program.producer(sequence)
+    if loop is None or not loop.is_a("Loop") or (append := _append_to(loop, loop.results.index(sequence))) is None:
+        return False
+    element = program.tensor_type(append.operands[1])
+    if element is None or element.shape is None or not _has_one_shape(element, reader):
+        return False
+    spelling, builder = program.spelling(sequence), Builder(loop)
+    stacked = _with_scan_output(loop, sequence, append, TensorType(element.dtype, (None, *element.shape)), builder)
+    slices = builder.add(
+        program.operator("SplitToSequence"), [stacked], [spelling], [helper.make_attribute("keepdims", 0)]
+    )
+    program.replace(sequence, slices.results[0])
+    loop.erase_if_dead()
+    return True
+
+
+def _append_to(loop: Node, index: int) -> Node | None:
+    """The node that adds one element in each turn, if that is all that happens to a sequence that starts empty."""
+    program, body = loop.program, loop.regions["body"]
+    if index >= len(loop.operands) - _FIRST_CARRIED_OPERAND:
+        return None
+    start = program.producer(loop.operands[_FIRST_CARRIED_OPERAND + index])
+    after = body.results[_FIRST_CARRIED_RESULT + index]
+    append = program.producer(after)
+    if start is None or not start.is_a("SequenceEmpty") or append is None or not append.is_a("SequenceInsert"):
+        return None
+    is_alone = program.users(body.arguments[_FIRST_CARRIED_OPERAND + index]) == [append]
+    return append if is_alone and len(append.inputs) == 2 and len(program.users(after)) == 1 else None
+
+
+def _has_one_shape(element: TensorType, reader: Node) -> bool:
+    """A scan output needs that. Joining the elements fails unless they agree on every other axis."""
+    if not reader.is_a("ConcatFromSequence"):
+        return element.is_static
+    return bool(reader.attribute("new_axis")) or element.size(reader.attribute("axis")) is not None
+
+
+def _with_scan_output(loop: Node, sequence: Value, append: Node, stacked: TensorType, builder: Builder) -> Value:
+    """Write a Loop that yields the elements and does not carry the sequence, and move the other results to it."""
+    program, body, index = loop.program, loop.regions["body"], loop.results.index(sequence)
+    operand_index, result_index = _FIRST_CARRIED_OPERAND + index, _FIRST_CARRIED_RESULT + index
+    append.replace_with([append.operands[1]])
+    inputs = [x for position, x in enumerate(loop.operands) if position != operand_index]
+    arguments = [program.spelling(x) for position, x in enumerate(body.arguments) if position != operand_index]
+    kept = [x for x in loop.results if x != sequence]
+    result_types = [*map(program.spelling, kept), str(stacked)]
+    new = builder.add(loop.operator, inputs, result_types, name=loop.name, regions={"body": arguments})
+    inner, given = Builder(new.regions["body"]), new.regions["body"].arguments
+    given.insert(operand_index, sequence)  # which nothing reads
+    yielded = inline_region(body, given, inner)
+    yielded.append(yielded.pop(result_index))
+    inner.terminate("onnx.Yield", yielded)
+    for old, result in zip(kept, new.results, strict=False):
+        program.replace(old, result)
+    return new.results[-1]

@@ -1,13 +1,18 @@
-"""What a command prints: results to stdout, as text or as one JSON object, and messages to stderr."""
+"""What a command gives back: results on stdout, messages without tracebacks on stderr, and an exit status."""
 
 import json
 import os
 import re
+import signal
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TextIO
 
-from prism_passes.errors import UsageError, printable
+from onnx_prism import __version__
+from onnx_prism.progress import Listener
+from prism_passes.errors import Error, UsageError, first_line, printable
 
 JSON_FORMAT = 1
 
@@ -16,26 +21,24 @@ _COLOURS = {"error": _RED, "BLOCKED": _RED, "verified": _GREEN, "warning": _YELL
 _LABEL = re.compile(r"(?:^|(?<=: ))(?:error|warning|note|verified)(?=: )|\bBLOCKED(?= at )", re.MULTILINE)
 
 
-class Console:
+class Console(Listener):
     def __init__(self, *, as_json: bool = False) -> None:
         self._as_json = as_json
         self._fields: dict[str, Any] = {}
         self._messages: dict[str, list[str]] = {"warnings": [], "errors": []}
 
     def show(self, text: str) -> None:
-        """A result, for people."""
         if text and not self._as_json:
             _write(sys.stdout, f"{text}\n")
 
     def record(self, **fields: Any) -> None:
-        """A result, for scripts."""
         self._fields |= fields
 
     def say(self, message: str) -> None:
         _write(sys.stderr, f"{printable(message)}\n")
 
-    def warn(self, warnings: Iterable[object]) -> None:
-        for warning in map(str, warnings):
+    def warn(self, remarks: Iterable[object]) -> None:
+        for warning in map(str, remarks):
             self._messages["warnings"].append(warning)
             self.say(warning)
 
@@ -64,3 +67,47 @@ def _write(stream: TextIO | None, text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python complains again on exit
         if stream is sys.stdout and not isinstance(error, BrokenPipeError):
             raise UsageError(f"cannot write to standard output: {error.strerror}") from None
+
+
+DONE, MODEL_AT_FAULT, COMMAND_LINE_AT_FAULT = 0, 1, 2
+BUG = 70  # EX_SOFTWARE
+_SHOW_TRACEBACK = "ONNX_PRISM_TRACEBACK"
+
+
+def exit_status(program: str, command: Callable[[], int], console: Console) -> int:
+    def finish() -> int:
+        console.finish()
+        return DONE
+
+    try:
+        status = _guarded(program, command, console)
+    finally:  # argparse leaves by SystemExit, with its help still in the buffer
+        status_of_output = _guarded(program, finish, console)
+    return status or status_of_output
+
+
+def _guarded(program: str, step: Callable[[], int], console: Console) -> int:
+    try:
+        return step()
+    except UsageError as error:
+        console.fail(f"{program}: error: {error}")
+        return COMMAND_LINE_AT_FAULT
+    except Error as error:
+        console.fail(str(error))
+        return MODEL_AT_FAULT
+    except MemoryError:
+        console.fail(f"{program}: error: out of memory; use a smaller model or smaller inputs")
+        return MODEL_AT_FAULT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except Exception as error:
+        if os.environ.get(_SHOW_TRACEBACK):
+            raise
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{Path(frame.filename).name}:{frame.lineno}"
+        console.fail(
+            f"{program}: error: {type(error).__name__} at {where}: {first_line(error)}\n"
+            f"{program}: note: this is a bug in onnx-prism {__version__}. "
+            f"Please report it, with what the command prints under {_SHOW_TRACEBACK}=1."
+        )
+        return BUG

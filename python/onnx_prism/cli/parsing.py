@@ -1,8 +1,15 @@
-"""argparse, with short errors that suggest what was meant."""
+"""argparse, with short errors that suggest what was meant, and the readers of values."""
 
 import argparse
+import json
+import math
+import re
+from argparse import ArgumentTypeError
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any, NoReturn
+
+import shtab
 
 from prism_passes.errors import UsageError, suggestion
 
@@ -40,3 +47,86 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message if message.endswith("?") else f"{message}; see `{self.prog} --help`")
+
+
+_FILES = ("model", "output", "before", "after", "inputs", "file")
+
+
+def script(parser: Parser, shell: str) -> str:
+    completers = {**dict.fromkeys(_FILES, shtab.FILE), "target": _targets()}
+    for action in parser.arguments():
+        if action.dest in completers:
+            vars(action)["complete"] = completers[action.dest]
+    return shtab.complete(parser, shell)
+
+
+def _targets() -> shtab.CompleteType:
+    """The shipped names, and files."""
+    from prism_passes.targets.files import shipped_names  # too slow for --help
+
+    names = " ".join(shipped_names())
+    bash = f'_onnx_prism_targets() {{ compgen -W "{names}" -- "$1"; compgen -d -G "$1*.toml" -- "$1"; }}'
+    zsh = f"_onnx_prism_targets() {{ _alternative 'targets:target:({names})' 'files:file:_files -g \"*.toml\"' }}"
+    return {
+        **dict.fromkeys(("bash", "zsh"), "_onnx_prism_targets"),
+        "fish": f"{names} (__fish_complete_suffix .toml)",
+        "preamble": {"bash": bash, "zsh": zsh},
+    }
+
+
+_COUNT = "[0-9]{1,18}"
+# A name may hold any character, commas too.
+_BETWEEN_ASSIGNMENTS = re.compile(r"(?<=\d),(?=[^,]*=)")
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+
+
+def names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def truth(text: str) -> bool:
+    if text.lower() not in ("", "true", "1", "false", "0"):
+        raise ArgumentTypeError(f"{text!r} is not true or false")
+    return text.lower() not in ("false", "0")
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(_COUNT, text):
+        raise ArgumentTypeError(f"{text!r} is not a number from 0 up")
+    return int(text)
+
+
+def tolerance(text: str) -> float:
+    with suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise ArgumentTypeError(f"'{text}' is not a number from 0 up")
+
+
+def rows(text: str) -> list[tuple[str, int]]:
+    parts = [part.rpartition("=") for part in _BETWEEN_ASSIGNMENTS.split(text)]
+    if not all(table and re.fullmatch(f"-?{_COUNT}", row) for table, _, row in parts):
+        raise ArgumentTypeError(f"{text!r} is not like embedding.weight=0")
+    return [(table, int(row)) for table, _, row in parts]
+
+
+def shapes(text: str) -> list[tuple[str, list[int]]]:
+    found = []
+    for part in _BETWEEN_ASSIGNMENTS.split(text):
+        name, equals, sizes = part.rpartition("=")
+        if not equals or not re.fullmatch(f"({_COUNT}([xX,]{_COUNT})*)?", sizes):
+            raise ArgumentTypeError(f"{part!r} is not like x=1x3x224x224")
+        found.append((name, [int(size) for size in re.findall(_COUNT, sizes)]))
+    return found
+
+
+def setting(text: str) -> list[tuple[str, Any]]:
+    """The value is JSON, or else a word."""
+    name, equals, written = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"{text!r} is not like NAME=VALUE")
+    try:
+        value = json.loads(written)
+    except ValueError:
+        value = _PYTHON_WORDS.get(written, written)
+    return [(name.replace("-", "_"), value)]

@@ -1,95 +1,93 @@
-"""The passes of `onnx-prism-opt`. Each is made from its options, which checks them before any file is read."""
+"""Making passes from the words of a command line. Their options are their fields."""
 
-import functools
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+import argparse
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
+import prism_passes.autodiff.differentiate  # these register their passes
+import prism_passes.backend.pipeline  # noqa: F401
+from onnx_prism.cli import parsing
 from prism_passes.dialect.program import Program
-from prism_passes.training.activity import add_log_prob
-from prism_passes.training.rewrites import noting_changes
-from prism_passes.transforms import canonicalize, cosmetics
-from prism_passes.transforms.decompose import decompose
-from prism_passes.transforms.onnx_mlir_extras import infer_shapes_past_extras
-from prism_passes.transforms.propagation import fold_constants, propagate
-from prism_passes.transforms.recompose import recompose
-from prism_passes.transforms.request import Request
-from prism_passes.transforms.standardize import standardize
+from prism_passes.errors import UsageError, suggestion
+from prism_passes.transforms.canonicalize import Canonicalize
+from prism_passes.transforms.decompose import Decompose
+from prism_passes.transforms.passes import PASSES, Pass, Pipeline
+from prism_passes.transforms.recompose import Recompose
+from prism_passes.transforms.shapes import FoldConstants, InferShapes
+from prism_passes.transforms.standardize import Standardize
 
-Run = Callable[[Program], object]
-
-
-def _in_order(*steps: Run) -> Run:
-    def run(program: Program) -> None:
-        for step in steps:
-            step(program)
-
-    return run
-
-
-def _standardize(program: Program) -> None:
-    program.warnings += [replace(obstacle, severity="warning") for obstacle in standardize(program)]
-
-
-def _decompose(also_ops: Sequence[str], enable_conv_to_matmul: bool = False, **options: Any) -> Run:
-    """onnx-mlir's own options each name a further operator to remove."""
-    further = [*also_ops, "Conv"] if enable_conv_to_matmul else [*also_ops]
-    if options.get("target") == "stablehlo":
-        further.append("Softmax")
-        del options["target"]
-    request = replace(Request.of(**options), further_ops=Request.of(ops=further).ops or frozenset())
-    return _in_order(_standardize, functools.partial(decompose, request=request))
-
-
-def _recompose(ops: str | None = None, explain: bool = False) -> Run:
-    return lambda program: recompose(program, None if ops is None else ops.split(","), explain=explain)
-
-
-def _fold(program: Program) -> None:
-    _standardize(program)
-    fold_constants(propagate(program))
-
-
-def _hybrid(also_ops: Sequence[str], **switches: bool) -> Run:
-    stages: dict[str, Run] = {
-        "shape_inference": _PLAIN["shape-inference"],
-        "decomposition": _decompose(also_ops),
-        "recomposition": _recompose(),
-        "constant_propagation": _fold,
-        "canonicalization": canonicalize.canonicalize,
-    }
-    return _in_order(*(stage for name, stage in stages.items() if switches.get(name, True)))
-
-
-_PLAIN: dict[str, Run] = {
-    "add-log-prob": _in_order(infer_shapes_past_extras, add_log_prob),
-    "shape-inference": functools.partial(infer_shapes_past_extras, strict=True),
-    "canonicalize": canonicalize.canonicalize,
-    "cse": _in_order(canonicalize.eliminate_common_subexpressions, canonicalize.remove_dead_code),
-    "constprop-onnx": _fold,
-    "set-onnx-node-name": cosmetics.name_nodes,
-    "standard-func-return": cosmetics.use_standard_returns,
+ALIASES = {"decompose": "decompose-onnx", "simplify-shape-related-ops-onnx": "constprop-onnx"}
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_READERS: dict[str, Callable[[str], Any]] = {
+    r"bool": parsing.truth,
+    r"int": parsing.count,
+    r"Mapping\[str, Sequence": parsing.shapes,
+    r"Mapping\[str, int": parsing.rows,
+    r"Mapping\[str, Any": parsing.setting,
+    r"(Iterable|Sequence)\[str": parsing.names,
+    r"str": str,
 }
+"""By the start of a field's type. A field of any other type is no option."""
 
 
-def make_pass(name: str, options: dict[str, Any], also_ops: Sequence[str]) -> Run:
-    bare = _bare_pass(name, options, also_ops)
+@dataclass(frozen=True)
+class PropagateConstants(Pipeline[None], name="constprop-onnx"):
+    """Standardize, and fold constants."""
 
-    def run(program: Program) -> None:
-        is_model = any(function.body.source is not None for function in program.functions)  # rather than mere text
-        with noting_changes(program) if is_model else nullcontext():
-            bare(program)
-
-    return run
+    def passes(self, program: Program) -> Sequence[Pass[Any]]:
+        return Standardize(), FoldConstants()
 
 
-def _bare_pass(name: str, options: dict[str, Any], also_ops: Sequence[str]) -> Run:
-    match name:
-        case "decompose-onnx":
-            return _decompose(also_ops, **options)
-        case "onnx-hybrid-transform":
-            return _hybrid(also_ops, **options)
-        case "recompose-onnx":
-            return _recompose(**options)
-    return _PLAIN[name]
+@dataclass(frozen=True)
+class HybridTransform(Pipeline[None], name="onnx-hybrid-transform"):
+    """Infer, decompose, recompose, fold and canonicalize."""
+
+    shape_inference: bool = True
+    decomposition: bool = True
+    recomposition: bool = True
+    constant_propagation: bool = True
+    canonicalization: bool = True
+    further_ops: Sequence[str] = ()
+
+    def passes(self, program: Program) -> Iterator[Pass[Any]]:
+        stages: Sequence[Pass[Any]] = (
+            InferShapes(),
+            Decompose(further_ops=self.further_ops),
+            Recompose(),
+            PropagateConstants(),
+            Canonicalize(),
+        )
+        return (stage for stage, switch in zip(stages, fields(self), strict=False) if getattr(self, switch.name))
+
+
+def options_of(kind: Any) -> dict[str, tuple[str, Callable[[str], Any]]]:
+    """For each option its field and its reader. That of a dict gives one item, and may be repeated."""
+    options = {}
+    for each in fields(kind):
+        spelled = re.sub(r"<class '|[\w.]+\.", "", str(each.type))
+        if read := next((reader for start, reader in _READERS.items() if re.match(start, spelled)), None):
+            name = each.name.removesuffix("s") if spelled.startswith("Mapping") else each.name
+            options[name.replace("_", "-")] = each.name, read
+    return options
+
+
+def make_pass(name: str, text: str, further_ops: Sequence[str]) -> Pass[Any]:
+    known = options_of(PASSES[name])
+    keywords: dict[str, Any] = {"further_ops": further_ops} if "further-ops" in known else {}
+    for option in _WORD.findall(text[1:-1] if text.startswith("{") and text.endswith("}") else text):
+        key, _, value = option.partition("=")
+        value = value[1:-1] if value[:1] + value[-1:] in ('""', "''", "{}") else value
+        if key not in known:
+            takes = f"; it takes {' '.join(f'{each}=...' for each in known) or 'none'}"
+            raise UsageError(f"--{name} has no option {option!r}{suggestion(key, known) or takes}")
+        keyword, read = known[key]
+        if not value and read is not parsing.truth:
+            raise UsageError(f"--{name}'s {key} needs a value, as in {key}=...")
+        try:
+            is_item = read in (parsing.shapes, parsing.rows, parsing.setting)
+            keywords[keyword] = keywords.get(keyword, {}) | dict(read(value)) if is_item else read(value)
+        except argparse.ArgumentTypeError as error:
+            raise UsageError(f"--{name}'s {key}: {error}") from None
+    return PASSES[name](**keywords)

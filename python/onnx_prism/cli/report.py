@@ -1,79 +1,24 @@
 """What the commands found and changed, for people and for scripts."""
 
 import textwrap
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
 from typing import Any
 
+from onnx_prism.api.rewriting import Fit, Row, replaced_and_folded
+from prism_passes.autodiff import differentiate
+from prism_passes.autodiff.optimizers import LEARNING_RATE
+from prism_passes.dialect.program import Program
 from prism_passes.errors import counted, printable
 from prism_passes.targets.target import TargetFile
-from prism_passes.training import differentiate
-from prism_passes.training.optimizers import LEARNING_RATE
-from prism_passes.transforms.legalize import Finding
-from prism_passes.transforms.outcome import Outcome
+from prism_passes.transforms.legalize import Outcome
 
 _WIDTH = 120
 
 
-@dataclass(frozen=True)
-class Row:
-    """The nodes of one operator that cannot stay for one reason, and take one route."""
-
-    operator: str
-    nodes: int
-    first_node: str
-    why: str
-    route: list[str]
-    emits: dict[str, int]
-    cost: float | None
-    caveats: list[str]
-    blocked_by: str | None
-
-
-def rows(outcome: Outcome) -> list[Row]:
-    """Blocked rows come first. Call this before the nodes are replaced."""
-    groups: dict[object, list[Finding]] = {}
-    for finding in outcome.findings:
-        if finding.is_respelled:  # the change of opset says it all
-            continue
-        key = str(finding.operator), finding.objection, finding.blocker, tuple(finding.route())
-        groups.setdefault(key, []).append(finding)
-    return sorted(map(_row, groups.values()), key=lambda row: (row.blocked_by is None, row.operator))
-
-
-def _row(findings: list[Finding]) -> Row:
-    first, plans = findings[0], [finding.plan for finding in findings if finding.plan]
-    emitted = Counter(step.call.operator.kind for plan in plans for step in plan.final_steps() if step.inputs)
-    return Row(
-        operator=str(first.operator),
-        nodes=len(findings),
-        first_node=first.node.name or first.node.program.names.get(first.node.results[0], ""),
-        why=f"it {first.objection}",
-        route=first.route(),
-        emits=dict(emitted.most_common()),
-        cost=None if first.blocker else round(sum(plan.cost for plan in plans), 1),
-        caveats=list(dict.fromkeys(caveat for plan in plans for caveat in plan.caveats)),
-        blocked_by=first.blocker,
-    )
-
-
-def as_json(file: str, target: str | None, outcome: Outcome) -> dict[str, Any]:
-    return {
-        "model": file,
-        "target": target,
-        "supported": outcome.changes_nothing,
-        "reachable": outcome.is_reachable,
-        **_whole_model_json(outcome),
-        "obstacles": [obstacle.message for obstacle in outcome.obstacles],
-        "unsupported": [asdict(row) for row in rows(outcome)],
-    }
-
-
-def as_table(file: str, goal: str, outcome: Outcome) -> str:
-    table = [*_table(listed), ""] if (listed := rows(outcome)) else []
+def as_table(fit: Fit, goal: str, outcome: Outcome) -> str:
+    table = [*_table(fit.unsupported), ""] if fit.unsupported else []
     notes = [*_whole_model_changes(outcome), *(f"blocked: {obstacle.message}" for obstacle in outcome.obstacles)]
-    return "\n".join([*table, *map(printable, [*notes, f"{file} {_verdict(goal, outcome)}"])])
+    return "\n".join([*table, *map(printable, [*notes, f"{fit.model} {_verdict(goal, outcome)}"])])
 
 
 def _table(listed: Sequence[Row]) -> Iterator[str]:
@@ -111,27 +56,8 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items())
 
 
-def _replaced_and_folded(outcome: Outcome) -> tuple[Counter[str], int]:
-    replaced = Counter(str(f.operator) for f in outcome.findings if f.plan and not f.is_respelled)
-    return replaced, sum(finding.plan is None for finding in outcome.findings)
-
-
-def changes_as_json(outcome: Outcome) -> dict[str, Any]:
-    replaced, folded = _replaced_and_folded(outcome)
-    return {"decomposed": dict(replaced), "folded": folded, **_whole_model_json(outcome), "caveats": outcome.notes()}
-
-
-def _whole_model_json(outcome: Outcome) -> dict[str, Any]:
-    return {
-        "opset": {"from": outcome.first_opset, "to": outcome.opset},
-        "inlined_functions": outcome.inlined_functions,
-        "resolved_sequence_reads": outcome.resolved_sequence_reads,
-        "fused": dict(outcome.fused),
-    }
-
-
 def summary(outcome: Outcome, fixed_inputs: Collection[str]) -> str:
-    replaced, folded = _replaced_and_folded(outcome)
+    replaced, folded = replaced_and_folded(outcome)
     changes = [f"decomposed {_tally(replaced) or 'nothing'}"]
     if fixed_inputs:
         changes.append(f"fixed the sizes of {', '.join(fixed_inputs)}")
@@ -140,8 +66,9 @@ def summary(outcome: Outcome, fixed_inputs: Collection[str]) -> str:
     return "; ".join([*changes, *_whole_model_changes(outcome)])
 
 
-def gradient_summary(outcome: differentiate.Differentiated, file: str, *, has_optimizer: bool) -> list[str]:
-    program = outcome.program
+def gradient_summary(
+    program: Program, outcome: differentiate.Differentiated, file: str, *, has_optimizer: bool
+) -> list[str]:
     inputs = {program.names[value]: program.described_type(value) for value in program.main.body.arguments}
     added = f"added {counted(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
     new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]

@@ -11,10 +11,9 @@ from onnx_ir import serde
 from onnx_ir.tensor_adapters import TorchTensor
 from torch.export import ExportedProgram
 
-from onnx_prism.api import decompose
-from onnx_prism.ordering import read_by
-from onnx_prism.torch.capture import capture
-from onnx_prism.torch.comparison import require_same_training
+from onnx_prism.api.rewriting import decompose
+from onnx_prism.io.importer import read_by
+from onnx_prism.torch.capture import capture, require_same_training
 from onnx_prism.torch.pure import DynamicShapes, Pure
 from onnx_prism.torch.translation import EXPORTER_OPSET, translate
 from prism_passes.dialect.annotations import EVALUATION, FROZEN, NO_EVALUATION, may_be_in_training, packed
@@ -40,7 +39,7 @@ def export(
     """
     if not isinstance(module, torch.nn.Module):
         raise UsageError(f"export takes a torch.nn.Module, not {type(module).__name__}")
-    Request.of(opset=opset)  # a wrong opset is refused before the slow part
+    Request(opset=opset)  # a wrong opset is refused before the slow part
     with torch.enable_grad():
         pure = Pure(module, args if isinstance(args, tuple) else (args,), kwargs or {}, dynamic_shapes or {})
         program = capture(pure)

@@ -16,9 +16,9 @@ from torch.export import ExportedProgram
 
 from onnx_prism.torch.capture import STOP, as_model_error, recurrences_of_any_length
 from onnx_prism.torch.pure import Pure
+from prism_passes.autodiff.origins import SCOPES
 from prism_passes.dialect.annotations import PADDING_IDX, PREFIX, SCALE_GRAD_BY_FREQ, STOP_GRADIENT, UPDATED
 from prism_passes.errors import UsageError
-from prism_passes.training.layers import SCOPES
 
 aten = torch.ops.aten
 EXPORTER_OPSET = 18

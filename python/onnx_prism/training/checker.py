@@ -1,25 +1,28 @@
-"""Checking gradients against central differences."""
+"""Checking gradients against central differences, in float64 on onnx's evaluator."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
-from onnx_prism.feeds import check_names
-from onnx_prism.model import Model
-from onnx_prism.model_files import ModelLike, Source
-from onnx_prism.training import float64
-from onnx_prism.training.api import Names, request_of
+from onnx_prism.api.gradients import Names, differentiated
+from onnx_prism.io.importer import read_by
+from onnx_prism.io.model import Model, subgraphs
+from onnx_prism.io.model_files import ModelLike, Source
+from onnx_prism.runtime import check_names
+from prism_passes.autodiff.differentiate import GRAD
+from prism_passes.autodiff.embeddings import has_options
+from prism_passes.dialect import types
 from prism_passes.dialect.annotations import is_annotated
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place, first_line
 from prism_passes.rewrite.rule import ATEN
-from prism_passes.training.differentiate import GRAD, Stored, differentiate
-from prism_passes.training.embeddings import has_options
-from prism_passes.transforms import decompose as decomposition
-from prism_passes.transforms.request import Request
+from prism_passes.transforms.decompose import Decompose
 
 _STEPS = (1e-6, 1e-8, 1e-4)
 """The first is best for a smooth function. A smaller one crosses fewer kinks, and a larger one rounds less."""
@@ -42,18 +45,19 @@ def check_grad(
     and raises `Error` if one is over `atol` plus `rtol` times the length of that gradient.
     """
     source = Source.open(model)
-    request = request_of(of=of, wrt=wrt or "*", weights_as_stored=True)
-    outcome = differentiate(lambda: _without_annotations(source), request, Stored())
-    decomposition.decompose(outcome.program, Request(ops=float64.MISCOMPUTED))
-    both = source.export(outcome.program)
+    program, outcome = differentiated(
+        lambda: _without_annotations(source), of=of, wrt=wrt or "*", weights_as_stored=True
+    )
+    Decompose(ops=MISCOMPUTED).run(program)
+    both = source.export(program)
     both.embed_external_data()
     arrays, random = _point(both, feeds, outcome.new_inputs), np.random.default_rng(0)
     if inner := [name for name in outcome.parameters if name not in arrays]:
         raise ModelError.about(source.file, f"'{inner[0]}' cannot be varied; check an input or an initializer")
     try:
-        forward = float64.evaluator(both.proto, [outcome.of])
+        forward = evaluator(both.proto, [outcome.of])
         seed = random.normal(size=forward(arrays)[0].shape) if outcome.new_inputs else np.ones(())
-        backward = float64.evaluator(both.proto, [name + GRAD for name in outcome.parameters])
+        backward = evaluator(both.proto, [name + GRAD for name in outcome.parameters])
         gradients = backward(arrays | dict.fromkeys(outcome.new_inputs, seed))
     except Exception as error:  # the evaluator has no base class for its errors
         raise ModelError.about(source.file, f"onnx's evaluator cannot run it in float64: {first_line(error)}") from None
@@ -83,7 +87,7 @@ def check_grad(
 def _without_annotations(source: Source) -> Program:
     """A padding row or a stop makes the gradient differ from the derivative on purpose."""
     program = source.program()
-    decomposition.decompose(program, Request(ops=frozenset({f"{ATEN}.ATen"})))
+    Decompose(ops=[f"{ATEN}.ATen"]).run(program)
     for node in program.walk():
         if is_annotated(node) or has_options(node):
             node.origin = None
@@ -95,7 +99,7 @@ def _point(model: Model, feeds: Mapping[str, npt.ArrayLike], seeds: Collection[s
     arrays = {tensor.name: model.array(tensor) for tensor in graph.initializer}
     inputs = [info.name for info in graph.input if info.name not in seeds]
     check_names(model.file, feeds, [name for name in inputs if name in feeds or name not in arrays])
-    return {name: float64.widened(np.asarray(array)) for name, array in {**arrays, **feeds}.items()}
+    return {name: widened(np.asarray(array)) for name, array in {**arrays, **feeds}.items()}
 
 
 def _directions(shape: tuple[int, ...], random: np.random.Generator) -> Iterator[Array]:
@@ -117,3 +121,70 @@ def _difference(
         if (least := min(least, abs(float(slope - claimed)))) <= enough:
             break
     return least
+
+
+MISCOMPUTED = frozenset({
+    *("Gelu", "LayerNormalization", "LogSoftmax", "Softmax"),  # rounded to float32, or misread before opset 13
+    *("AveragePool", "ConvTranspose", "MaxPool"),  # with ceil_mode; with groups; with Indices
+})  # fmt: skip
+"""The evaluator gets these wrong. Decompose them first."""
+_NARROW = tuple(map(types.code_of, (*types.HALVES, types.FLOAT32)))
+
+
+class Erf(OpRun):
+    """onnx's own rounds to float32."""
+
+    op_domain = ""
+
+    def _run(self, x: Array) -> tuple[Array]:
+        return (np.vectorize(math.erf, otypes=[x.dtype])(x),)
+
+
+def evaluator(model: ModelProto, outputs: Sequence[str]) -> Callable[[Mapping[str, Array]], list[Array]]:
+    """Runs only the nodes that these outputs need."""
+    needed, nodes = set(outputs), []
+    for node in reversed(model.graph.node):
+        if needed.intersection(node.output):
+            nodes.append(node)
+            needed.update(filter(None, read_by(node)))
+    graph = helper.make_graph(nodes[::-1], "wide", model.graph.input, [], model.graph.initializer)
+    _widen_graph(graph)
+    opsets = {entry.domain: entry.version for entry in model.opset_import}
+    reference = ReferenceEvaluator(graph, opsets=opsets, new_ops=[Erf])
+
+    def run(feeds: Mapping[str, Array]) -> list[Array]:
+        with np.errstate(all="ignore"):
+            return [np.asarray(result) for result in reference.run(list(outputs), dict(feeds))]
+
+    return run
+
+
+def widened(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype in types.FLOATS else array
+
+
+def _widen_graph(graph: GraphProto) -> None:
+    for tensor in graph.initializer:
+        _widen_tensor(tensor)
+    for node in graph.node:
+        _widen_node(node)
+
+
+def _widen_tensor(tensor: TensorProto) -> None:
+    if tensor.data_type in _NARROW:
+        tensor.CopyFrom(numpy_helper.from_array(widened(numpy_helper.to_array(tensor)), tensor.name))
+
+
+def _widen_node(node: NodeProto) -> None:
+    if node.op_type == "ConstantOfShape" and not node.attribute:
+        node.attribute.append(helper.make_attribute("value", numpy_helper.from_array(np.zeros(1))))
+    for attribute in node.attribute:
+        if attribute.name in ("to", "dtype", "output_datatype") and attribute.i in _NARROW:
+            attribute.i = TensorProto.DOUBLE
+        elif attribute.name in ("value_float", "value_floats"):
+            value = np.array(helper.get_attribute_value(attribute), np.float64)
+            attribute.CopyFrom(helper.make_attribute("value", numpy_helper.from_array(value)))
+        elif attribute.HasField("t"):
+            _widen_tensor(attribute.t)
+    for graph in subgraphs(node):
+        _widen_graph(graph)

@@ -7,20 +7,18 @@ import numpy as np
 import numpy.typing as npt
 from onnx import ModelProto, TensorProto, numpy_helper
 
-from onnx_prism import npz
-from onnx_prism.feeds import check_feed, check_names
-from onnx_prism.model_files import ModelLike, Source
+from onnx_prism.io import npz
+from onnx_prism.io.model_files import ModelLike, Source
 from onnx_prism.onnxruntime_sessions import MissingRuntime, onnxruntime_session
-from onnx_prism.runtime import Compiled
-from onnx_prism.training.api import loaders_of
+from onnx_prism.runtime import Compiled, check_feed, check_names
 from onnx_prism.training.evaluation import for_evaluation
+from prism_passes.autodiff.differentiate import GRAD, UNTANGLED
+from prism_passes.autodiff.optimizers import LEARNING_RATE, MASTER, SKIPPED, STEP
+from prism_passes.autodiff.sharing import Tie, untangle
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import ModelError, first_line
 from prism_passes.reading import PathLike
-from prism_passes.training.differentiate import GRAD, UNTANGLED
-from prism_passes.training.optimizers import LEARNING_RATE, MASTER, SKIPPED, STEP
-from prism_passes.training.sharing import Tie, untangle
 
 _FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
 
@@ -97,7 +95,7 @@ class Trainer:
         if fixed:
             raise ModelError.about(self._file, f"its weight '{fixed[0]}' was compiled as a constant; run grad again")
         if UNTANGLED in outputs:
-            untangled = untangle(program := source.program(), loaders_of(self._model))
+            untangled = untangle(program := source.program())
             self._model = source.export(program) if untangled.has_new_weights else self._model
             self._ties = untangled.ties
         self.state = self._initial_state(carried, initial or {})

@@ -1,13 +1,17 @@
-"""Comparing one output of two models."""
+"""Comparing one output of two models. It is only as precise as the arithmetic behind it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
+from prism_passes.analysis.propagation import analyze
 from prism_passes.dialect import types
-from prism_passes.dialect.types import Array
+from prism_passes.dialect.program import Graph, Program, Value
+from prism_passes.dialect.types import FLOAT32, Array, DType
+from prism_passes.rewrite.folding import MOVING
 
 # Relative tolerance, and the floor of the absolute one. Other types must be equal.
 _DEFAULTS = {
@@ -138,3 +142,35 @@ def _compare_tensors(expected: Array, actual: Array, tolerance: Tolerance, excus
             problem = f"it was {expected.item(worst)} and is {actual.item(worst)}{where}"
         excess = float(np.max(errors / allowed, where=errors > 0, initial=0))
     return Difference(float(errors.max(initial=0)), problem, expected.size, numbers, excess)
+
+
+# Weights that are only stored in a narrow type, or looked up in it, are the same in every runtime.
+EXACT = (*MOVING, "Cast", "CastLike", "Concat", "Identity", "Split", "Where")
+_IN_FLOAT32 = ("BlackmanWindow", "HammingWindow", "HannWindow", "MelWeightMatrix")
+"""The standard defines them so, whatever the type of the result."""
+
+
+def limits_of(dtype: DType) -> Any:
+    """NumPy's `iinfo` or `finfo`, for the narrow types too."""
+    return (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype)
+
+
+def precisions(program: Program) -> dict[str, DType]:
+    """For each named value, the least precise float type in which anything behind it is computed."""
+    analyze(program)
+    found: dict[Value, DType | None] = {}
+
+    def visit(graph: Graph) -> list[DType | None]:
+        for node in graph.nodes():
+            behind = [found.get(value) for value in node.operands]
+            behind += [dtype for region in node.regions.values() for dtype in visit(region)]
+            behind += [FLOAT32] * node.is_a(*_IN_FLOAT32)
+            is_exact = node.is_a(*EXACT) or not node.operands
+            for value in node.results:
+                tensor = None if is_exact else program.tensor_type(value)
+                found[value] = coarsest([*behind, tensor.dtype if tensor else None])
+        return [found.get(value) for value in graph.results]
+
+    outputs = zip(program.main.result_names, visit(program.main.body), strict=True)
+    inner = [(program.names[value], dtype) for value, dtype in found.items() if value in program.names]
+    return {name: dtype for name, dtype in (*inner, *outputs) if dtype is not None}

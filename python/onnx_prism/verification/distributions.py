@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from onnx_prism.verification.precision import limits_of
+from onnx_prism.verification.comparison import limits_of
 from onnx_prism.verification.roles import Role
 from prism_passes.dialect import types
 from prism_passes.dialect.types import Array, DType

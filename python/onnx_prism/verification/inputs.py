@@ -9,21 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_prism.model import Model
-from onnx_prism.model_files import Source
+from onnx_prism.io.model import Model
+from onnx_prism.io.model_files import Source
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification import distributions
 from onnx_prism.verification.distributions import Distribution, Domain, Input
 from onnx_prism.verification.oracles.evaluators import EvaluationError, Feeds
-from onnx_prism.verification.origins import find_thresholds
-from onnx_prism.verification.roles import Role, find_roles
+from onnx_prism.verification.roles import Role, find_roles, find_thresholds
+from prism_passes.dialect.operators import LOSSES
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import ModelError
-from prism_passes.rules.loss import LOSSES
-from prism_passes.transforms.local_functions import inline_functions
-from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.local_functions import InlineFunctions
+from prism_passes.transforms.recompose import Recompose
 
 _Shapes = dict[str, tuple[int, ...]]
 Layout = Mapping[str, Input]
@@ -178,8 +177,8 @@ class InputMaker:
         for argument in program.main.body.arguments:
             if (name := program.names[argument]) in shapes:
                 program.set_type(argument, str(TensorType(self._types[name].dtype, shapes[name])))
-        inline_functions(program)
-        recompose(program, kinds=LOSSES)
+        InlineFunctions().run(program)
+        Recompose(LOSSES).run(program)
         verify(program)
         return program
 
@@ -207,7 +206,7 @@ def _thresholds(before: Source, after: Model | Compiled) -> dict[str, list[float
     found: dict[str, list[float]] = {}
     for source in [before, Source(after.file, after)] if isinstance(after, Model) else [before]:
         with suppress(ModelError):  # a candidate that is not valid shows as that when it is run
-            inline_functions(program := source.program())
+            InlineFunctions().run(program := source.program())
             for name, numbers in find_thresholds(program, with_non_finite=source is before).items():
                 found[name] = list(dict.fromkeys([*found.get(name, []), *numbers]))
     return found

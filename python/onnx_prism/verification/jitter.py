@@ -1,21 +1,36 @@
-"""Running the original as another right implementation might: with other roundings, and other undefined results."""
+"""Running the original as another right implementation might: with other roundings, and other undefined results.
+
+A value halfway between two steps of a quantiser may round either way, and that one step spreads to every output. So a
+quantised model is judged with the original taking the other model's steps, each of which is checked by itself.
+"""
 
 import functools
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import ModelProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from onnx_prism.model import Model
-from onnx_prism.model_files import Source
-from onnx_prism.verification.comparison import coarsest
+from onnx_prism.io.model import Model
+from onnx_prism.io.model_files import Source
+from onnx_prism.verification.blame import Evaluate, values_of
+from onnx_prism.verification.comparison import (
+    EXACT,
+    Difference,
+    Tolerance,
+    coarsest,
+    compare,
+    distances,
+    limits_of,
+    tensors_in,
+    widened,
+)
+from onnx_prism.verification.counterparts import Counterparts
 from onnx_prism.verification.oracles.evaluators import EvaluationError, Feeds, NodeByNode, Outputs
 from onnx_prism.verification.oracles.interpreter import Interpreter
 from onnx_prism.verification.oracles.single_node import Compute, SingleNode, Values, is_array_of
-from onnx_prism.verification.precision import EXACT, limits_of
 from onnx_prism.verification.roles import SIZE_OPERANDS
 from prism_passes.dialect import types
 from prism_passes.dialect.operators import RANDOM, ROOMY_OPSET
@@ -23,8 +38,7 @@ from prism_passes.dialect.types import FLOATS, Array, DType, TensorType
 from prism_passes.errors import Error
 from prism_passes.targets.files import load_target
 from prism_passes.targets.target import Accept, TargetFile
-from prism_passes.transforms.decompose import decompose
-from prism_passes.transforms.request import Request
+from prism_passes.transforms.decompose import Decompose
 
 # Relative. For halves it is one step. The others leave room for long sums and for approximated functions.
 _SIZES = {types.FLOAT64: 2.0**-44, types.FLOAT32: 2.0**-19, types.FLOAT16: 2.0**-10, types.BFLOAT16: 2.0**-7}
@@ -172,6 +186,170 @@ def _elementary() -> TargetFile:
 def _decomposed(serialized: bytes) -> Model | None:
     with suppress(Error):
         source = Source.open(ModelProto.FromString(serialized))
-        outcome = decompose(program := source.program(), Request(_elementary()))
+        outcome = Decompose(_elementary()).run(program := source.program())
         return source.export(program) if outcome.findings else None
     return None
+
+
+_MARGINS: Mapping[object, float] = dict.fromkeys(types.HALVES, 1.5)
+_MARGIN, _MARGIN_OF_A_PROBE = 3, 8
+_WIDEST_RTOL: Mapping[object, float] = {**dict.fromkeys(types.HALVES, 5e-2), types.FLOAT32: 1e-3, types.FLOAT64: 1e-6}
+_SHARE_OF_TIES = 0.01
+_UNSTABLE = 0.1
+"""An element that moves by this share of itself has no value to speak of."""
+
+
+@dataclass
+class _Tensor:
+    expected: Array
+    actual: Array
+    tolerance: Tolerance
+
+    def __post_init__(self) -> None:
+        self.errors, self.allowed = distances(self.expected, self.actual), self.tolerance.allowed(self.expected)
+        self.spread = np.zeros(self.expected.shape)
+        self.was_met = np.zeros(self.expected.shape, bool)
+        """Whether jitter has given the candidate's very value, as at a tie."""
+
+    def add(self, jittered: Array) -> None:
+        self.spread = np.maximum(self.spread, distances(self.expected, jittered))
+        self.was_met |= distances(jittered, self.actual) <= self.allowed
+
+    def explained(self) -> Array:
+        margin = _MARGINS.get(self.tolerance.type_for(self.expected.dtype), _MARGIN)
+        return np.asarray(self.was_met | (self.errors <= self.allowed + margin * self.spread))
+
+    def excused(self, *, is_probe: bool) -> Array:
+        if self.expected.dtype.kind in "OSU":
+            return self.was_met
+        if is_probe:
+            magnitudes = abs(widened(self.expected))
+            is_unstable = self.spread > np.maximum(_UNSTABLE * magnitudes, self.allowed)
+            is_near = self.errors <= self.allowed + _MARGIN_OF_A_PROBE * self.spread
+            return np.asarray(self.was_met | is_near | is_unstable | ~np.isfinite(magnitudes))
+        # Ordinary inputs must show that the models agree, so noise that drowns the results is no excuse.
+        widest = _WIDEST_RTOL.get(self.tolerance.type_for(self.expected.dtype), 0)
+        limit = np.maximum(replace(self.tolerance, rtol=widest).allowed(self.expected), widest / 1000)
+        is_small = self.explained() & (self.errors <= limit)
+        ties = self.was_met & ~is_small & (self.errors > self.allowed)
+        return np.asarray(is_small | (ties & (np.count_nonzero(ties) <= _SHARE_OF_TIES * ties.size)))
+
+
+class Noise:
+    """Of one output that differs."""
+
+    def __init__(self, expected: Any, actual: Any, tolerance: Tolerance, *, is_probe: bool) -> None:
+        self._pair, self._tolerance, self._is_probe = (expected, actual), tolerance, is_probe
+        before, after = tensors_in(expected), tensors_in(actual)
+        self._shapes = _shapes(expected)
+        self._tensors = {
+            place: _Tensor(x, after[place], tolerance)
+            for place, x in before.items()
+            if place in after and (x.dtype, x.shape) == (after[place].dtype, after[place].shape)
+        }
+        self._changes_shape = False
+
+    def add(self, jittered: Any) -> None:
+        if _shapes(jittered) != self._shapes:
+            self._changes_shape = True
+            return
+        tensors = tensors_in(jittered)
+        for place, tensor in self._tensors.items():
+            tensor.add(tensors[place])
+
+    def difference(self) -> Difference:
+        """What is left of it."""
+        if self._changes_shape and self._is_probe:
+            return Difference()
+        with np.errstate(all="ignore"):
+            excused = {place: tensor.excused(is_probe=self._is_probe) for place, tensor in self._tensors.items()}
+        return compare(*self._pair, self._tolerance, excused)
+
+    def as_large_as_the_difference(self) -> float | None:
+        """How far the original's result moves, if that explains it all."""
+        tensors = self._tensors.values()
+        if len(tensors) == len(self._shapes) and all(tensor.explained().all() for tensor in tensors):
+            return max(float(tensor.spread.max(initial=0)) for tensor in tensors)
+        return None
+
+
+def _shapes(value: Any) -> dict[object, tuple[int, ...]]:
+    return {place: tensor.shape for place, tensor in tensors_in(value).items()}
+
+
+@dataclass(frozen=True)
+class _Rounding:
+    """The names of a node's values."""
+
+    exact: str
+    scale: str | None
+    rounded: str
+
+    @property
+    def operands(self) -> list[str]:
+        return [self.exact, self.scale] if self.scale else [self.exact]
+
+    @property
+    def own(self) -> str:
+        return f"{self.rounded}/as the original rounds it"
+
+
+@dataclass(frozen=True)
+class Settled:
+    outputs: Outputs
+    """The original's."""
+    ties: int
+
+
+def settle_ties(pair: Counterparts, feeds: Feeds, tolerance: Tolerance, runtimes: Sequence[Evaluate]) -> Settled | None:
+    """None unless the two models round some value differently, and only where it is a tie."""
+    roundings = [each for each in map(_rounding, pair.before.nodes) if each and each.rounded in pair.names]
+    if not roundings:
+        return None
+    shared = [name for each in roundings for name in (*each.operands, each.rounded) if name in pair.names]
+    probed = values_of(pair.after.model, [pair.names[name] for name in shared], feeds, runtimes[1])
+    theirs = {name: probed[pair.names[name]] for name in shared}
+    steps = {each.rounded: theirs[each.rounded] for each in roundings}
+    wanted = [name for each in roundings for name in (*each.operands, each.own)]
+    ours = values_of(_taking(pair.before.model, roundings, steps), wanted, {**feeds, **steps}, runtimes[0])
+    if not all(_parts_only_at_ties(each, ours, theirs, tolerance) for each in roundings):
+        return None
+    ties = sum(np.count_nonzero(ours[each.own] != steps[each.rounded]) for each in roundings)
+    outputs = {info.name: ours[info.name] for info in pair.before.model.proto.graph.output}
+    return Settled(outputs, int(ties)) if ties else None
+
+
+def _rounding(node: NodeProto) -> _Rounding | None:
+    match node.op_type, node.input, node.output:
+        case "Round", [exact], [rounded]:
+            return _Rounding(exact, None, rounded)
+        case "QuantizeLinear", [exact, scale, *_], [rounded]:
+            return _Rounding(exact, scale, rounded)
+        case "DynamicQuantizeLinear", [exact], [rounded, scale, _]:
+            return _Rounding(exact, scale, rounded)
+    return None
+
+
+def _taking(model: Model, roundings: Sequence[_Rounding], steps: Feeds) -> Model:
+    """The model with each rounded value as an input."""
+    cut, own_names = model.copy(), {each.rounded: each.own for each in roundings}
+    for node in cut.proto.graph.node:
+        node.output[:] = [own_names.get(name, name) for name in node.output]
+    for name, array in steps.items():
+        cut.proto.graph.input.add(name=name, type=TensorType.of_array(array).to_proto())
+    return cut
+
+
+def _parts_only_at_ties(rounding: _Rounding, ours: Outputs, theirs: Outputs, tolerance: Tolerance) -> bool:
+    own, given = ours[rounding.own], theirs[rounding.rounded]
+    if np.array_equal(own, given):
+        return True
+    exact, scale = np.asarray(ours[rounding.exact]), np.ravel(ours[rounding.scale] if rounding.scale else 1)
+    # From the very same operands, another result is another way of rounding.
+    has_moved = any(not np.array_equal(ours[name], theirs[name]) for name in rounding.operands if name in theirs)
+    if not has_moved or own.shape != given.shape or scale.size != 1:
+        return False
+    in_steps = exact.astype(np.float64) / float(scale[0])
+    is_tie = abs(in_steps % 1 - 0.5) <= tolerance.of(rounding.exact).allowed(exact) / abs(float(scale[0]))
+    other_way = own + np.where(np.rint(exact / scale[0].astype(exact.dtype)) < in_steps, 1.0, -1.0)
+    return bool(((given == own) | (is_tie & (given == other_way))).all())

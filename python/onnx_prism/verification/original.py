@@ -3,21 +3,25 @@
 import math
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
+import numpy.typing as npt
 
-from onnx_prism import npz
-from onnx_prism.feeds import check_feed
-from onnx_prism.model import Model, nodes_in
+from onnx_prism.io import npz
+from onnx_prism.io.model import Model, nodes_in
+from onnx_prism.runtime import Compiled, check_feed
 from onnx_prism.verification.comparison import Tolerance, compare
 from onnx_prism.verification.distributions import DOMAINS, Domain
 from onnx_prism.verification.inputs import TRIALS, InputMaker, Layout, Trial
 from onnx_prism.verification.oracles.evaluators import EvaluationError, Evaluator, Feeds, LoadError, Outputs, Runtimes
 from onnx_prism.verification.randomness import draws
-from prism_passes.errors import ModelError
+from prism_passes.errors import Diagnostic, ModelError, Place
+from prism_passes.reading import PathLike
+
+Inputs = PathLike | Mapping[str, npt.ArrayLike]
 
 GIVE_INPUTS = "give valid inputs with --inputs FILE.npz"
 # Small models have few elements to hit a fault with, and are quick, so they get more probes. Work counts weights.
@@ -36,12 +40,17 @@ class Run:
     """What is unusual about the inputs."""
 
 
-def inconclusive(file: str, reason: str) -> ModelError:
-    return ModelError.about(file, f"verification is inconclusive: {reason}")
+class Inconclusive(ModelError):
+    """Nothing shows whether the two agree."""
 
 
-def given_run(model: Model, runtimes: Runtimes, inputs_file: str) -> Run:
-    arrays, graph = npz.read(inputs_file), model.proto.graph
+def inconclusive(file: str, reason: str) -> Inconclusive:
+    return Inconclusive(Diagnostic(Place(file), f"verification is inconclusive: {reason}"))
+
+
+def given_run(model: Model, runtimes: Runtimes, inputs: Inputs) -> Run:
+    arrays = {name: np.asarray(x) for name, x in inputs.items()} if isinstance(inputs, Mapping) else npz.read(inputs)
+    inputs_file, graph = "inputs" if isinstance(inputs, Mapping) else str(inputs), model.proto.graph
     defaults = {tensor.name for tensor in graph.initializer}
     if missing := [info.name for info in graph.input if info.name not in arrays and info.name not in defaults]:
         raise ModelError.about(
@@ -140,3 +149,13 @@ def _does_not_run(model: Model, failures: Sequence[EvaluationError], remedy: str
 
 def no_oracle(file: str, failure: EvaluationError, remedy: str) -> ModelError:
     return inconclusive(file, f"no runtime here is known to compute it rightly ({failure}); {failure.remedy or remedy}")
+
+
+def fixed_sizes(before: Model, after: Model | Compiled) -> dict[str, list[int]]:
+    """The shape of each input that is static only afterwards."""
+    old, fixed = before.input_types(), after.input_types() if isinstance(after, Model) else after._input_types()
+    return {
+        name: [size or 0 for size in new.shape or ()]
+        for name, new in fixed.items()
+        if name in old and new.is_static and not old[name].is_static and old[name].merged(new)
+    }

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from onnx import NodeProto, helper
 
-from onnx_prism.model import Model, nodes_in
+from onnx_prism.io.model import Model, nodes_in
 from prism_passes.dialect.operators import RANDOM, canonical_domain
 
 _SEEDS = 2**24  # which an attribute in float32 holds

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx_prism.verification.blame import Culprit
 from onnx_prism.verification.comparison import Difference
-from onnx_prism.verification.original import GIVE_INPUTS, inconclusive
+from onnx_prism.verification.original import GIVE_INPUTS, Inconclusive, inconclusive
 from prism_passes.errors import Diagnostic, ModelError, Place, printable
 
 _MOST_INPUTS_SHOWN = 5
@@ -28,6 +28,8 @@ class RunRecord:
 
 @dataclass
 class Report:
+    """It has the fields of `onnx-prism verify --json`, and is true only if the results agree."""
+
     file: str
     runs: list[RunRecord] = field(default_factory=list)
     """Those on ordinary or given inputs."""
@@ -35,7 +37,9 @@ class Report:
     differences: dict[str, Difference] = field(default_factory=dict)
     failure: str | None = None
     """Why the rewritten model does not run."""
-    culprit: Culprit | None = None
+    doubt: Inconclusive | None = None
+    """Why the runs could not go on."""
+    first_difference: Culprit | None = None
     notes: list[str] = field(default_factory=list)
 
     def add(self, run: RunRecord | None, differences: Mapping[str, Difference]) -> None:
@@ -58,28 +62,36 @@ class Report:
             lines.append("verified: the results agree")
         return "\n".join(map(printable, lines))
 
-    def as_json(self) -> dict[str, Any]:
-        outputs = {
+    def __bool__(self) -> bool:
+        return self.verdict == "agree"
+
+    @property
+    def outputs(self) -> dict[str, dict[str, Any]]:
+        return {
             name: {"largest_error": d.largest_error if math.isfinite(d.largest_error) else None, "problem": d.problem}
             for name, d in self.differences.items()
         }
+
+    def as_json(self) -> dict[str, Any]:
         return {
             "verdict": self.verdict,
             "runs": [asdict(run) for run in self.runs],
             "probes": self.probes,
-            "outputs": outputs,
-            "first_difference": self.culprit and asdict(self.culprit),
+            "outputs": self.outputs,
+            "first_difference": self.first_difference and asdict(self.first_difference),
         }
 
     @property
     def verdict(self) -> str:
-        return "differ" if self._problems() else "inconclusive" if self._doubt() else "agree"
+        return "differ" if self._problems() else "inconclusive" if self.doubt or self._doubt() else "agree"
 
     def raise_unless_passed(self) -> None:
         if errors := [Diagnostic(Place(self.file), problem) for problem in self._problems()]:
-            texts = [*self.notes, *(self.culprit.notes() if self.culprit else ())]
+            texts = [*self.notes, *(self.first_difference.notes() if self.first_difference else ())]
             notes = [Diagnostic(Place(self.file), text, "note") for text in texts]
             raise ModelError(errors[0], *notes, *errors[1:])  # a long list is cut short
+        if self.doubt:
+            raise self.doubt
         if doubt := self._doubt():
             raise inconclusive(self.file, f"{doubt}; {GIVE_INPUTS}")
 

@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 
 from onnx import shape_inference
 
-from onnx_prism.model import Model
-from onnx_prism.model_files import MLIR, Source, format_of
+from onnx_prism.io.model import Model
+from onnx_prism.io.model_files import MLIR, Source, format_of
 from onnx_prism.progress import progress
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification import randomness
-from onnx_prism.verification.blame import Culprit, blame, blame_for_failure
-from onnx_prism.verification.comparison import Difference, Tolerance, compare
-from onnx_prism.verification.counterparts import Counterparts
-from onnx_prism.verification.divergence import Evaluate, find_divergence
-from onnx_prism.verification.fingerprints import computed_alike, kept_nodes
+from onnx_prism.verification.blame import Culprit, Evaluate, blame, blame_for_failure, find_divergence
+from onnx_prism.verification.comparison import Difference, Tolerance, compare, precisions
+from onnx_prism.verification.counterparts import Counterparts, computed_alike, kept_nodes
 from onnx_prism.verification.inputs import InputMaker
-from onnx_prism.verification.jitter import Jitter
-from onnx_prism.verification.noise import Noise
+from onnx_prism.verification.jitter import Jitter, Noise, settle_ties
 from onnx_prism.verification.oracles.evaluators import (
     IN_FLOAT32,
     EvaluationError,
@@ -29,13 +26,21 @@ from onnx_prism.verification.oracles.evaluators import (
     Runtimes,
     inlined,
 )
-from onnx_prism.verification.original import GIVE_INPUTS, Run, given_run, in_advance, inconclusive, made_runs, no_oracle
-from onnx_prism.verification.precision import precisions
+from onnx_prism.verification.original import (
+    GIVE_INPUTS,
+    Inconclusive,
+    Inputs,
+    Run,
+    given_run,
+    in_advance,
+    inconclusive,
+    made_runs,
+    no_oracle,
+)
 from onnx_prism.verification.report import Report, RunRecord
-from onnx_prism.verification.ties import settle_ties
 from prism_passes.dialect.types import FLOAT32
 from prism_passes.errors import Error, Refusal, first_line
-from prism_passes.rewrite.inference import INFERENCE_ERRORS
+from prism_passes.rewrite.call import INFERENCE_ERRORS
 
 _Differences = dict[str, Difference]
 _MOST_JITTERED_RUNS = 16
@@ -51,14 +56,17 @@ class Candidate:
     """A module shows its inner values only if it is compiled again, with those as outputs."""
 
 
-def verify(before: Source, after: Candidate, inputs_file: str | None, tolerance: Tolerance) -> Report:
-    """On the arrays in a file, or else on inputs made for the original."""
+def verify(before: Source, after: Candidate, inputs: Inputs | None, tolerance: Tolerance) -> Report:
+    """On the given arrays, or else on inputs made for the original."""
     with progress(f"verifying {after.file}"):
         verifier = _Verifier(before, after, replace(tolerance, precisions=precisions(before.program())))
-        for run in verifier.original_runs(inputs_file):
-            if not verifier.passes(run):
-                verifier.report.culprit = verifier.culprit(run)
-                break
+        try:
+            for run in verifier.original_runs(inputs):
+                if not verifier.passes(run):
+                    verifier.report.first_difference = verifier.culprit(run)
+                    break
+        except Inconclusive as doubt:
+            verifier.report.doubt = doubt
     return verifier.report
 
 
@@ -78,9 +86,9 @@ class _Verifier:
         after = inlined(after)
         return randomness.seeded(before, after, stream), randomness.seeded(after, before, stream)
 
-    def original_runs(self, inputs_file: str | None) -> Iterator[Run]:
-        if inputs_file:
-            runs = iter([given_run(self._original, self._oracles, inputs_file)])
+    def original_runs(self, inputs: Inputs | None) -> Iterator[Run]:
+        if inputs is not None:
+            runs = iter([given_run(self._original, self._oracles, inputs)])
         else:
             try:
                 maker = InputMaker(self._before, self._after.subject)

@@ -80,5 +80,5 @@ def test_a_bad_command_line_exits_with_2(prism, arguments, cause):
 
 
 def test_help_imports_nothing_heavy():
-    program = "import sys, onnx_prism.cli.main, onnx_prism.cli.opt; print({'numpy', 'onnx', 'iree'} & set(sys.modules))"
+    program = "import sys, onnx_prism.cli.main; print({'numpy', 'onnx', 'iree'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "set()"

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import termios
 import time
 
 import numpy as np
@@ -15,20 +16,20 @@ import onnx
 import pytest
 
 from onnx_prism import progress
-from onnx_prism.cli import commands, options
+from onnx_prism.cli import commands, main
 from support import BFLOAT16, MODELS, declare, model_of, parse
 
 MLP = MODELS / "mlp_dynamo.onnx"
 PRISM = [sys.executable, "-m", "onnx_prism"]
 
 
-@pytest.mark.parametrize("command", options._EXAMPLES)
+@pytest.mark.parametrize("command", main._EXAMPLES)
 def test_the_examples_in_the_help_parse(prism, command):
     status, printed, _ = prism(command, "--help")
     examples = [line.partition(" > ")[0] for line in printed.partition("examples:\n")[2].splitlines()]
     assert status == 0 and examples
     for example in examples:
-        assert options.make_parser().parse_args(shlex.split(example)[1:]).command == command
+        assert main.make_parser().parse_args(shlex.split(example)[1:]).command == command
 
 
 @pytest.mark.parametrize(
@@ -111,12 +112,13 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, capsys):
         time.sleep(0.05)
     assert capsys.readouterr().err == ""
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
     with open(screen, "rb", buffering=0) as reader, open(terminal, "w") as stream:
         monkeypatch.setattr(sys, "stderr", stream)
         with progress.progress("writing m.onnx.data", 4_000_000) as advance:
             advance(1_000_000)
             shown = b""
-            while b"writing m.onnx.data: 25% of 4 MB" not in shown:
+            while b"writing m.onnx.data:  25%" not in shown:
                 is_showing, _, _ = select.select([reader], [], [], 60)
                 assert is_showing and len(shown) < 10_000, shown
                 shown += reader.read(1000)

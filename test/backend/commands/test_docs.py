@@ -90,7 +90,7 @@ def test_examples(page):
         elif language == "console":
             for exchange in re.split(r"^\$ ", code, flags=re.MULTILINE)[1:]:
                 check_command(*exchange.split("\n", 1))
-        elif language == "python" and "onnx_prism.rules" in code:
+        elif language == "python" and re.search("onnx_prism.rules|prism_passes", code):
             registering_rules.append(code)
         elif language == "python" and "import torch" not in code:  # test/torch runs that one
             exec(code, names)

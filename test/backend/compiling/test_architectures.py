@@ -11,8 +11,8 @@ import onnx
 import pytest
 
 import onnx_prism
-from prism_passes.kernels.processor import AVX2, AVX512, NEON, SSE
-from prism_passes.toolchain.devices import device_named
+from prism_passes.backend.codegen.workgroup import AVX2, AVX512, NEON, SSE
+from prism_passes.backend.iree.devices import device_named
 from support import MODELS, assert_close, compiled, loss_model, slow_unless
 from support.devices import RUNNER
 from support.exports import assert_same_gradient, check_gradients, differentiated, recorded, with_prefix

@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from prism_passes.toolchain import iree_compiler
+from prism_passes.backend.iree import compiler
 from support import BFLOAT16, assert_close, compiled, loss_model, parse
 from support.loss_formula import expected_loss
 
@@ -64,9 +64,7 @@ def test_a_loss_of_constants():
     ("shape", "dtype", "rtol"), [((9, 70), "f2", 1e-3), ((9, 70), "f8", 1e-14), ((2, 70, 9), BFLOAT16, 8e-3)]
 )
 def test_processors_without_avx512(monkeypatch, processor, shape, dtype, rtol):
-    monkeypatch.setattr(
-        iree_compiler, "_FLAGS", [flag.replace("=host", f"={processor}") for flag in iree_compiler._FLAGS]
-    )
+    monkeypatch.setattr(compiler, "_FLAGS", [flag.replace("=host", f"={processor}") for flag in compiler._FLAGS])
     random = np.random.default_rng(0)
     x, t = random.normal(size=shape).astype(dtype), random.integers(0, 70, (shape[0], *shape[2:]))
     outputs = onnx_prism.compile(loss_model([None] * len(shape), dtype, log_prob=True)).run({"x": x, "t": t})

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import onnx_prism
-import prism_passes.lowering.operators  # noqa: F401
-from prism_passes.lowering.registry import lowered_kinds
-from prism_passes.toolchain import iree_compiler
+import prism_passes.backend.linalg  # noqa: F401
+from prism_passes.backend.emit.function import lowers
+from prism_passes.backend.iree import compiler
+from prism_passes.backend.selection import KERNEL_RULES
 from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
 from support.families import CONSTANTS, FAMILIES, check_family, family_model
 
@@ -23,7 +24,7 @@ def test_every_lowering_is_in_a_family():
     tested_apart |= {"LogSoftmax", "RMSNormalization"}  # in test_row_kernels.py
     tested_apart |= {"ConvTranspose", "MatMulInteger"}  # in test_image_kernels.py and test_matmul_kernel.py
     tested_apart |= {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}  # in test_random.py
-    assert set(lowered_kinds()) - covered == tested_apart
+    assert {kind for kind in (*lowers.bindings, *KERNEL_RULES) if "." not in kind} - covered == tested_apart
 
 
 def test_updates_in_place_do_not_share_their_memory():
@@ -73,10 +74,10 @@ def test_a_scatter_leaves_its_input_alone():
 
 
 def test_a_graph_that_irees_optimiser_fails_on_still_compiles(monkeypatch):
-    monkeypatch.setattr(iree_compiler, "_FAST", ["--a-flag-that-fails"])
+    monkeypatch.setattr(compiler, "_FAST", ["--a-flag-that-fails"])
     module = onnx_prism.compile(parse("g (float[2] x) => (y) { y = Neg(x) }"))
     assert module.run({"x": np.ones(2, "f4")})[0].tolist() == [-1, -1]
-    monkeypatch.setattr(iree_compiler, "_PLAIN", ["--a-flag-that-fails"])
+    monkeypatch.setattr(compiler, "_PLAIN", ["--a-flag-that-fails"])
     with pytest.raises(onnx_prism.Error, match="IREE could not compile"):
         onnx_prism.compile(parse("g (float[2] x) => (y) { y = Neg(x) }"))
 

@@ -13,8 +13,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import onnx_prism
-from onnx_prism import module_files
-from prism_passes.toolchain import iree_compiler
+from onnx_prism.io import module_files
+from prism_passes.backend.iree import compiler
 from support import ROOT, assert_close, compiled, declare, loss_model, model_of, parse
 from support.devices import RUNNER, arch_here
 
@@ -99,7 +99,7 @@ def test_parameter_archives(device, tmp_path, monkeypatch):
     weights = {"a": np.arange(1025, dtype="f4"), "b": np.full(1025, 0.5, "f4"), "odd": np.arange(1025) % 2 == 1}
     nodes = [helper.make_node("Mul", ["x", "a"], ["scaled"]), helper.make_node("Where", ["odd", "scaled", "b"], ["y"])]
     model = model_of(nodes, [declare("x", "f4", [])], [declare("y", "f4", [1025])], constants=weights)
-    monkeypatch.setattr(iree_compiler, "LARGEST_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(compiler, "LARGEST_EMBEDDED_BYTES", 0)
     module = onnx_prism.compile(model, device=device, arch=None if device == "cpu" else arch_here(device))
     module.save(tmp_path / "m.vmfb")
     loaded = onnx_prism.load(tmp_path / "m.vmfb")

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import onnx_prism
-from prism_passes.toolchain import iree_compiler
+from prism_passes.backend.iree import compiler
 from support import MODELS, parse
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and reads /proc")
@@ -100,7 +100,7 @@ def test_the_compiler_ends_with_the_command(tmp_path, number):
 
 
 def test_the_slow_pipeline_is_announced(prism, monkeypatch):
-    monkeypatch.setattr(iree_compiler, "_FAST", ("--iree-opt-level=broken",))
+    monkeypatch.setattr(compiler, "_FAST", ("--iree-opt-level=broken",))
     onnx.save(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), "m.onnx")
     with pytest.warns(UserWarning, match="m.onnx: warning: IREE's optimising pipeline failed"):
         onnx_prism.compile("m.onnx")

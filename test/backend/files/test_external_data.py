@@ -13,7 +13,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
-from onnx_prism import data_file
+from onnx_prism.io import saving
 from support import SCE, declare, model_of, operators_in, run_onnxruntime
 
 COMMANDS = {"decompose": ["decompose"], "target": ["decompose", "--target", "core"], "grad": ["grad"]}
@@ -100,7 +100,7 @@ def test_an_output_never_replaces_the_weights_of_its_input(prism, monkeypatch):
     store(classifier(), "m.onnx", "out.onnx.data", size_threshold=2000)
     before = contents(".")
     assert "holds the weights of m.onnx" in prism("decompose", "m.onnx", "-o", "out.onnx.data")[2]
-    monkeypatch.setattr(data_file, "LARGEST_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr(saving, "LARGEST_EMBEDDED_BYTES", 0)
     assert "belongs to m.onnx" in prism("decompose", "m.onnx", "-o", "out.onnx")[2]
     assert contents(".") == before
 
@@ -110,7 +110,7 @@ def test_an_output_that_is_too_large_gets_a_data_file(prism, monkeypatch, comman
     model = classifier()
     model.graph.initializer[0].CopyFrom(helper.make_tensor("w", TensorProto.FLOAT, (40, 50), np.arange(2000) / 2000))
     onnx.save(model, "m.onnx")
-    monkeypatch.setattr(data_file, "LARGEST_EMBEDDED_BYTES", 50_000)
+    monkeypatch.setattr(saving, "LARGEST_EMBEDDED_BYTES", 50_000)
     assert prism(*command, "m.onnx", "-o", "out.onnx")[0] == 0
     onnx.checker.check_model("out.onnx")
     assert os.path.getsize("out.onnx") < 50_000 and weights_of(onnx.load("out.onnx")) == weights_of(model)

@@ -9,9 +9,9 @@ import pytest
 from onnx import helper
 
 import onnx_prism
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
 from prism_passes import limits
-from prism_passes.transforms.propagation import propagate
+from prism_passes.analysis.propagation import analyze
 from support import (
     ROOT,
     assert_same_outputs,
@@ -161,7 +161,7 @@ def test_folding_stays_within_its_limits(monkeypatch):
         model = parse(f"""g () => (float[N] d) <int64[1] shape = {{{size}}}> {{
             a = ConstantOfShape(shape)  b = Exp(a)  c = Exp(b)  d = Exp(c)
         }}""")
-        return [array.size for array in propagate(Source.open(model).program()).values.values()]
+        return [array.size for array in analyze(Source.open(model).program()).values.values()]
 
     assert folded_sizes(1000) == [1000] * 4
     assert folded_sizes(2**40) == []

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
 from files.test_preservation import with_every_feature
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
 from support import FORMATS, MODELS, model_of, parse, run_onnxruntime
 
 SUFFIXES = [".mlir", ".onnxtext", ".json", ".textproto"]

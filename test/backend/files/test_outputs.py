@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism import npz
 from onnx_prism.cli import opt
+from onnx_prism.io import npz
 from support import parse, run_onnxruntime
 
 

@@ -6,9 +6,9 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnx_prism
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
+from prism_passes.analysis.propagation import analyze
 from prism_passes.dialect.types import spell
-from prism_passes.transforms.shape_inference import infer_shapes
 from support import (
     MODELS,
     NLL,
@@ -43,7 +43,7 @@ def test_every_operator_survives_inference_and_text():
         ]
 
     for name, case in onnx_cases().items():
-        infer_shapes(Source.open(case.model).program())
+        analyze(Source.open(case.model).program())
         restored = through_text(case.model)
         assert meaning(restored.graph.node) == meaning(case.model.graph.node), name
         assert [spell(x.type) for x in restored.graph.input] == [spell(x.type) for x in case.model.graph.input], name

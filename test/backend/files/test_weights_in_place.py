@@ -8,8 +8,8 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from onnx_prism import data_file
-from onnx_prism.model_files import Source
+from onnx_prism.io import saving
+from onnx_prism.io.model_files import Source
 from support import parse
 
 
@@ -40,7 +40,7 @@ def test_the_same_bytes_are_written(prism, model, output):
 
 
 def test_too_many_for_one_file_get_a_data_file(prism, model, monkeypatch):
-    monkeypatch.setattr(data_file, "LARGEST_EMBEDDED_BYTES", 200_000)
+    monkeypatch.setattr(saving, "LARGEST_EMBEDDED_BYTES", 200_000)
     assert prism("decompose", "m.onnx", "-o", "out.onnx").status == 0
     Path("m.onnx").unlink()
     assert Path("out.onnx").stat().st_size < 1000

@@ -7,9 +7,9 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
 from prism_passes.dialect.text import print_program
-from prism_passes.transforms.recompose import recompose
+from prism_passes.transforms.recompose import Recompose
 from support import (
     FORMS,
     assert_same_outputs,
@@ -34,7 +34,7 @@ def check_compiled(model, feeds, *, kernels):
 
 def recomposed_text(model):
     program = Source.open(model).program()
-    recompose(program)
+    Recompose().run(program)
     return print_program(program)
 
 
@@ -109,7 +109,7 @@ def test_a_log_softmax_over_more_than_the_classes_is_not_fused(opset, axis):
         }}""",
         opset,
     )
-    assert "@cross_entropy" not in lowered_text(model)
+    assert "flow.dispatch @softmax" in lowered_text(model)
     check_compiled(model, {"x": FEEDS["x"].reshape(2, 5, 3), "t": abs(FEEDS["t"].reshape(2, 3)) % 5}, kernels=1)
 
 

@@ -6,20 +6,47 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
+from prism_passes.analysis.propagation import analyze
 from prism_passes.errors import Refusal
 from prism_passes.rewrite.call import Call
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import all_rules
 from prism_passes.rewrite.target import EVERYTHING
-from prism_passes.transforms.replacement import replace_node
-from prism_passes.transforms.shape_inference import infer_shapes
+from prism_passes.transforms.legalize import replace_node
 from samples import samples_of
 from support import run_reference
 from support.opinions import as_exported, disagreement, opinions, run_anywhere
 
 NEWEST_IN_ONNXRUNTIME = 28
 SAMPLES_MADE_HARDER = 3
+NEEDS_A_STATIC_SIZE = {
+    "AveragePool.convolved_with_ones": "the channels, which its weights repeat",
+    "AveragePool.padded_for_ceil_mode": "the image's, to know that no further pad is counted",
+    "ConvGrad.conv_gradients": "the kernel's, or ONNX infers no rank",
+    "ConvTranspose.conv_for_each_phase": "the kernel's, which the stride must divide",
+    "ConvTranspose.with_pads_alone": "the kernel's, or ONNX infers no rank",
+    "CumProd.by_doubling": "the axis's, which sets the number of rounds",
+    "CumSum.by_doubling": "the axis's, which sets the number of rounds",
+    "Det.product_of_pivots": "the matrices' order, which sets the number of rounds",
+    "GatherND.gather_from_merged_axes": "an index's length",
+    "GatherNDGrad.gather_nd_gradient": "an index's length",
+    "LinearAttention.standard_linear_attention": "the width of the queries and keys",
+    "LogCumSumExp.log_add_exp_by_doubling": "the axis's, which sets the number of rounds",
+    "MatMul.of_expanded_batches": "a batch axis of 1",
+    "MaxRoiPool.largest_of_masked_image": "all, since static shapes are its purpose",
+    "ReduceProd.product_of_halves": "the axis's, which sets the number of rounds",
+    "Resize.by_asymmetric_scales": "the input's, to turn sizes into scales",
+    "Resize.each_element_repeated": "the input's, to turn sizes into scales",
+    "RoiAlign.samples_within_the_image": "all, since static shapes are its purpose",
+    "STFT.convolution_with_waves": "a frame's, and the number of parts of a number",
+    "ScatterElements.masked_among_updates": "all, to bound its memory",
+    "ScatterElements.masked_reduction": "all, to bound its memory",
+    "ScatterElements.one_hot_product": "a row's, to know that whole rows move",
+    "ScatterElements.product_among_updates": "a row's, to know that whole rows move",
+    "ScatterND.into_merged_axes": "an index's length",
+    "Unique.starts_of_sorted_runs": "that of the slices that it compares",
+}
 
 
 def rewritten(rule, sample):
@@ -31,7 +58,7 @@ def rewritten(rule, sample):
         return None
     oldest = 14 if sample.label == "empty" else 13  # before 14, a rule's Reshape may fail on an empty tensor
     if sample.expands:
-        infer_shapes(program)
+        analyze(program)
     opset = program.opsets[""] = sample.to_opset or min(max(program.opsets[""], oldest), NEWEST_IN_ONNXRUNTIME)
     try:
         plan = Planner(EVERYTHING, opset, approximate=True).follow(rule, rule.trace(Call.of_node(node), opset))
@@ -87,16 +114,19 @@ def harder(sample):
 
 @pytest.mark.parametrize("rule", all_rules(), ids=str)
 def test_rule(rule):
-    reached = 0
+    reached, refused_when_dynamic = 0, []
     for sample in samples_of(rule.kind):
         exported = as_exported(sample)
         versions = [sample, *[exported] * (exported.constants != sample.constants), replace(exported, is_dynamic=True)]
+        if rewritten(rule, exported) and not rewritten(rule, versions[-1]):
+            refused_when_dynamic.append(str(sample))
         if any([check(rule, version) for version in versions]):  # noqa: C419  (every version is checked)
             reached += 1
             for version in harder(exported) if reached <= SAMPLES_MADE_HARDER else ():
                 if version.label != "empty" or is_defined_when_empty(version):
                     check(rule, version)
     assert reached, "no sample reaches this rule; add one under test/backend/samples"
+    assert bool(refused_when_dynamic) == (str(rule) in NEEDS_A_STATIC_SIZE), refused_when_dynamic
 
 
 def is_defined_when_empty(sample):

@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.model_files import Source
-from prism_passes.transforms.recompose import recompose
+from onnx_prism.io.model_files import Source
+from prism_passes.transforms.recompose import Recompose
 from samples import Sample
 from samples.softmax_gradient import gradient_formula
 from support import MODELS, assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
@@ -22,7 +22,7 @@ FUSED |= {"SoftmaxGrad_13", "LogSoftmaxGrad_13"}
 def recomposed(model, **options):
     source = Source.open(model)
     program = source.program()
-    recompose(program, **options)
+    Recompose(**options).run(program)
     return source.export(program).proto, [warning.message for warning in program.warnings]
 
 
@@ -293,8 +293,8 @@ def test_exports(name, expected, exporter):
 
 def test_the_opset_rises_only_for_the_chosen_kinds():
     model = parse(GELU)
-    assert recomposed(model, kinds=["RMSNormalization"])[0] == model
-    assert recomposed(model, kinds=["Gelu"])[0].opset_import[0].version == 20
+    assert recomposed(model, ops=["RMSNormalization"])[0] == model
+    assert recomposed(model, ops=["Gelu"])[0].opset_import[0].version == 20
 
 
 def test_a_model_that_cannot_move_to_the_opset_is_left_with_a_warning():

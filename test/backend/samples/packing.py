@@ -1,6 +1,6 @@
 import numpy as np
 
-from prism_passes.rules.quantization.gguf import FORMATS
+from prism_passes.rules.quantization.packing import FORMATS
 from samples import Sample, codes, sampler
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 
 import onnx_prism
-from onnx_prism.model import Model
-from onnx_prism.model_files import Source
+from onnx_prism.io.model import Model
+from onnx_prism.io.model_files import Source
 from onnx_prism.verification import verifier
 from onnx_prism.verification.comparison import Tolerance
 from prism_passes.rewrite.rule import all_rules

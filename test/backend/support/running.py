@@ -8,9 +8,9 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 import onnx_prism
-from onnx_prism.model_files import Source
-from prism_passes.lowering.driver import lower
-from prism_passes.toolchain.devices import device_named
+from onnx_prism.api.compiling import lowered
+from onnx_prism.io.model_files import Source
+from prism_passes.backend.pipeline import CompilePipeline
 
 
 def onnxruntime_session(model, *, optimized=False, threads=1):
@@ -50,4 +50,4 @@ def compiled(model, device="cpu", arch=None):
 
 
 def lowered_text(model, device="cpu", arch=None):
-    return lower(Source.open(model).program(freeze_defaults=True), device_named(device, arch)).text
+    return lowered(Source.open(model), CompilePipeline(device, arch), None).text

@@ -1,6 +1,6 @@
 """Models as .mlir text."""
 
-from onnx_prism.model_files import MLIR, Source
+from onnx_prism.io.model_files import MLIR, Source
 from prism_passes.dialect.text import print_program
 
 

@@ -9,10 +9,9 @@ import onnxruntime
 import pytest
 
 import onnx_prism
-from onnx_prism.model_files import Source
+from onnx_prism.io.model_files import Source
 from prism_passes.targets.files import load_target
-from prism_passes.transforms.decompose import decompose
-from prism_passes.transforms.request import Request
+from prism_passes.transforms.decompose import Decompose
 from support import assert_same_outputs, operators_in, parse
 from support.runtimes import RuntimeFailure, needs, run_on
 from support.target_cases import all_cases, trap_cases
@@ -29,7 +28,7 @@ def decomposed(case, target):
     """None if it is refused."""
     source = Source.open(case.model)
     with contextlib.suppress(onnx_prism.Error):
-        decompose(program := source.program(), Request(target))
+        Decompose(target).run(program := source.program())
         return source.export(program).proto
     return None
 

@@ -97,7 +97,7 @@ def test_a_node_is_folded_as_its_own_opset_defines_it():
 @pytest.mark.usefixtures("own_rules")
 @pytest.mark.parametrize(
     ("call", "message"),
-    [("Sigmoid", r"gives float32 \[6\], where ONNX infers"), ("local.Twice", r"'sum' \(Add\).*would not be valid")],
+    [("Sigmoid", r"gives float32 \[6\], where ONNX infers"), ("local.Twice", r"'sum' \(Add\): Incompatible")],
 )
 def test_a_result_that_would_be_invalid_is_refused(call, message):
     @decomposition("Sigmoid")

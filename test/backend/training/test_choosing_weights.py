@@ -134,4 +134,4 @@ def test_each_option_of_the_command_takes_effect(prism):
         words, keywords = [*words, *flags.split()], keywords | same
         assert prism("grad", "m.onnx", "-o", "g.onnx", *words).status == 0
         assert onnx.load("g.onnx") == onnx_prism.grad(model, **keywords)
-    assert {"model", *keywords} == set(inspect.signature(onnx_prism.grad).parameters)
+    assert {"model", "output", *keywords} == set(inspect.signature(onnx_prism.grad).parameters)

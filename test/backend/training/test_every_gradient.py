@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import onnx_prism
-from prism_passes.rewrite.gradient import all_gradients
-from prism_passes.rewrite.rule import all_rules
+from prism_passes.rewrite.rule import all_gradients, all_rules
 from samples import samples_of
 from support import NLL, SCE, loss_model, run_reference
 

@@ -8,7 +8,7 @@ import pytest
 
 import onnx_prism
 from onnx_prism.rules import decomposition, op
-from onnx_prism.verification import divergence
+from onnx_prism.verification import blame
 from support import FORMS, MODELS, loss_model, parse
 
 
@@ -55,7 +55,7 @@ def test_a_wrong_rule_is_named(prism, tmp_path):
 @pytest.mark.parametrize("batch", [200, 5])
 @pytest.mark.parametrize("position", [0, -1])
 def test_an_edit_in_a_whole_model(culprit, monkeypatch, position, batch):
-    monkeypatch.setattr(divergence, "_MOST_VALUES_IN_A_RUN", batch)
+    monkeypatch.setattr(blame, "_MOST_VALUES_IN_A_RUN", batch)
     before = onnx.load(MODELS / "bert_dynamo.onnx")
     after = onnx_prism.decompose(before, ops=["LayerNormalization", "Softmax"])
     edited = [node for node in before.graph.node if node.op_type == "LayerNormalization"][position]

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnx_prism
-from onnx_prism.model import Model
+from onnx_prism.io.model import Model
 from onnx_prism.verification.comparison import Tolerance, compare
 from onnx_prism.verification.oracles import evaluators, on_onnxruntime, on_reference
 from onnx_prism.verification.oracles.evaluators import ONNXRUNTIME, REFERENCE, EvaluationError, LoadError, NodeByNode

@@ -3,11 +3,12 @@
 import math
 
 from prism_passes.dialect.types import FLOAT64
-from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite import decomposition, pattern, require
+from prism_passes.rewrite.fusion import Fused, fusion
+from prism_passes.rewrite.pattern import Capture, Found, Pattern, either
 from prism_passes.rewrite.tensor import Like, Tensor, op
 from prism_passes.rules.elementwise.exponential import log1p_of_finite
-from prism_passes.rules.idioms.element_types import common, is_integral
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rules.idioms import common, is_integral
 
 GELU_SLOPE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """The coefficients inside Gelu's tanh."""
@@ -123,3 +124,30 @@ def swish_times_value(gate: Tensor, value: Tensor, *, alpha: float) -> Tensor:
 @decomposition("GeGLU", widen=True)
 def gelu_times_value(gate: Tensor, value: Tensor, *, approximate: str) -> Tensor:
     return op.Gelu(gate, approximate=approximate) * value
+
+
+x = Capture("x")
+_SLOPE, _CUBIC = math.sqrt(2 / math.pi), 0.044715
+
+
+def _gated_by(odd: Pattern) -> Pattern:
+    return either(0.5 * x * (1 + odd), x * (0.5 + 0.5 * odd), 0.5 * (x + x * odd), 0.5 * x + 0.5 * x * odd)
+
+
+def _cubic(slope: float) -> Pattern:
+    return either(
+        slope * (x + _CUBIC * x * x * x),
+        slope * x * (1 + _CUBIC * x * x),
+        x * (slope + slope * _CUBIC * x * x),
+        slope * x + slope * _CUBIC * x * x * x,
+    )
+
+
+@fusion("Gelu", _gated_by(pattern.op.Erf(x / math.sqrt(2))))
+def exact(_: Found) -> Fused:
+    return Fused("Gelu", [x])
+
+
+@fusion("Gelu", either(_gated_by(pattern.op.Tanh(_cubic(_SLOPE))), x * pattern.op.Sigmoid(_cubic(2 * _SLOPE))))
+def with_tanh(_: Found) -> Fused:
+    return Fused("Gelu", [x], {"approximate": "tanh"})

@@ -6,10 +6,8 @@ import operator
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op
-from prism_passes.rules.idioms.element_types import common, is_integral, mirrored, select
-from prism_passes.rules.idioms.refusals import only_if
+from prism_passes.rewrite import Tensor, decomposition, only_if, op
+from prism_passes.rules.idioms import common, is_integral, mirrored, select
 
 
 @decomposition("Sum", widen=True)

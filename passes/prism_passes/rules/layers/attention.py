@@ -9,12 +9,10 @@ import numpy as np
 
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
-from prism_passes.rules.idioms.axes import padded_at_end
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import size_as
+from prism_passes.rewrite import Size, Tensor, arange, concat, constant, decomposition, full, op, require
+from prism_passes.rewrite.trace import recur
+from prism_passes.rules.idioms import at_least_float32, padded_at_end, plus, size_as
+from prism_passes.rules.spatial.convolution import biased
 
 
 def split_heads(x: Tensor, heads: "Size | None") -> Tensor:
@@ -147,3 +145,150 @@ def softmax_of_scaled_products(
     result = grouped_product(probabilities.cast(v.dtype), v)
     stage = (raw, limited, biased, probabilities)[qk_matmul_output_mode]
     return merge_heads(result) if query.rank == 3 else result, k, v, stage
+
+
+def scores_of(query: Tensor, key: Tensor, scale: float | None, softmax_precision: int | None) -> Tensor:
+    scores = scaled_scores(at_least_float32(query), at_least_float32(key), scale)
+    return scores.cast(types.dtype_of(softmax_precision)) if softmax_precision else scores
+
+
+def probabilities_of(scores: Tensor) -> Tensor:
+    return op.Softmax(scores, axis=3)
+
+
+def weighted_values(probabilities: Tensor, value: Tensor) -> Tensor:
+    wide = types.widened(value.dtype)
+    return grouped_product(probabilities.cast(wide), value.cast(wide)).cast(value.dtype)
+
+
+@decomposition("FlexAttention")
+def unmodified_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    scale: float | None,
+    softmax_precision: int | None,
+    score_mod: None,
+    prob_mod: None,
+) -> Tensor:
+    return weighted_values(probabilities_of(scores_of(query, key, scale, softmax_precision)), value)
+
+
+def rotated(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: int, width: "Size | None") -> Tensor:
+    """Rotate pairs among the first `width` features of each head, or else among all of them."""
+    end = x.shape[3] if width is None else width
+    if interleaved:
+        first, second = x.slice(3, 0, end, 2), x.slice(3, 1, end, 2)
+    else:
+        first, second = x.slice(3, 0, end // 2), x.slice(3, end // 2, end)
+    parts = [first * cos - second * sin, first * sin + second * cos]
+    if interleaved:
+        parts = [concat([part.unsqueeze(4) for part in parts], 4).resized([None, None, None, end])]
+    if width is not None and x.type.size(3) != width:
+        parts.append(x.slice(3, width))
+    return concat(parts, 3).sized(x.shape)
+
+
+@decomposition("RotaryEmbedding", since=23, widen=True)
+def rotated_pairs(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    *,
+    interleaved: int,
+    num_heads: int | None,
+    rotary_embedding_dim: int,
+) -> Tensor:
+    """Each pair of features turns by its position's angle."""
+    cos, sin = ((table if positions is None else op.Gather(table, positions)).unsqueeze(1) for table in (cos, sin))
+    heads = split_heads(x, num_heads)
+    result = rotated(heads, cos, sin, interleaved=interleaved, width=rotary_embedding_dim or None)
+    return merge_heads(result) if x.rank == 3 else result
+
+
+_HAS_DECAY_AND_BETA = {
+    "linear": (False, False),
+    "gated": (True, False),
+    "delta": (False, True),
+    "gated_delta": (True, True),
+}
+
+
+@decomposition("LinearAttention", since=27, widen=True)
+def state_updated_by_each_token(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    past_state: Tensor | None,
+    decay: Tensor | None,
+    beta: Tensor | None,
+    *,
+    q_num_heads: int,
+    kv_num_heads: int,
+    v_num_heads: int,
+    update_rule: str,
+    scale: float,
+    chunk_size: int,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """Each head's matrix decays, gains the outer product of a key and a value, and is read by the queries."""
+    present = (decay is not None, beta is not None)
+    require(
+        _HAS_DECAY_AND_BETA.get(update_rule) == present,
+        f"its decay and beta do not fit the update rule '{update_rule}'",
+    )
+    batch, tokens, _ = query.shape
+    heads, readers = v_num_heads or kv_num_heads, q_num_heads // kv_num_heads
+    key_size, value_size = key.shape[2] // kv_num_heads, value.shape[2] // heads
+
+    def by_head(x: Tensor, count: Size, rows: Size, columns: Size) -> Tensor:
+        return x.resized([None, None, count, rows, columns]).swap(0, 1)
+
+    q = by_head(query * (scale or default_scale(key_size, query.dtype)), kv_num_heads, readers, key_size)
+    k, v = by_head(key, kv_num_heads, 1, key_size), by_head(value, heads, 1, value_size)
+    if heads != kv_num_heads:
+        q, k = (op.Gather(x, [head * kv_num_heads // heads for head in range(heads)], axis=2) for x in (q, k))
+    kept = None if decay is None else by_head(op.Exp(decay), heads, decay.shape[2] // heads, 1)
+    rate = None if beta is None else by_head(beta, beta.shape[2], 1, 1)
+    state_shape = [batch, heads, key_size, value_size]
+    keeps_states = any(wanted[2:])
+
+    def turn(time: Size, state: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        matrix = state[0] if kept is None else state[0] * op.Gather(kept, time)
+        row, update = op.Gather(k, time), op.Gather(v, time)
+        if rate is not None:
+            update = op.Gather(rate, time) * (update - row @ matrix)
+        matrix += row.swap(2, 3) * update
+        output = op.Gather(q, time) @ matrix
+        return [matrix], [output, matrix] if keeps_states else [output]
+
+    first = full(state_shape, 0, query.dtype) if past_state is None else past_state
+    output_shape = [batch, heads, readers, value_size]
+    shapes = [output_shape, state_shape] if keeps_states else [output_shape]
+    (last,), stacks = recur(tokens, [first], turn, shapes)
+    output, *states = (x.swap(0, 1) for x in stacks)
+    return [output.resized([None, None, heads * readers * value_size]), last, *states]
+
+
+@decomposition("CausalConvWithState", since=27, widen=True)
+def convolution_after_history(
+    x: Tensor, weight: Tensor, bias: Tensor | None, past_state: Tensor | None, *, activation: str, dilation: int
+) -> tuple[Tensor, Tensor]:
+    """One spare sample at the end keeps the convolution valid for an input without any."""
+    require(activation in ("none", "silu", "swish"), f"its activation '{activation}' is not none, silu or swish")
+    batch = x.shape[0]
+    channels = weight.type.size(0) or x.shape[1]
+    length = x.shape[2]
+    if past_state is None:
+        past_state = full([batch, channels, (weight.shape[2] - 1) * dilation], 0, x.dtype)
+    whole = concat([past_state, x], 2)
+    if isinstance(channels, int):
+        spare = int(not x.type.size(2))
+        total = op.Conv(whole, weight, bias, dilations=[dilation], group=channels, pads=[0, spare]).sized([-1] * 3)
+        total = total.slice(2, 0, -1) if spare else total
+    else:  # the number of a Conv's groups is an attribute
+        taps = op.Gather(whole, arange(length).unsqueeze(1) + arange(weight.shape[2]) * dilation, axis=2)
+        total = biased((taps * weight).sum(3, keepdims=False), bias)
+    return total if activation == "none" else total * op.Sigmoid(total), whole.slice(2, length)

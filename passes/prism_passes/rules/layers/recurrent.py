@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from prism_passes.dialect.types import INT64
-from prism_passes.rewrite.recurrence import recur
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, concat, full, op, outputs_of
-from prism_passes.rules.idioms.axes import consecutive_parts, flipped
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rewrite import Size, Tensor, concat, decomposition, full, op, outputs_of, require
+from prism_passes.rewrite.trace import recur
+from prism_passes.rules.idioms import consecutive_parts, flipped, plus
 
 _Activation: TypeAlias = Callable[[Tensor], Tensor]
 _Cell: TypeAlias = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]

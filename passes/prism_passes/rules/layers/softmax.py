@@ -1,14 +1,12 @@
 """Softmax, LogSoftmax and Hardmax."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, op
+from prism_passes.rewrite import decomposition, gradient, only_if
+from prism_passes.rewrite.tensor import Axes, Tensor, op
 from prism_passes.rules.elementwise.exponential import log1p_of_finite
-from prism_passes.rules.idioms.axes import axes_from, positions
-from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import product
-from prism_passes.rules.reductions.arg_max import first_position_of_maximum
+from prism_passes.rules.idioms import axes_from, positions, product
+from prism_passes.rules.reductions.ordering import first_position_of_maximum
 
 
 @decomposition("Softmax", since=13, widen=True)
@@ -72,3 +70,25 @@ def _register_other_layouts(kind: str) -> None:
 
 for _kind in "Softmax", "LogSoftmax", "Hardmax":
     _register_other_layouts(_kind)
+
+
+def softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
+    return y * (dy - (dy * y).sum(axes))
+
+
+def log_softmax_gradient(dy: Tensor, y: Tensor, axes: Axes) -> Tensor:
+    return dy - op.Exp(y) * dy.sum(axes)
+
+
+def _softmax_axes(y: Tensor, axis: int, opset: int) -> Sequence[int]:
+    return [axis] if opset >= 13 else axes_from(y, axis)
+
+
+@gradient("Softmax", widen=True)
+def from_probabilities(dy: Tensor, y: Tensor, x: Tensor, *, axis: int, opset: int) -> Tensor:
+    return softmax_gradient(dy, y, _softmax_axes(y, axis, opset))
+
+
+@gradient("LogSoftmax", widen=True)
+def from_log_probabilities(dy: Tensor, y: Tensor, x: Tensor, *, axis: int, opset: int) -> Tensor:
+    return log_softmax_gradient(dy, y, _softmax_axes(y, axis, opset))

@@ -6,13 +6,9 @@ import numpy as np
 
 from prism_passes.dialect.types import INT64, DType
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
-from prism_passes.rules.idioms.axes import consecutive_parts
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.layers.attention import merge_heads, per_batch, scaled_scores, split_heads
-from prism_passes.rules.layers.rotary import rotated
+from prism_passes.rewrite import MICROSOFT, Size, Tensor, arange, concat, constant, decomposition, op, require
+from prism_passes.rules.idioms import consecutive_parts, plus
+from prism_passes.rules.layers.attention import merge_heads, per_batch, rotated, scaled_scores, split_heads
 
 MASKED = -10000.0
 
@@ -66,7 +62,7 @@ def attention_of_projections(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Attention over separate or packed projections, with a key-value cache that grows."""
     grows = past_sequence_length is None and cache_indirection is None
-    require(grows, "a cache that is updated in place has no rule; export without past_present_share_buffer")
+    require(grows, "a cache that is updated in place has no rule", "export without past_present_share_buffer")
     require((past_key is None) == (past_value is None), "past_key and past_value go together")
     q, k, v = _unpacked(query, key, value, num_heads)
     if bias is not None:

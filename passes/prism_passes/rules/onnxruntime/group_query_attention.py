@@ -2,11 +2,8 @@
 
 from prism_passes.dialect.types import INT64
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, full, op
-from prism_passes.rules.idioms.axes import consecutive_parts, flat, scalar
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import is_exactly
+from prism_passes.rewrite import MICROSOFT, Size, Tensor, arange, concat, constant, decomposition, full, op, require
+from prism_passes.rules.idioms import consecutive_parts, flat, is_exactly, scalar
 from prism_passes.rules.layers.attention import (
     as_bias,
     capped,

@@ -3,14 +3,10 @@
 import numpy as np
 
 from prism_passes.dialect.types import FLOAT32, INT32, INT64
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Tensor, constant, full, op
-from prism_passes.rules.idioms.axes import along, flat, from_front
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import with_size
-from prism_passes.rules.quantization.bit_fields import unpacked
+from prism_passes.rewrite import MICROSOFT, Tensor, constant, decomposition, full, op, require
+from prism_passes.rules.idioms import along, flat, from_front, plus, with_size
 from prism_passes.rules.quantization.linear import broadcastable
+from prism_passes.rules.quantization.packing import unpacked
 
 # The value of each code in bitsandbytes' two formats. The second is made of quantiles of the normal distribution.
 _FP4 = [0, 1 / 192, 2 / 3, 1, 1 / 3, 1 / 2, 1 / 6, 1 / 4]

@@ -3,12 +3,8 @@
 from collections.abc import Sequence
 
 from prism_passes.dialect import types
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, full, op, outputs_of
-from prism_passes.rules.idioms.axes import flat
-from prism_passes.rules.idioms.element_types import at_least_float32
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rewrite import MICROSOFT, Tensor, arange, decomposition, full, op, outputs_of, require
+from prism_passes.rules.idioms import at_least_float32, flat, plus
 from prism_passes.rules.layers.normalization import groups_as_instances, root_mean_square
 
 _ALSO_DEFAULT = (MICROSOFT, "")

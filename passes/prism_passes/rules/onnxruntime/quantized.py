@@ -4,15 +4,11 @@ from collections.abc import Sequence
 
 from prism_passes.dialect.types import FLOAT32
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.rule import MICROSOFT, decomposition
-from prism_passes.rewrite.tensor import Tensor, concat, constant, op, outputs_of
-from prism_passes.rules.idioms.axes import scalar
-from prism_passes.rules.idioms.optional import plus
-from prism_passes.rules.idioms.refusals import require
+from prism_passes.rewrite import MICROSOFT, Tensor, concat, constant, decomposition, op, outputs_of, require
+from prism_passes.rules.idioms import plus, scalar
 from prism_passes.rules.onnxruntime.attention import MASKED, projected_self_attention
 from prism_passes.rules.onnxruntime.normalization import layer_norm_of_embeddings
-from prism_passes.rules.quantization.linear import broadcastable, centered, rounded_and_saturated
-from prism_passes.rules.quantization.products import requantized
+from prism_passes.rules.quantization.linear import broadcastable, centered, requantized, rounded_and_saturated
 from prism_passes.rules.spatial.windows import with_one_padding
 
 

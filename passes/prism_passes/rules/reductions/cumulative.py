@@ -3,12 +3,8 @@
 import math
 from collections.abc import Callable
 
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, concat, full, op, vector
-from prism_passes.rules.idioms.axes import along, flipped, from_front, scalar
-from prism_passes.rules.idioms.element_types import select
-from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import with_size
+from prism_passes.rewrite import Tensor, arange, concat, decomposition, full, only_if, op, vector
+from prism_passes.rules.idioms import along, flipped, from_front, scalar, select, with_size
 from prism_passes.rules.reductions.reduce import log_of_shifted_sum
 
 

@@ -2,13 +2,21 @@
 
 import math
 
+from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, concat, constant, op, outputs_of, vector
-from prism_passes.rules.idioms.axes import flat, positions, scalar
-from prism_passes.rules.idioms.element_types import common, is_integral, lowest, mirrored
-from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import product
+from prism_passes.rewrite import (
+    Tensor,
+    arange,
+    concat,
+    constant,
+    decomposition,
+    only_if,
+    op,
+    outputs_of,
+    require,
+    vector,
+)
+from prism_passes.rules.idioms import common, flat, flipped, is_integral, lowest, mirrored, positions, product, scalar
 
 _MOST_UNROLLED_STEPS = 256
 
@@ -111,3 +119,33 @@ def starts_of_sorted_runs(x: Tensor, *, axis: int | None, sorted: int) -> list[T
         firsts, counts = op.Gather(firsts, by_first), op.Gather(counts, by_first)
         runs = op.Gather(_placed_at(by_first, arange(by_first.size(0))), runs)
     return [op.Gather(x, firsts, axis=axis), firsts, runs, counts]
+
+
+@decomposition("ArgMax", widen=True)
+def first_position_of_maximum(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+    """NaN counts as the largest value, as in NumPy."""
+    x, axis = common(x), axis % x.rank
+    is_best = op.Equal(x, x.max(axis))
+    if not is_integral(x):
+        has_nan = op.IsNaN(x).cast(types.INT32).max(axis) > 0
+        is_best = (is_best & ~has_nan) | op.IsNaN(x)
+    if select_last_index:
+        return op.Where(is_best, positions(x, axis), 0).max(axis, keepdims=bool(keepdims))
+    return x.size(axis) - op.Where(is_best, x.size(axis) - positions(x, axis), 0).max(axis, keepdims=bool(keepdims))
+
+
+@decomposition("ArgMin", widen=True)
+def arg_max_of_mirrored(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+    return op.ArgMax(mirrored(common(x)), axis=axis, keepdims=keepdims, select_last_index=select_last_index)
+
+
+def _register_last_index(kind: str) -> None:
+    @decomposition(kind, since=12)
+    def first_of_flipped(x: Tensor, *, axis: int, keepdims: int, select_last_index: int) -> Tensor:
+        only_if(select_last_index, "it selects the first index already")
+        from_the_end: Tensor = getattr(op, kind)(flipped(x, axis), axis=axis, keepdims=keepdims)
+        return x.size(axis) - 1 - from_the_end
+
+
+for _kind in "ArgMax", "ArgMin":
+    _register_last_index(_kind)

@@ -1,17 +1,58 @@
-"""The Reduce operators."""
+"""The Reduce operators and their gradients."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from prism_passes.dialect.types import BOOL, INT32, INT64
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, concat, constant, op
-from prism_passes.rules.idioms.axes import is_among
-from prism_passes.rules.idioms.element_types import as_float, common, is_integral, mirrored
-from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import larger, size_as
-from prism_passes.rules.reductions.axes import Reduction
+from prism_passes.rewrite import Size, Tensor, concat, constant, decomposition, gradient, only_if, op
+from prism_passes.rules.idioms import as_float, common, given, is_among, is_integral, larger, mirrored, product, size_as
+
+
+class Reduction:
+    """The axes may be absent, constant, or known only at run time."""
+
+    def __init__(self, axes: Tensor | None, *, keepdims: int, noop_with_empty_axes: int) -> None:
+        self.axes = given(axes)
+        self.keepdims = keepdims
+        self._noop_with_empty_axes = noop_with_empty_axes
+
+    @property
+    def is_noop(self) -> bool:
+        return self.axes is None and bool(self._noop_with_empty_axes)
+
+    def listed_axes(self, x: Tensor) -> list[int]:
+        """In order, from the front, and none twice."""
+        if self.axes is None:
+            return [] if self.is_noop else list(range(x.rank))
+        return sorted({axis % x.rank for axis in np.ravel(self.axes.known("its axes")).tolist()})
+
+    def apply(self, kind: str, x: Tensor) -> Tensor:
+        """Another Reduce operator, over the same axes."""
+        return self._emit(kind, x, self.keepdims)
+
+    def apply_keeping_axes(self, kind: str, x: Tensor) -> Tensor:
+        return self._emit(kind, x, 1)
+
+    def with_axes_back(self, result: Tensor) -> Tensor:
+        """A result, or its gradient, in a shape that broadcasts against the input."""
+        return result if self.keepdims or self.axes is None else op.Unsqueeze(result, self.axes)
+
+    def count(self, x: Tensor, result: Tensor) -> Size:
+        """How many elements of x go into each of the result."""
+        if x.type.rank is not None and (self.axes is None or self.axes.constant is not None):
+            return product(x.shape[axis] for axis in self.listed_axes(x))
+        return op.Size(x) // op.Max(op.Size(result), 1)
+
+    def _emit(self, kind: str, x: Tensor, keepdims: int) -> Tensor:
+        emit: Callable[..., Tensor] = getattr(op, kind)
+        if self.is_noop:
+            return x
+        if self.axes is None or self.axes.constant is None or x.type.rank is None:
+            return emit(x, self.axes, keepdims=keepdims, noop_with_empty_axes=self._noop_with_empty_axes)
+        # onnxruntime leaves an empty tensor unreduced along a negative axis.
+        return emit(x, self.listed_axes(x), keepdims=keepdims)
 
 
 def _register_for_any_axes(kind: str) -> None:
@@ -106,3 +147,50 @@ def log_of_shifted_sum(x: Tensor, axes: Tensor | None, **options: int) -> Tensor
 
 def _finite_or_zero(x: Tensor) -> Tensor:
     return op.Where(op.Abs(x) < math.inf, x, 0)
+
+
+@gradient("ReduceSum")
+def to_every_term(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    return Reduction(axes, **options).with_axes_back(dy).expand_like(x)
+
+
+@gradient("ReduceMean", widen=True)
+def spread_evenly(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    share = 1 / size_as(Reduction(axes, **options).count(x, y), dy.dtype)
+    return to_every_term(dy * share, y, x, axes, **options)
+
+
+@gradient("ReduceMax", "ReduceMin", widen=True)
+def shared_by_the_extremes(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    reduction = Reduction(axes, **options)
+    is_extreme = op.Equal(x, reduction.with_axes_back(y))
+    ties = reduction.apply_keeping_axes("ReduceSum", is_extreme.cast(dy.dtype))
+    return op.Where(is_extreme, reduction.with_axes_back(dy) / ties, 0)
+
+
+@gradient("ReduceProd", widen=True)
+def times_the_other_factors(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    """Dividing the product by a factor of 0 would give NaN, so zeros are counted instead."""
+    reduction = Reduction(axes, **options)
+    is_zero = op.Equal(x, 0)
+    nonzero = op.Where(is_zero, 1, x)
+    zeros = is_zero.cast(dy.dtype)
+    others = reduction.apply_keeping_axes("ReduceProd", nonzero) / nonzero
+    return op.Where(reduction.apply_keeping_axes("ReduceSum", zeros) > zeros, 0, reduction.with_axes_back(dy) * others)
+
+
+@gradient("ReduceL2", widen=True)
+def along_the_direction(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    return x * Reduction(axes, **options).with_axes_back(op.Where(y > 0, dy / y, 0))
+
+
+@gradient("ReduceLogSumExp", widen=True)
+def by_softmax(dy: Tensor, y: Tensor, x: Tensor, axes: Tensor | None, **options: int) -> Tensor:
+    reduction = Reduction(axes, **options)
+    exps = op.Exp(x - reduction.apply_keeping_axes("ReduceMax", x))
+    return exps * (reduction.with_axes_back(dy) / reduction.apply_keeping_axes("ReduceSum", exps))
+
+
+@gradient("CumSum", widen=True)
+def summed_the_other_way(dy: Tensor, y: Tensor, x: Tensor, axis: Tensor, *, exclusive: int, reverse: int) -> Tensor:
+    return op.CumSum(dy, axis, exclusive=exclusive, reverse=1 - reverse)

@@ -5,11 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from prism_passes.errors import Inapplicable
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, concat, op
-from prism_passes.rules.idioms.axes import along
-from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import product
+from prism_passes.rewrite import Tensor, concat, decomposition, only_if, op
+from prism_passes.rules.idioms import along, product
 from prism_passes.rules.spatial.windows import (
     Window,
     attributes_of,

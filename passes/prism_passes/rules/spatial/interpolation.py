@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from prism_passes.dialect import types
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.tensor import Size, Tensor, op
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import size_as
+from prism_passes.rewrite import Size, Tensor, op, require
+from prism_passes.rules.idioms import size_as
 
 Taps = Sequence[tuple[Tensor, Tensor | None]]
 """Indices along one axis, each with its weight, or with None for a weight of 1."""

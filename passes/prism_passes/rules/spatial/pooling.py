@@ -11,12 +11,8 @@ import numpy as np
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Inapplicable
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, full, op, outputs_of
-from prism_passes.rules.idioms.axes import along, flat
-from prism_passes.rules.idioms.element_types import as_float, is_integral
-from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import elements, larger, product
+from prism_passes.rewrite import Size, Tensor, arange, constant, decomposition, full, only_if, op, outputs_of, require
+from prism_passes.rules.idioms import along, as_float, elements, flat, is_integral, larger, product
 from prism_passes.rules.spatial.windows import (
     Window,
     attributes_of,

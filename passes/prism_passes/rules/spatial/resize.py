@@ -1,21 +1,33 @@
-"""Resize as one Gather and one weighting per axis."""
+"""Resize as one Gather and one weighting per axis or as a simpler Resize, and its gradient."""
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, op
-from prism_passes.rules.idioms.axes import along
-from prism_passes.rules.idioms.element_types import as_float, is_known_zero
-from prism_passes.rules.idioms.optional import given
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import as_size, size_as, with_size
+from prism_passes.errors import Inapplicable
+from prism_passes.rewrite import (
+    Size,
+    Tensor,
+    arange,
+    concat,
+    constant,
+    decomposition,
+    full,
+    gradient,
+    only_if,
+    op,
+    require,
+    vector,
+)
+from prism_passes.rules.idioms import along, as_float, as_size, flat, given, is_known_zero, product, size_as, with_size
 from prism_passes.rules.spatial.interpolation import RADIUS, Taps, index_of, rounded, taps_around, weight_at
 from prism_passes.rules.spatial.resize_axes import CROP, Stretch, stretches_of
+from prism_passes.rules.spatial.windows import repeated
+from prism_passes.rules.tensors.gradients import added_at
 
 
 @dataclass(frozen=True)
@@ -131,3 +143,167 @@ def gathered_and_weighted(
     if is_rounded:
         y = op.Clip(op.Round(y), float(np.iinfo(x.dtype).min), float(np.iinfo(x.dtype).max))
     return y if positions else op.Identity(x)
+
+
+_LONGEST_AXIS_BY_MATRIX = 2048
+
+
+def _by_matrix(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
+    """Nearly all its entries are 0, and on an image it is still several times faster than a scatter."""
+    terms = []
+    for index, weight in taps:
+        hot = op.Equal(index.unsqueeze(index.rank), arange(stretch.size)).cast(dy.dtype)
+        term = hot if weight is None else hot * weight.unsqueeze(weight.rank)
+        terms.append(term if index.rank == 1 else term.sum(0, keepdims=False))
+    matrix = functools.reduce(op.Add, terms)
+    axis = stretch.axis
+    if axis == dy.rank - 1:
+        return dy @ matrix
+    columns = dy.reshape([product(dy.shape[:axis]), dy.shape[axis], product(dy.shape[axis + 1 :])])
+    return (matrix.swap(0, 1) @ columns).reshape(with_size(dy, axis, stretch.size))
+
+
+def _by_scatter(dy: Tensor, stretch: Stretch, taps: Taps) -> Tensor:
+    axis = stretch.axis
+    total = full(with_size(dy, axis, stretch.size), 0, dy.dtype)
+    for index, weight in taps:
+        rows = dy if index.rank == 1 else dy.unsqueeze(axis)
+        terms = rows if weight is None else rows * along(weight, axis, dy.rank)
+        updates = terms.reshape(with_size(dy, axis, product(index.shape)))
+        total = added_at(total, along(flat(index), axis, dy.rank).expand_like(updates), updates, axis)
+    return total
+
+
+def _keeps_size(x: Tensor, y: Tensor, axis: int) -> bool:
+    size = x.type.size(axis)
+    return x.has_size_of(y, axis - x.rank) or (size is not None and size == y.type.size(axis))
+
+
+@gradient("Resize", since=11, widen=True)
+def back_along_each_axis(
+    dy: Tensor,
+    y: Tensor,
+    x: Tensor,
+    roi: Tensor | None,
+    scales: Tensor | None,
+    sizes: Tensor | None,
+    *,
+    axes: list[int] | None,
+    keep_aspect_ratio_policy: str,
+    coordinate_transformation_mode: str,
+    extrapolation_value: float,
+    **interpolation: Any,
+) -> Tensor:
+    sampler = Filter(**interpolation)
+    positions = moved_axes(
+        x, roi, scales, sizes, axes, keep_aspect_ratio_policy, coordinate_transformation_mode, sampler
+    )
+    # Sizes that the graph computes say nothing to a rule, but the result's shape may show that an axis stays as it is.
+    is_told_by_shape = given(sizes) is not None and keep_aspect_ratio_policy == "stretch"
+    moved = [each for each in positions if each.roi or not (is_told_by_shape and _keeps_size(x, y, each.axis))]
+    for stretch in sorted(moved, key=lambda stretch: (stretch.axis < 2, -stretch.axis)):
+        if stretch.roi:
+            dy = op.Where(along(is_outside(positions[stretch], stretch), stretch.axis, x.rank), 0, dy)
+        # A signal may be of any length, and the matrix would grow with its square.
+        is_short = stretch.size <= _LONGEST_AXIS_BY_MATRIX if isinstance(stretch.size, int) else x.rank > 3
+        taps = sampler.taps(stretch, positions[stretch])
+        dy = _by_matrix(dy, stretch, taps) if is_short else _by_scatter(dy, stretch, taps)
+    return dy.sized(x.shape) if moved else op.Identity(dy)
+
+
+def _asymmetric(x: Tensor, scales: Tensor, mode: str, nearest_mode: str = "floor") -> Tensor:
+    rounding = nearest_mode if mode == "nearest" else None
+    return op.Resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode=rounding)
+
+
+@decomposition("Upsample")
+def enlarged(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
+    """A Resize with asymmetric coordinates."""
+    return _asymmetric(x, scales.cast(types.FLOAT32), mode.removeprefix("bi"))
+
+
+@decomposition("Resize", since=10, until=10)
+def with_asymmetric_coordinates(x: Tensor, scales: Tensor, *, mode: str) -> Tensor:
+    """Opset 10 rounds to the nearest element downwards on axes that grow, and upwards on those that shrink."""
+    if mode != "nearest" or (scales.constant is not None and scales.constant.min() >= 1):
+        return _asymmetric(x, scales, mode)
+    shrunk = _asymmetric(x, op.Min(scales, 1), mode, "ceil")
+    if scales.constant is not None and scales.constant.max() <= 1:
+        return shrunk
+    return _asymmetric(shrunk, op.Max(scales, 1), mode)
+
+
+def _spelled_out(values: Tensor | None, axes: list[int], defaults: list[Tensor]) -> Tensor | None:
+    """A vector with an entry for each of `axes`, as one with an entry for each of `defaults`."""
+    if (values := given(values)) is None:
+        return None
+    entries = [values.slice(0, axes.index(i), axes.index(i) + 1) if i in axes else x for i, x in enumerate(defaults)]
+    return concat(entries, 0).sized([len(defaults)])
+
+
+def _only_stretches(how: dict[str, Any]) -> bool:
+    return bool(how["keep_aspect_ratio_policy"] == "stretch" and how["coordinate_transformation_mode"] != CROP)
+
+
+@decomposition("Resize", since=18)
+def on_every_axis(
+    x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, *, axes: list[int] | None, **how: Any
+) -> Tensor:
+    """Without `axes`."""
+    only_if(axes and _only_stretches(how), "it has no axes, or does more than stretch them")
+    named = [axis % x.rank for axis in axes or ()]
+    all_scales = _spelled_out(scales, named, [constant([1], types.FLOAT32)] * x.rank)
+    return op.Resize(x, None, all_scales, _spelled_out(sizes, named, [vector([size]) for size in x.shape]), **how)
+
+
+@decomposition("Resize", since=11)
+def as_one_row(
+    x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, *, axes: list[int] | None, **how: Any
+) -> Tensor:
+    """One spatial axis as two."""
+    only_if(x.rank == 3 and not axes and _only_stretches(how), "it does not just stretch three axes")
+    all_scales = _spelled_out(scales, [0, 1, 3], [constant([1], types.FLOAT32)] * 4)
+    all_sizes = _spelled_out(sizes, [0, 1, 3], [vector([1])] * 4)
+    return op.Resize(x.unsqueeze(2), None, all_scales, all_sizes, **how).squeeze(2)
+
+
+# At a whole scale, these ways to find the nearest element all repeat each element.
+_REPEATING = {
+    *((transformation, "floor") for transformation in ("asymmetric", "tf_half_pixel_for_nn")),
+    *itertools.product(
+        ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")
+    ),
+}
+
+
+def _repetitions(x: Tensor, scales: Tensor | None, sizes: Tensor | None, how: dict[str, Any]) -> list[int] | None:
+    """How often each element is repeated along each axis, if a Resize is known to do no more than that."""
+    if how["mode"] != "nearest" or (how["coordinate_transformation_mode"], how["nearest_mode"]) not in _REPEATING:
+        return None
+    counts = [1] * x.rank
+    for stretch in stretches_of(x, None, scales, sizes, how["axes"], how["keep_aspect_ratio_policy"], types.FLOAT64):
+        scale = (stretch.up / stretch.down).constant
+        if scale is None or not scale >= 1 or not float(scale).is_integer():
+            return None
+        counts[stretch.axis] = int(scale)
+    return counts
+
+
+@decomposition("Resize", since=11)
+def each_element_repeated(
+    x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, **how: Any
+) -> Tensor:
+    """Nearest neighbours at whole scales need no Gather."""
+    if (counts := _repetitions(x, scales, sizes, how)) is None or max(counts) == 1:
+        raise Inapplicable("it does not enlarge by whole, constant scales")
+    return repeated(x, counts)
+
+
+@decomposition("Resize", since=11)
+def by_asymmetric_scales(
+    x: Tensor, roi: Tensor | None, scales: Tensor | None, sizes: Tensor | None, **how: Any
+) -> Tensor:
+    """Nearest neighbours at whole scales, in the one spelling that every target and opset has."""
+    if (counts := _repetitions(x, scales, sizes, how)) is None:
+        raise Inapplicable("it does not enlarge by whole, constant scales")
+    return _asymmetric(x, constant(counts, types.FLOAT32), "nearest")

@@ -9,10 +9,8 @@ import numpy as np
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
 from prism_passes.errors import Refusal
-from prism_passes.rewrite.tensor import Size, Tensor, arange, constant, op
-from prism_passes.rules.idioms.optional import given
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import as_size, larger, size_as
+from prism_passes.rewrite import Size, Tensor, arange, constant, op, require
+from prism_passes.rules.idioms import as_size, given, larger, size_as
 
 CROP = "tf_crop_and_resize"
 

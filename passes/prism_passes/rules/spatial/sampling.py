@@ -5,12 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from prism_passes.dialect import types
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op
-from prism_passes.rules.idioms.axes import along
-from prism_passes.rules.idioms.element_types import as_float
-from prism_passes.rules.idioms.refusals import require
-from prism_passes.rules.idioms.sizes import elements, larger, product, size_as
+from prism_passes.rewrite import Size, Tensor, arange, concat, decomposition, op, require
+from prism_passes.rules.idioms import along, as_float, elements, larger, product, size_as
 from prism_passes.rules.spatial.convolution import biased, conv_windows, weighted_patches
 from prism_passes.rules.spatial.interpolation import RADIUS, Taps, index_of, taps_around
 from prism_passes.rules.spatial.windows import reframed

@@ -5,21 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from prism_passes.errors import Inapplicable, Refusal
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, op
-from prism_passes.rules.idioms.axes import flipped
-from prism_passes.rules.idioms.refusals import only_if
-from prism_passes.rules.idioms.sizes import checked, larger, product
+from prism_passes.rewrite import Gradients, Size, Tensor, decomposition, full, gradient, only_if, op
+from prism_passes.rules.idioms import checked, flat, flipped, is_exactly, larger, product
 from prism_passes.rules.spatial.convolution import biased, conv_windows, convolved
+from prism_passes.rules.spatial.pooling import divisor, pool_windows, window_sums
 from prism_passes.rules.spatial.windows import (
     Window,
     alternating,
     attributes_of,
     for_one_row,
     mirrored_windows,
+    patches,
+    repeated,
     spread_by_strides,
     without_margins,
 )
+from prism_passes.rules.tensors.gradients import added_at
 
 
 def transposed_windows(
@@ -44,7 +45,7 @@ def transposed_windows(
             continue
         if "SAME" in auto_pad:
             if extra or (isinstance(window.extent, int) and window.extent < window.stride):
-                raise Refusal("runtimes disagree on its size under this auto_pad; export it with pads")
+                raise Refusal("runtimes disagree on its size under this auto_pad", "export it with pads")
             total = window.extent - window.stride
             if isinstance(total, Tensor) and window.stride > 1:
                 total = checked(total, excess=0 - total)
@@ -123,3 +124,72 @@ def with_pads_alone(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geo
 def into_one_row(x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
     """One spatial axis as two."""
     return op.ConvTranspose(x.unsqueeze(2), w.unsqueeze(2), b, group=group, **for_one_row(x, geometry)).squeeze(2)
+
+
+def _of_image(dy: Tensor, w: Tensor, windows: Sequence[Window], group: int) -> Tensor:
+    if all(window.stride == 1 for window in windows):  # runtimes have the faster kernels for Conv
+        return convolved_back(dy, w, None, windows, group)
+    return transposed(dy, w, [window.tight() for window in windows], group)
+
+
+def _of_weights(image: Tensor, maps: Tensor, w: Tensor, windows: Sequence[Window], group: int) -> Tensor:
+    """The maps times the image's patches. The batch counts as a spatial axis, so one product sums over it too."""
+    batch, depth = image.shape[0], product(w.shape[1:])
+    columns = patches(image.swap(0, 1).unsqueeze(0), [Window(batch, 1), *windows])
+    places = product([batch, *maps.shape[2:]])
+    if group == 1:
+        rows = maps.swap(0, 1).reshape([w.shape[0], places])
+        return op.Gemm(rows, columns.reshape([depth, places]), transB=1).reshape_like(w)
+    rows = maps.swap(0, 1).reshape([group, w.shape[0] // group, places])
+    return (columns.reshape([group, depth, places]) @ rows.swap(1, 2)).swap(1, 2).reshape_like(w)
+
+
+def _of_bias(dy: Tensor) -> Tensor:
+    return dy.sum(range(2, dy.rank), keepdims=False).sum(0, keepdims=False)
+
+
+@gradient("Conv", widen=True)
+def through_conv(
+    dy: Tensor, y: Tensor, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any
+) -> Gradients:
+    return through_conv_windows(dy, x, w, group, conv_windows(x, w, **geometry))
+
+
+def through_conv_windows(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
+    return _of_image(dy, w, windows, group).sized(x.shape), _of_weights(x, dy, w, windows, group), _of_bias(dy)
+
+
+@gradient("ConvTranspose", widen=True)
+def through_its_transpose(
+    dy: Tensor, y: Tensor, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any
+) -> Gradients:
+    return through_transposed_windows(dy, x, w, group, transposed_windows(x, w, **geometry))
+
+
+def through_transposed_windows(dy: Tensor, x: Tensor, w: Tensor, group: int, windows: Sequence[Window]) -> Gradients:
+    return convolved(dy, w, None, windows, group).sized(x.shape), _of_weights(dy, x, w, windows, group), _of_bias(dy)
+
+
+def to_the_maxima(dy: Tensor, indices: Tensor, sizes: list[Size], storage_order: int) -> Tensor:
+    order = [0, 1, *reversed(range(2, len(sizes)))] if storage_order else range(len(sizes))
+    total = added_at(full([product(sizes)], 0, dy.dtype), flat(indices), flat(dy), 0)
+    return total.reshape([sizes[axis] for axis in order]).transpose(order)
+
+
+@gradient("MaxPool", since=8, widen=True, outputs=2)
+def to_each_first_maximum(dy: Gradients, y: list[Tensor], x: Tensor, *, storage_order: int, **geometry: Any) -> Tensor:
+    assert dy[0] is not None
+    return to_the_maxima(dy[0], y[1], x.shape, storage_order)
+
+
+def shared_out(dy: Tensor, sizes: list[Size], count_include_pad: int, geometry: dict[str, Any]) -> Tensor:
+    windows = [window.tight() for window in pool_windows(sizes[2:], **geometry)]
+    shares = dy / divisor(sizes[2:], dy.dtype, count_include_pad, geometry)
+    if all(is_exactly(window.kernel, window.stride) and window.dilation == 1 for window in windows):
+        return without_margins(repeated(shares, [window.stride for window in windows]), windows)
+    return window_sums(spread_by_strides(shares, windows), mirrored_windows(windows)).sized(sizes)
+
+
+@gradient("AveragePool", widen=True)
+def shared_by_each_window(dy: Tensor, y: Tensor, x: Tensor, *, count_include_pad: int, **geometry: Any) -> Tensor:
+    return shared_out(dy, x.shape, count_include_pad, geometry)

@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, op, vector
-from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import checked, is_exactly, larger, product, smaller, with_size
+from prism_passes.rewrite import Size, Tensor, arange, concat, only_if, op, require, vector
+from prism_passes.rules.idioms import checked, is_exactly, larger, product, smaller, with_size
 
 _MOST_SLICED_TAPS = 16
 """A longer window is read by one Gather, which is slower than slices but keeps the graph small."""
@@ -113,7 +112,7 @@ def _padding_for_same_size(window: Window) -> Size:
     # Two or more elements beyond the last window are a negative padding, by which only some runtimes move the windows.
     least = needed if isinstance(needed, int) else window.extent - window.stride
     if isinstance(least, int):
-        require(least > -2, "runtimes disagree on where its windows start under this auto_pad; export it with pads")
+        require(least > -2, "runtimes disagree on where its windows start under this auto_pad", "export it with pads")
     elif window.stride > 2:
         needed = checked(needed, excess=-1 - needed)
     return 0 if is_exactly(window.kernel, 1) else larger(needed, 0)

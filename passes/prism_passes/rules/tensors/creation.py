@@ -5,12 +5,9 @@ import math
 import numpy as np
 
 from prism_passes.dialect import types
-from prism_passes.dialect.types import FLOAT32, FLOAT64, INT64, Array
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Tensor, arange, constant, full, op
-from prism_passes.rules.idioms.axes import along, from_front, positions, scalar
-from prism_passes.rules.idioms.element_types import is_integral, select, zero
-from prism_passes.rules.idioms.refusals import only_if, require
+from prism_passes.dialect.types import BOOL, FLOAT32, FLOAT64, INT64, Array
+from prism_passes.rewrite import Tensor, arange, constant, decomposition, full, only_if, op, require
+from prism_passes.rules.idioms import along, from_front, is_integral, is_known_zero, positions, scalar, select, zero
 
 
 @decomposition("ConstantOfShape")
@@ -21,7 +18,7 @@ def expanded_value(shape: Tensor, *, value: Array | None) -> Tensor:
 @decomposition("Range")
 def listed_values(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int) -> Tensor:
     is_known = all(x.constant is not None for x in (start, limit, delta))
-    require(is_known, "its bounds must be constants; fix the sizes that they come from with --input-shape")
+    require(is_known, "its bounds must be constants", "fix the sizes that they come from with --input-shape")
     first, stop, step = (np.ravel(x.known("its bounds"))[0].item() for x in (start, limit, delta))
     require(step, "its delta is 0")
     count = -((first - stop) // step) if is_integral(start) else math.ceil((stop - first) / step)
@@ -85,3 +82,19 @@ def masked_by_diagonal(x: Tensor, k: Tensor | None, *, upper: int) -> Tensor:
     diagonal = 0 if k is None else scalar(k)
     is_dropped = offsets < diagonal if upper else offsets > diagonal
     return select(is_dropped, zero(x.dtype), x)
+
+
+@decomposition("Dropout")
+def nothing_dropped(
+    x: Tensor, ratio: Tensor | None, training_mode: Tensor | None, *, seed: int | None
+) -> tuple[Tensor, Tensor]:
+    """In inference mode, or with a ratio of 0."""
+    is_off = training_mode is None or is_known_zero(training_mode) or (ratio is not None and is_known_zero(ratio))
+    require(is_off, "it may drop elements at random", "export the model in eval mode")
+    return x, op.Expand(constant(True, BOOL), op.Shape(x))
+
+
+@decomposition("Bernoulli", since=15, widen=True)
+def uniform_below(probability: Tensor, *, dtype: int | None, seed: float | None) -> Tensor:
+    """The standard's body has the comparison the wrong way round, and gives 1 with the probability of 0."""
+    return op.RandomUniformLike(probability, seed=seed) < probability

@@ -5,11 +5,8 @@ import math
 import numpy as np
 
 from prism_passes.dialect.types import BOOL, FLOATS, INT64
-from prism_passes.rewrite.rule import decomposition
-from prism_passes.rewrite.tensor import Size, Tensor, arange, concat, constant, op
-from prism_passes.rules.idioms.axes import along, flat, from_front, per_axis, positions
-from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import product, with_size
+from prism_passes.rewrite import Size, Tensor, arange, concat, constant, decomposition, only_if, op, require
+from prism_passes.rules.idioms import along, flat, from_front, per_axis, positions, product, with_size
 
 _END = 2**63 - 1
 _MOST_SLICES_FOR_A_GATHER = 16

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 
 from prism_passes.dialect.types import FLOATS, INT64
-from prism_passes.rewrite.rule import decomposition
+from prism_passes.rewrite import decomposition, only_if, require
 from prism_passes.rewrite.tensor import Tensor, arange, concat, current_opset, full, op
-from prism_passes.rules.idioms.axes import along, flat, from_front, positions
-from prism_passes.rules.idioms.element_types import common, is_integral, mirrored, select
-from prism_passes.rules.idioms.refusals import only_if, require
-from prism_passes.rules.idioms.sizes import product
+from prism_passes.rules.idioms import along, common, flat, from_front, is_integral, mirrored, positions, product, select
 from prism_passes.rules.tensors.indexing import element_coordinates, linear_index, rows_and_index, sums_of_rows
 
 _MOST_MASKED_TERMS_OF_A_PRODUCT = 2**20

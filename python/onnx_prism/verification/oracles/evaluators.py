@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import inliner
 
-from onnx_prism.model import Model, nodes_in
+from onnx_prism.io.model import Model, nodes_in
 from onnx_prism.onnxruntime_sessions import MissingRuntime, import_onnxruntime
 from onnx_prism.runtime import Compiled
 from onnx_prism.verification import randomness

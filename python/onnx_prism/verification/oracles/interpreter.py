@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import GraphProto, NodeProto, SparseTensorProto, helper
 
-from onnx_prism.model import Model
-from onnx_prism.ordering import in_order, read_by
+from onnx_prism.io.importer import in_order, read_by
+from onnx_prism.io.model import Model
 from onnx_prism.verification.oracles.single_node import Compute, SingleNode, Values
 from prism_passes.dialect import attributes, operators, types
 from prism_passes.dialect.operators import Operator, canonical_domain

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, OperatorSetIdProto, TypeProto, helper, numpy_helper
 
-from onnx_prism.importer import import_model
-from onnx_prism.model import Model, nodes_in
+from onnx_prism.io.importer import import_model
+from onnx_prism.io.model import Model, nodes_in
 from onnx_prism.onnxruntime_sessions import onnxruntime_session
 from onnx_prism.verification.oracles.interpreter import operator_of
 from onnx_prism.verification.oracles.single_node import InvalidOperands, SingleNode, Values
+from prism_passes.analysis.propagation import analyze
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.operators import Operator
 from prism_passes.dialect.types import TensorType
@@ -19,7 +20,6 @@ from prism_passes.errors import Refusal, first_line
 from prism_passes.rewrite.call import Call
 from prism_passes.targets.files import load_target
 from prism_passes.targets.target import TargetFile
-from prism_passes.transforms.shape_inference import infer_shapes
 
 _OLDEST_OPSET = 7
 # The positions of a product's weights, each with its zero point.
@@ -38,7 +38,7 @@ def whole_session(model: Model) -> Any:
     if any(map(_saturates, used)):
         raise Refusal("its products of bytes saturate on this processor")
     if any(str(operator) in _target().vetoes for operator in used):
-        infer_shapes(program := import_model(model))
+        analyze(program := import_model(model))
         for node in program.walk():
             if str(node.operator) in _target().vetoes:
                 _check_sound(Call.of_node(node))

@@ -1,0 +1,1 @@
+"""Gradients, attached losses and optimizers."""

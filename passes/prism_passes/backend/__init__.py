@@ -1,0 +1,1 @@
+"""From the dialect to a module."""

@@ -1,0 +1,1 @@
+"""What lowerings and kernels write a function with."""

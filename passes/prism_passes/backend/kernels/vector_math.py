@@ -1,0 +1,54 @@
+"""exp and log1p in plain arithmetic, which vectorises in float32 and float64 on any processor."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from prism_passes.backend.codegen.expressions import F32, FLOAT_LAYOUTS, I32, Element, Expr
+from prism_passes.backend.codegen.functions import polynomial
+
+# ln 2 in two parts, the first short enough for its product with any exponent to be exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+
+
+def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
+    return a.apply("math.fma", b, c)
+
+
+def exp(x: Expr, scale: int = 0) -> Expr:
+    """exp(x) * 2^scale, as 2^n * exp(r).
+
+    Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf.
+    """
+    integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
+    low, high = (-bias - scale) * math.log(2), (bias + 1 - scale) * math.log(2)
+    x = (x < low).select(low, x)  # unlike a maximum, this keeps NaN and is one instruction
+    x = (x > high).select(high, x)
+    # Adding this rounds to a whole number, and leaves n + bias in the low bits.
+    rounder = 1.5 * 2**fraction_bits + bias + scale
+    rounded = _fma(x, 1 / math.log(2), rounder)
+    n = rounded - rounder
+    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    two_to_the_n = (rounded.reinterpreted(integer) << fraction_bits).reinterpreted(x.element)
+    return polynomial(r, _exp_coefficients(x.element), fused=True) * two_to_the_n
+
+
+def _exp_coefficients(element: Element) -> Sequence[float]:
+    if element != F32:
+        return [1 / math.factorial(power) for power in range(14)]
+    # Interpolating at Chebyshev points does with degree 5 what Taylor's series needs 7 for.
+    points = np.polynomial.chebyshev.chebpts1(6) * math.log(2) / 2
+    return [float(coefficient) for coefficient in np.polynomial.polynomial.polyfit(points, np.exp(points), 5)]
+
+
+def log1p(x: Expr) -> Expr:
+    """For x that is NaN, or finite and not negative: k ln 2 + 2 atanh(f / (2 + f)), where 1 + x = 2^k (1 + f)."""
+    integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
+    k = (((x + 1) * math.sqrt(2)).reinterpreted(integer) >> fraction_bits) - bias
+    scaled = (x + 1) * ((bias - k) << fraction_bits).reinterpreted(x.element)
+    f = k.equals(0).select(x, scaled - 1)  # x itself has digits that 1 + x lost
+    z = f / (f + 2)
+    terms = 5 if x.element == F32 else 11
+    atanh = z * polynomial(z * z, [1 / (2 * power + 1) for power in range(terms)], fused=True)
+    return _fma(k.to(I32).to(x.element), math.log(2), atanh + atanh)

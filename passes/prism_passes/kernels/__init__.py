@@ -1,1 +1,0 @@
-"""Vector kernels for the CPU, each run as one IREE dispatch."""

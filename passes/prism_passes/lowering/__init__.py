@@ -1,1 +1,0 @@
-"""From the `onnx` dialect to linalg."""

@@ -1,1 +1,0 @@
-"""Gradient rules, by operator family."""

@@ -1,1 +1,0 @@
-"""Short spellings that several families of rules share."""

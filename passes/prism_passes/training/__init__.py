@@ -1,1 +1,0 @@
-"""Making a training step: losses to attach, reverse-mode differentiation, and optimizers."""

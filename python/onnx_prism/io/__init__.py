@@ -1,0 +1,1 @@
+"""Models, modules and arrays in their files."""
