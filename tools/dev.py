@@ -37,6 +37,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "example": ("onnxruntime,torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("onnxruntime,torch", [["python", "examples/finetune_distilgpt2.py"]]),
     "models": ("onnxruntime,torch", [["python", "tools/models.py"]]),
+    "toolchains": ("onnxruntime,benchmark", [["python", "tools/toolchains.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),
     "onnxruntime-target": ("onnxruntime", [["python", "tools/onnxruntime_target.py"]]),
     "onnx-mlir-tests": (None, [["python", "tools/onnx_mlir_tests.py"]]),

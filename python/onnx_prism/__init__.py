@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from onnx_prism import backend, rules
     from onnx_prism.api.compiling import compile
     from onnx_prism.api.gradients import attach_loss, grad
+    from onnx_prism.api.probing import probe
     from onnx_prism.api.results import save, verify
     from onnx_prism.api.rewriting import check, decompose
     from onnx_prism.runtime import Compiled, load
@@ -31,6 +32,7 @@ __all__ = [
     "decompose",
     "grad",
     "load",
+    "probe",
     "rules",
     "save",
     "verify",
@@ -41,6 +43,7 @@ _HOMES = {
     **dict.fromkeys(("check", "decompose"), "api.rewriting"),
     **dict.fromkeys(("save", "verify"), "api.results"),
     "compile": "api.compiling",
+    "probe": "api.probing",
     **dict.fromkeys(("attach_loss", "grad"), "api.gradients"),
     "check_grad": "training.checker",
     "Trainer": "training.trainer",

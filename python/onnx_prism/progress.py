@@ -29,12 +29,12 @@ _SECONDS_BETWEEN_UPDATES = 0.25
 
 
 @contextmanager
-def progress(activity: str, total_bytes: int | None = None) -> Iterator[Callable[[int], object]]:
-    """Shows the time that has passed. Gives a function to call with each number of bytes done, if there is a total."""
-    style = {"unit": "B", "unit_scale": True} if total_bytes else {"bar_format": "{desc}: {elapsed}"}
+def progress(activity: str, total: int | None = None, unit: str = "B") -> Iterator[Callable[[int], object]]:
+    """Shows the time that has passed. Gives a function to call with each number of units done, if there is a total."""
+    style = {"unit": unit, "unit_scale": unit == "B"} if total else {"bar_format": "{desc}: {elapsed}"}
     finished = threading.Event()
     with tqdm(
-        None, printable(activity), total_bytes, False, disable=None, delay=_SECONDS_BETWEEN_UPDATES, miniters=0, **style
+        None, printable(activity), total, False, disable=None, delay=_SECONDS_BETWEEN_UPDATES, miniters=0, **style
     ) as bar:
 
         def tick() -> None:

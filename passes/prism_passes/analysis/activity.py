@@ -23,7 +23,8 @@ def varied_values(graph: Graph, parameters: Collection[Value]) -> set[Value]:
     """The values that change smoothly with the parameters."""
     program, varied = graph.program, set(parameters)
     for node in graph.nodes():
-        sources = [value for value in node.values_read() if value in varied]
+        read = node.operands[:1] if node.is_a("Resize", "Upsample") else node.values_read()  # the rest are settings
+        sources = [value for value in read if value in varied]
         if sources and not is_stop(node) and not node.is_a(*READING_ONLY_THE_SHAPE):
             is_encoded = _is_encoding(node) or any(is_discrete(program, value) for value in sources)
             varied.update(x for x in node.outputs if x is not None and (is_encoded or not is_discrete(program, x)))

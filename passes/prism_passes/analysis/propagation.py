@@ -3,6 +3,8 @@
 import copy
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 import prism_passes.analysis.shapes  # noqa: F401  (registers the shape functions)
 from prism_passes.analysis import dims
 from prism_passes.analysis.inference import Fact, NodeInference, spelling_of
@@ -11,7 +13,7 @@ from prism_passes.dialect import ceil_mode, types
 from prism_passes.dialect.builder import Builder, instantiate
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.dialect.types import BOOL, INT64, Array
-from prism_passes.errors import Diagnostic, ModelError
+from prism_passes.errors import Diagnostic, ModelError, Refusal
 from prism_passes.rewrite.call import Call, is_misread
 
 _FIRST_SCAN_WITHOUT_BATCHES = 9
@@ -91,6 +93,25 @@ class ShapeAnalysis:
     def call(self, node: Node) -> Call:
         """The node's call, as if each operand with a known value were a constant."""
         return Call.of_node(node, self.values)
+
+    def turns_of(self, loop: Node, most: int) -> int:
+        """Found by following the known values from turn to turn. Refuses if the data decides it."""
+        body, (count, goes_on, *state) = loop.regions["body"], [self.facts.get(x) for x in (*loop.inputs, None, None)]
+        state, ranks = state[: len(body.arguments) - 2], [len(self.program.shape(x) or ()) for x in body.arguments[:2]]
+        limit = None if count is None else _known(count, "its number of turns")
+        inner, turn = ShapeAnalysis(self.program, trusts_declarations=False), 0
+        inner.facts = self.facts.copy()
+        try:
+            while turn != limit and (limit or 0) >= 0 and (goes_on is None or _known(goes_on, "its condition")):
+                if turn == most:
+                    raise Refusal(f"it has more than {most:,} turns")
+                given = [Shaped.of(np.full([1] * rank, x)) for x, rank in zip((turn, True), ranks, strict=True)]
+                condition, *results = inner._sweep(body, [*given, *(x or types.UNKNOWN for x in state)])
+                goes_on, state, turn = goes_on and condition, [*results[: len(state)]], turn + 1
+                goes_on = None if turn == limit else goes_on
+        finally:
+            inner.restore_types()
+        return turn
 
     def without_values(self) -> "ShapeAnalysis":
         """For a rewrite that is to fold nothing."""
@@ -214,11 +235,10 @@ class ShapeAnalysis:
             return [*state, *(_stacked(row, turns, 0) for row in results[1 + len(state) :])]
         if node.is_a("Scan") and node.operator.opset >= _FIRST_SCAN_WITHOUT_BATCHES:
             return self._of_scan(node, given)
+        is_map = node.is_a("SequenceMap")
         for body in node.regions.values():
-            self._sweep(
-                body, list(map(_element, given)) if node.is_a("SequenceMap") else [types.UNKNOWN] * len(body.arguments)
-            )
-        return []
+            self._sweep(body, list(map(_element, given)) if is_map else [types.UNKNOWN] * len(body.arguments))
+        return [] if is_map else self._inference.results_of(node, operands, self.values)[0]
 
     def _of_branches(self, node: Node) -> Sequence[Fact]:
         condition, sides = self.shaped(node.operands[0]), [self._sweep(side, []) for side in node.regions.values()]
@@ -269,6 +289,12 @@ class ShapeAnalysis:
         if axes is None or not isinstance(fact, Shaped):
             return fact if axes is not None else _unranked(fact)
         return fact.with_shape([self._inference.new_symbol() if i in axes else n for i, n in enumerate(fact.shape)])
+
+
+def _known(fact: Fact, what: str) -> int:
+    if not isinstance(fact, Shaped) or fact.constant is None or fact.constant.size != 1:
+        raise Refusal(f"{what} depends on the inputs", "fix those with --input-value or --input-shape")
+    return int(fact.constant.item())
 
 
 def _unranked(fact: Fact) -> Fact:

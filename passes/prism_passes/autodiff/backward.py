@@ -18,6 +18,7 @@ from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.plan import Plan
 from prism_passes.rewrite.planner import Planner
 from prism_passes.rewrite.rule import Gradient, Use, gradient_for
+from prism_passes.rewrite.target import Target
 from prism_passes.transforms.legalize import replace_node
 from prism_passes.transforms.passes import Pass
 
@@ -39,7 +40,7 @@ def _has_rule(call: Call) -> bool:
     return True
 
 
-class _Differentiable:
+class _Differentiable(Target):
     """The target of the calls that have a gradient rule, or need none."""
 
     def lists(self, operator: Operator) -> bool:

@@ -133,7 +133,7 @@ def _lineage(node: Node) -> Hashable:
 def _identity(node: Node) -> _Identity:
     """Equal for a node and for one in its place that has the same gradient rule."""
     kind = "Relu" if is_relu(node) else node.operator.kind
-    return _lineage(node), "Gather" if kind == "ATen" else kind
+    return (_lineage(node), kind == "Mod" and node.attribute("fmod")), "Gather" if kind == "ATen" else kind
 
 
 def _fragile(program: Program, sources: Mapping[str, Value]) -> Iterator[tuple[Node, _Identity, str, int]]:

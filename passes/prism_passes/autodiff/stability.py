@@ -95,7 +95,9 @@ class RestoreRelus(Pass[None], name="restore-relus"):
     """Write Relu again where a rewrite has spelled it otherwise, for its gradient at 0."""
 
     def apply(self, program: Program) -> None:
-        for node in filter(is_relu, program.main.body.nodes()):
+        if relus := list(filter(is_relu, program.main.body.nodes())):
+            analyze(program)
+        for node in relus:
             if len(node.operands) == 2 and (tensor := program.tensor_type(node.results[0])) and tensor.dtype in FLOATS:
                 relu = Builder(node).add(program.operator("Relu"), node.operands[:1], [str(tensor)], name=node.name)
                 _replace(node, relu.results[0])

@@ -24,9 +24,11 @@ from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.transforms.canonicalize import Canonicalize
 from prism_passes.transforms.flex_attention import OpenFlexAttention
 from prism_passes.transforms.fuse import fuse_all, onnx_fusions
-from prism_passes.transforms.legalize import Legalizer, Outcome, replace_node
+from prism_passes.transforms.legalize import Legalizer, replace_node
 from prism_passes.transforms.local_functions import InlineFunctions
+from prism_passes.transforms.outcome import Outcome
 from prism_passes.transforms.passes import Pass, Pipeline
+from prism_passes.transforms.ports import DropZipMaps
 from prism_passes.transforms.recompose import Recompose
 from prism_passes.transforms.sequences import ResolveSequences
 from prism_passes.transforms.shapes import FoldConstants, TakeKnownBranches
@@ -110,7 +112,7 @@ class CompilePipeline(Pipeline[None], DevicePass, name="compile-pipeline"):
 
     def passes(self, program: Program) -> Iterator[Pass[Any]]:
         device = self.device, self.arch
-        yield from (InlineFunctions(), ReinferShapes(), OpenFlexAttention(), ResolveSequences())
+        yield from (InlineFunctions(), DropZipMaps(), ReinferShapes(), OpenFlexAttention(), ResolveSequences())
         yield from (TakeKnownBranches(), Recompose(LOSSES), Canonicalize(), CheckCompilable(*device))
         yield from (InsertChecks(), ConvertToNewestOpset())
         yield Recompose([fusion.kind for fusion in onnx_fusions() if not fusion.domain and not fusion.is_literal])

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,10 +16,11 @@ from prism_passes.backend.iree.devices import Device, device_named
 from prism_passes.dialect import operators
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import KERNELS, NEWEST_OPSET, Operator
-from prism_passes.errors import Refusal
+from prism_passes.errors import Misfit, Refusal
 from prism_passes.rewrite.binding import Binding
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.rule import Rule, try_rule
+from prism_passes.rewrite.target import Target
 from prism_passes.rewrite.tensor import ACTIVE_TRACE, Step, Tensor
 from prism_passes.rewrite.trace import Trace
 from prism_passes.transforms.passes import Pass
@@ -73,6 +75,10 @@ class Kernel(ABC):
 
     def __init_subclass__(cls, *, name: str = "") -> None:
         def of(attributes: dict[str, Any]) -> Kernel:
+            try:
+                inspect.signature(cls).bind(**attributes)
+            except TypeError as error:  # in text that was edited
+                raise Misfit(f"its attributes are not a kernel's: {error}") from None
             return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in attributes.items()})
 
         if name:
@@ -106,7 +112,7 @@ class Kernel(ABC):
         return results
 
 
-class Compilable:
+class Compilable(Target):
     """The planner's target: the calls that a kernel or a lowering takes."""
 
     def __init__(self, device: Device) -> None:

@@ -122,6 +122,7 @@ class Function:
         self.defines: FunctionProto | None = None
         """The local function's name and attributes, without its nodes."""
         self.result_names: list[str] = []
+        self.dropped_inputs: list[str] = []
         self.dim_names: dict[str, dict[int, str]] = {}
         """Symbolic dimensions, by the name of an input or output and by axis."""
 
@@ -130,16 +131,25 @@ class Function:
         self.program.names[argument] = name
         return argument
 
+    def erase_argument(self, argument: Value) -> None:
+        self.dropped_inputs.append(self.program.names.get(argument, ""))
+        index = self.body.arguments.index(argument)
+        self.program.forget([argument])
+        self.body.block.erase_argument(index)
+
     def add_result(self, value: Value, name: str) -> None:
+        self.set_results([*self.body.results, value], [*self.result_names, name])
+
+    def set_results(self, values: list[Value], names: list[str]) -> None:
         old = self.body.terminator
         assert old is not None
         point = ir.InsertionPoint(old.operation)
-        operands = [*old.operands, value]
-        new = ir.Operation.create(old.dialect_name, operands=operands, loc=old.operation.location, ip=point)
-        self.body._terminator = self.program.adopt(new, operands, [])
+        new = ir.Operation.create(old.dialect_name, operands=values, loc=old.operation.location, ip=point)
+        self.body._terminator = self.program.adopt(new, values, [])
         old.erase()
-        self.result_names = [*self.result_names, name]
-        self.program.names.setdefault(value, name)
+        self.result_names = names
+        for value, name in zip(values, names, strict=False):
+            self.program.names.setdefault(value, name)
 
     @property
     def symbol(self) -> str:
@@ -437,6 +447,9 @@ class Program:
         """Of the model, if it was read as ONNX."""
         self.is_retargeted = False
         """Whether the opset was chosen, so that the IR version and the imports should follow it."""
+        self.keeps_value_info = True
+        self.fused_by_target: set[Node] = set()
+        """Parts of a formula that the target takes as a whole."""
         self.warnings: list[Diagnostic] = []
         self.statistics = Counter[str]()
         """What the passes have done, for a summary."""

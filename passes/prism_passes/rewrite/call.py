@@ -22,6 +22,9 @@ from prism_passes.errors import Refusal, Untyped, first_line
 _LARGEST_VISIBLE_CONSTANT = 64
 _INDEX_TYPES = (types.INT32, types.INT64)
 
+Bounds: TypeAlias = tuple[int, int]
+"""The least and the greatest value."""
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -31,6 +34,7 @@ class Operand:
     """Also true of a constant that is too large for its contents to be part of the call."""
     repeats_along: tuple[int, ...] = ()
     """For indices that an Expand made: the axes along which they do not change."""
+    is_dequantized_constant: bool = False
 
     @classmethod
     def of(cls, tensor_type: TensorType, constant: Array | None, *, is_constant: bool = False) -> Operand:
@@ -63,6 +67,8 @@ class Call:
     """Which outputs exist."""
     declared: tuple[TensorType | None, ...] = ()
     """Without a schema: the types that the model states for the outputs."""
+    bounds: tuple[Bounds | None, ...] = ()
+    """Only while it is planned: of each operand and then each result that holds integers."""
 
     @classmethod
     def of(
@@ -96,7 +102,7 @@ class Call:
 
     @cached
     def _hash(self) -> int:
-        return hash((self.operator.kind, self.operator.opset, self.serialized_attributes, self.operands))
+        return hash((self.operator.kind, self.operator.opset, self.serialized_attributes, self.operands, self.bounds))
 
     @cached
     def attributes(self) -> dict[str, AttributeProto]:
@@ -131,6 +137,9 @@ def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array])
     if producer is not None and producer.is_a("Constant"):
         return Operand.of(tensor_type, producer.constant, is_constant=True)
     operand = Operand.of(tensor_type, known[value]) if known and value in known else _variable(tensor_type)
+    if producer is not None and producer.operator.kind == "DequantizeLinear":
+        sources = (program.producer(x) for x in producer.inputs if x is not None)
+        return replace(operand, is_dequantized_constant=all(x and x.is_a("Constant") for x in sources))
     if producer is not None and producer.is_a("Expand"):
         return operand.expanded_from(program.tensor_type(producer.operands[0]))
     return operand
@@ -249,4 +258,4 @@ def _by_onnx(call: Call, proto: onnx.NodeProto) -> _Types:
         )
     except INFERENCE_ERRORS as error:
         raise Refusal(f"{operator}: {first_line(error).split('Error] ')[-1]}") from None
-    return [types.tensor_type_of(inferred[name]) if name in inferred else None for name in proto.output]
+    return [types.tensor_type_of(inferred[name]) if name and name in inferred else None for name in proto.output]

@@ -1,17 +1,17 @@
-"""The routes that need no rule: an operator in another opset or a wider type, or its body in the standard."""
+"""The routes that need no rule: an operator in another opset or another type, or its body in the standard."""
 
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto
+from onnx import AttributeProto, FunctionProto, NodeProto, TypeProto, helper
 
 from prism_passes.dialect import attributes, operators, types
 from prism_passes.dialect.operators import Operator
-from prism_passes.dialect.types import FLOAT32, FLOAT64, INT32, INT64, DType
-from prism_passes.errors import Refusal, first_line
-from prism_passes.rewrite import folding
+from prism_passes.dialect.types import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, DType
+from prism_passes.errors import Inapplicable, Refusal, first_line
+from prism_passes.rewrite import folding, ranges
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.tensor import Tensor, widened
 from prism_passes.rewrite.trace import Trace
@@ -28,6 +28,12 @@ _EXACT_IN_WIDER_INTEGERS = {
     *("Abs", "Add", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor", "CumSum", "Div", "Einsum", "MatMul", "Mod"),
     *("Mul", "Neg", "Range", "ReduceSum", "ScatterElements", "ScatterND", "Sub"),
 }  # fmt: skip
+EXACT_IN_FLOATS = _EXACT_IN_ANY_TYPE | {
+    *("Abs", "Add", "CumSum", "MatMul", "Mul", "Neg", "ReduceMax", "ReduceMin", "ReduceSum", "Sub"),
+}  # fmt: skip
+"""On whole numbers, as long as the type holds them all."""
+SETTINGS = {"axes", "axis", "depth", "ends", "K", "k", "pads", "repeats", "shape", "sizes", "split", "starts", "steps"}
+"""Inputs that hold no data, and keep their type: `ends` is often the largest int64."""
 _TYPE_IS_THE_MEANING = {"BitCast", "Cast", "CastLike", "DequantizeLinear", "QuantizeLinear"}
 
 
@@ -35,23 +41,81 @@ _TYPE_IS_THE_MEANING = {"BitCast", "Cast", "CastLike", "DequantizeLinear", "Quan
 class Restatement:
     opset: int
     retyping: tuple[DType, DType] | None = None
+    error: str | None = None
+    """If the other type may not hold the values."""
 
     def trace(self, call: Call, opset: int) -> Trace:
         with Trace(opset, call.operands).active() as trace:
             inputs = [self._retyped(call, index, x) for index, x in enumerate(trace.inputs)]
-            results = trace.record(*trace.spell(Invocation.of_call(call, inputs), self.opset))
+            invocation = Invocation.of_call(call, inputs)
+            if self.retyping and invocation.named.get("to") == types.code_of(self.retyping[0]):
+                invocation.named["to"] = types.code_of(self.retyping[1])
+            results = trace.record(*trace.spell(invocation, self.opset))
             trace.finish(results, call.result_types(), call.wanted)
         return trace
 
     def _retyped(self, call: Call, index: int, x: Tensor | None) -> Tensor | None:
-        if x is None or self.retyping is None or x.dtype != self.retyping[0]:
-            return x
-        parameter = operators.parameter_at(operators.history(call.operator.kind)[-1].inputs, index)
-        is_allowed = parameter and types.schema_name(str(types.TensorType(self.retyping[1]))) in parameter.types
-        return x.cast(self.retyping[1]) if is_allowed else x
+        return (
+            x.cast(self.retyping[1]) if x is not None and self.retyping and _changes(call, index, *self.retyping) else x
+        )
 
     def __str__(self) -> str:
         return f"in {self.retyping[1]}" if self.retyping else f"as in opset {self.opset}"
+
+
+def with_defaults(call: Call) -> Call:
+    schemas, first = call.operator.attribute_schemas, next(iter(call.operands), None)
+    protos = [x.default_value for x in schemas.values() if x.default_value.type != AttributeProto.UNDEFINED]
+    if "strides" in schemas and first and first.type.rank:
+        ones = [1] * (first.type.rank - 2)
+        protos += [helper.make_attribute(name, ones) for name in ("strides", "dilations") if name in schemas]
+    return Call.of(call.operator, ({x.name: x for x in protos} | call.attributes).values(), call.operands, call.wanted)
+
+
+class WithDefaults:
+    """For targets that know only what a node says."""
+
+    def trace(self, call: Call, opset: int) -> Trace:
+        if (whole := with_defaults(call)).attributes == call.attributes:
+            raise Inapplicable("it omits no attribute")
+        with Trace(opset, call.operands).active() as trace:
+            trace.outputs = list(trace.record(whole, tuple(trace.inputs)))
+        return trace
+
+    def __str__(self) -> str:
+        return "with its defaults written out"
+
+
+def _changes(call: Call, index: int, old: DType, new: DType) -> bool:
+    operand, parameter = (
+        call.operands[index],
+        operators.parameter_at(operators.history(call.operator.kind)[-1].inputs, index),
+    )
+    if not (operand and parameter and operand.type.dtype == old) or parameter.name in SETTINGS:
+        return False
+    return types.schema_name(str(types.TensorType(new))) in parameter.types
+
+
+def narrowings(call: Call, opset: int, precision: DType) -> Iterator[Restatement]:
+    """For a target that lacks a type. It computes float32 in `precision`."""
+    kind, (result, *_) = call.operator.kind, call.result_types()
+    if kind in _TYPE_IS_THE_MEANING - {"Cast"} or result is None:
+        return
+    present = [operand.type.dtype for operand in call.operands if operand] + [result.dtype] * (kind == "Cast")
+    for old in dict.fromkeys(present):
+        if narrower := {FLOAT64: FLOAT32, FLOAT32: FLOAT16}.get(old):
+            yield Restatement(opset, (old, narrower), f"computes {old} in {narrower}")
+        elif old.kind in "iu" and old.itemsize >= 4:
+            whole = 2 ** (np.finfo(precision).nmant + 1)
+            choices = {INT32: (-(2**31), 2**31 - 1)} if old != INT32 else {}
+            choices |= {FLOAT32: (-whole, whole)} if kind in EXACT_IN_FLOATS else {}
+            for new, limits in choices.items():
+                changed = [index for index in range(len(call.operands)) if _changes(call, index, old, new)]
+                changed += [len(call.operands)] * (result.dtype == old and kind not in _EXACT_IN_ANY_TYPE)
+                if call.bounds and all(ranges.is_within(call.bounds[index], limits) for index in changed):
+                    yield Restatement(opset, (old, new))
+                elif new == INT32:
+                    yield Restatement(opset, (old, new), f"computes {old} in int32, though its values may not fit")
 
 
 def retypings(call: Call) -> Iterator[tuple[DType, DType]]:

@@ -13,6 +13,13 @@ from prism_passes.rewrite.call import Call
 
 MOVING = frozenset({"Expand", "Flatten", "Gather", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"})
 """These only move the elements of their first input."""
+ELEMENTWISE = frozenset({
+    *("Abs", "Add", "And", "Atan", "Cast", "Ceil", "Clip", "Cos", "Div", "Elu", "Equal", "Erf", "Exp", "Floor", "Gelu"),
+    *("Greater", "GreaterOrEqual", "HardSigmoid", "IsNaN", "LeakyRelu", "Less", "LessOrEqual", "Log", "Max", "Min"),
+    *("Mod", "Mul", "Neg", "Not", "Or", "Pow", "Reciprocal", "Relu", "Round", "Sigmoid", "Sign", "Sin", "Softplus"),
+    *("Sqrt", "Sub", "Tanh", "Where", "Xor"),
+})  # fmt: skip
+"""The common ones, to which the others' rules lead."""
 # onnx's evaluator is trusted with simple operators only.
 FOLDABLE = MOVING | {
     *("Abs", "Add", "And", "Cast", "Ceil", "Clip", "Cos", "Div", "Equal", "Exp", "Floor", "Greater", "GreaterOrEqual"),

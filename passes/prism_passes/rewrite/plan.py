@@ -25,6 +25,14 @@ class Plan:
     cost: float
     caveats: tuple[str, ...]
     """Where the route approximates."""
+    fallbacks: tuple[Call, ...] = ()
+    """What it leaves to the CPU."""
+    is_provisional: bool = False
+    """It has a Reshape or a Cast that the target does not take, which a neighbour's route may cancel."""
+
+    @property
+    def is_ideal(self) -> bool:
+        return not self.caveats and not self.fallbacks
 
     def _numbered(
         self, inputs: Sequence[int | None], note: Callable[[Step, list[int | None]], list[int]]

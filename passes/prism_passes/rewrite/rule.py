@@ -18,6 +18,8 @@ from prism_passes.rewrite.trace import Trace
 F = TypeVar("F", bound=Callable[..., Any])
 
 MICROSOFT, ATEN = "com.microsoft", "org.pytorch.aten"
+HIGH_RANK = 5
+"""From this rank up, a target may lack an operator that it has for fewer axes."""
 
 
 class Decomposition(Protocol):
@@ -34,6 +36,7 @@ class Rule:
     widen: bool
     loss_form: str | None
     error: str | None
+    is_spelling: bool = False
 
     def covers(self, operator: Operator) -> bool:
         if self.domains is not None:
@@ -78,18 +81,20 @@ def decomposition(
     widen: bool = False,
     error: str | None = None,
     loss_form: str | None = None,
+    spelling: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as one way to compute an operator from others.
 
     `domain` is for an operator outside the standard, whose inputs and attributes are then the function's parameters.
     With `widen`, half-precision inputs arrive as float32. Results are cast to the types that the operator returns.
     `error` states the error of an approximation, which is used only on request.
+    A `spelling` is used only for a target that names it.
     """
     domains = None if domain is None else (domain,) if isinstance(domain, str) else tuple(domain)
 
     def register(function: F) -> F:
         binding = PrivateBinding(function) if domains else Binding(function, kind, since, until)
-        _RULES.setdefault(kind, []).append(Rule(kind, domains, binding, widen, loss_form, error))
+        _RULES.setdefault(kind, []).append(Rule(kind, domains, binding, widen, loss_form, error, spelling))
         return function
 
     return register

@@ -1,10 +1,11 @@
 """What the planner asks of a target."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.types import FLOAT32, DType
 from prism_passes.rewrite.call import Call
 
 TO_BE_REMOVED = "is to be removed"
@@ -22,6 +23,19 @@ class Target(Protocol):
 
     def cost(self, call: Call) -> float:
         """A factor on the usual cost of a call that is taken."""
+
+    def fallback_cost(self, call: Call) -> float | None:
+        """The factor for a call whose only objection is that it leaves the chip."""
+        return None
+
+    def spellings(self, kind: str) -> Sequence[str]:
+        """The rules whose result it takes as a whole, whatever it says of the parts."""
+        return ()
+
+    @property
+    def precision(self) -> DType:
+        """What it computes float32 in."""
+        return FLOAT32
 
 
 class Without:
@@ -51,6 +65,16 @@ class Without:
 
     def cost(self, call: Call) -> float:
         return self._base.cost(call) if self._base else 1
+
+    def fallback_cost(self, call: Call) -> float | None:
+        return self._base.fallback_cost(call) if self._base and not self._removes(call.operator) else None
+
+    def spellings(self, kind: str) -> Sequence[str]:
+        return self._base.spellings(kind) if self._base and not self._names else ()
+
+    @property
+    def precision(self) -> DType:
+        return self._base.precision if self._base else FLOAT32
 
 
 EVERYTHING: Target = Without(())

@@ -82,7 +82,13 @@ class Trace:
         return tensor
 
     def emit(
-        self, kind: str, arguments: Sequence[Any], keywords: Mapping[str, Any], wanted: Sequence[bool] = (True,)
+        self,
+        kind: str,
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+        wanted: Sequence[bool] = (True,),
+        *,
+        folds: bool = True,
     ) -> Sequence[Tensor | None]:
         """Record an operator, written as in the newest opset, or its value if that is known and small."""
         invocation = Invocation.of(kind, arguments, keywords, wanted)
@@ -90,7 +96,7 @@ class Trace:
             call, inputs = self.spell(invocation, self.opset)
         except Refusal:
             call, inputs = self.spell(invocation, operators.NEWEST_OPSET)
-        if (folded := self._folded(call, inputs)) is not None:
+        if folds and (folded := self._folded(call, inputs)) is not None:
             return [self.constant(folded)]
         return self.record(call, inputs)
 

@@ -5,13 +5,17 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64
 from prism_passes.rewrite import (
+    MICROSOFT,
     Gradients,
     Size,
     Tensor,
     arange,
+    concat,
     constant,
     decomposition,
     full,
@@ -123,6 +127,22 @@ def product_of_pivots(x: Tensor) -> Tensor:
         factors = others.slice(-1, 0, 1) / op.Where(op.Equal(pivot, 0), 1, pivot)
         x = others.slice(-1, 1) - factors * pivot_row.slice(-1, 1)
     return (determinant * x if order else determinant).squeeze([rows, rows + 1])
+
+
+@decomposition("Inverse", domain=MICROSOFT, widen=True)
+def by_gauss_jordan(x: Tensor) -> Tensor:
+    """With partial pivoting, on the matrix with the identity beside it."""
+    order, rows = x.static_size(-1, "the order of its matrices"), x.rank - 2
+    require(order <= _LARGEST_ORDER, f"its matrices have more than {_LARGEST_ORDER} rows")
+    both, place = concat([x, constant(np.eye(order), x.dtype).expand(x.shape)], rows + 1), np.arange(order)[:, None]
+    for step in range(order):
+        sizes = op.Where(place < step, -1, op.Abs(both.slice(-1, step, step + 1)))
+        is_chosen = op.Equal(op.ArgMax(sizes, axis=rows), place)
+        pivot_row = op.Where(is_chosen, both, 0).sum(rows)
+        pivot_row /= pivot_row.slice(-1, step, step + 1)
+        both = op.Where(is_chosen, both.slice(rows, step, step + 1), both)
+        both = op.Where(place == step, pivot_row, both - both.slice(-1, step, step + 1) * pivot_row)
+    return both.slice(-1, order)
 
 
 @gradient("MatMul", widen=True)

@@ -23,7 +23,7 @@ ELEMENT_TYPES: dict[str, DType] = {
     for name, code in TensorProto.DataType.items()
     if types.spell_element(code)
 }
-_TYPE_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
+TYPE_NAMES = {dtype: name for name, dtype in ELEMENT_TYPES.items()}
 
 
 class Finding(NamedTuple):
@@ -101,7 +101,7 @@ class ElementTypes:
                 yield Finding(None, "is not supported for a result of unknown type")
             else:
                 where = f" in {_describe(self.name)}" if self.name else ""
-                yield Finding(tensor.dtype in self.allowed, f"is not supported for {_TYPE_NAMES[tensor.dtype]}{where}")
+                yield Finding(tensor.dtype in self.allowed, f"is not supported for {TYPE_NAMES[tensor.dtype]}{where}")
 
 
 def _shapes(call: Call, name: str | None) -> Iterator[tuple[int | None, ...] | None]:
@@ -235,6 +235,42 @@ def _is_on_last_axis(call: Call) -> bool | None:
     if shape is None or value is None:
         return None
     return axes == [len(shape) - 1] if axes else len(shape) == 1
+
+
+@dataclass(frozen=True)
+class ChangedAxes:
+    """Those on which the result has another static size than the first input, at the same rank."""
+
+    allowed: Allowed
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        before, after = (next(_shapes(call, name), None) or () for name in ("input0", "output0"))
+        for axis, sizes in enumerate(zip(before, after, strict=True) if len(before) == len(after) else ()):
+            if None not in sizes and sizes[0] != sizes[1]:
+                yield Finding(axis in self.allowed, f"can change only the axes {self.allowed}")
+
+
+@dataclass(frozen=True)
+class Unless:
+    conditions: Sequence[Condition]
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        fits = {finding.fits for condition in self.conditions for finding in condition.findings(call)}
+        yield Finding(False in fits or (None if None in fits else False), "is not supported in this form")
+
+
+@dataclass(frozen=True)
+class Beyond:
+    """An integer is known to lie outside a narrower type, as a small constant may."""
+
+    dtype: DType
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        limits = np.iinfo(self.dtype)
+        for argument in parameters.data(call):
+            if argument.side == "input" and argument.type and argument.type.dtype.kind in "iu":
+                does = any(not limits.min <= value <= limits.max for value in argument.value or ())
+                yield Finding(does, f"needs a value beyond {self.dtype}")
 
 
 @dataclass(frozen=True)

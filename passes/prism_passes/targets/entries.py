@@ -17,7 +17,7 @@ from prism_passes.targets.parameters import Side
 # In the order of checking, so that the objection is the most basic one.
 CONDITION_KEYS = (
     *("opsets", "types", "input_count", "absent", "present", "ranks", "constant", "attributes"),
-    *("last_axis", "static", "sizes", "equal_shapes", "broadcasts_batch"),
+    *("last_axis", "static", "sizes", "equal_shapes", "broadcasts_batch", "changed_axes", "beyond", "unless"),
 )
 _SPAN = re.compile(r"(-?\d{1,19})?\.\.(-?\d{1,19})?")
 _QUALIFIED = re.compile(r"[\w-]+(\.[\w-]+)+")
@@ -85,6 +85,8 @@ class _Reader:
                 yield conditions.Opsets(_counts(item))
             case "input_count":
                 yield conditions.InputCount(_counts(item))
+            case "changed_axes":
+                yield conditions.ChangedAxes(_counts(item))
             case "types" if is_table:
                 for name, field in self._table(item, _TENSORS):
                     yield conditions.ElementTypes(name, _element_types(field))
@@ -113,6 +115,13 @@ class _Reader:
                 yield conditions.EqualShapes(item.expect(bool))
             case "broadcasts_batch":
                 yield conditions.BroadcastBatch(item.expect(bool))
+            case "beyond":
+                if (dtype := ELEMENT_TYPES.get(item.expect(str, '"int32"'))) is None or dtype.kind not in "iu":
+                    raise item.error("""'beyond' takes a type of integers, such as "int32\"""")
+                yield conditions.Beyond(dtype)
+            case "unless":
+                fields = item.fields("{ ranks = 4 }", known=CONDITION_KEYS)
+                yield conditions.Unless(read_conditions(fields, self._operators))
             case "last_axis":
                 for operator in self._operators:
                     known = parameters.known_names(*split_name(operator), _ANY_SIDE)
@@ -128,13 +137,13 @@ class _Reader:
 
     def _parameter(self, name: str, item: Item, sides: Sequence[Side], at_key: bool) -> str:
         position = parameters.BY_POSITION.fullmatch(name)
-        for operator in self._operators:
-            history = operators.history(*split_name(operator))
-            if position and position[1] in sides:
-                lists = [schema.inputs if position[1] == "input" else schema.outputs for schema in history]
-                if not history or any(operators.parameter_at(formals, int(position[2])) for formals in lists):
-                    continue
-            elif not history:
+        histories = {operator: operators.history(*split_name(operator)) for operator in self._operators}
+        if position and position[1] in sides:  # one that has it is enough, as for "*"
+            lists = [x.inputs if position[1] == "input" else x.outputs for each in histories.values() for x in each]
+            if not all(histories.values()) or any(operators.parameter_at(each, int(position[2])) for each in lists):
+                return name
+        for operator, history in histories.items():
+            if not history:
                 if "attribute" in sides and item.key != "constant":
                     continue
                 raise item.error(f"{operator} is not standard, so name by position: input0, input1...", at_key=at_key)

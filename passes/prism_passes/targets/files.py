@@ -6,23 +6,40 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
+import prism_passes.rules  # noqa: F401  (registers the rules)
 from prism_passes.dialect import operators
+from prism_passes.dialect.types import DType
 from prism_passes.errors import UsageError, printable, suggestion
 from prism_passes.reading import PathLike, decode, read_bytes
+from prism_passes.rewrite.rule import all_rules
 from prism_passes.targets import document, entries
+from prism_passes.targets.conditions import ELEMENT_TYPES
 from prism_passes.targets.document import Item
-from prism_passes.targets.target import Accept, TargetFile, Veto
+from prism_passes.targets.target import ANY, Accept, TargetFile, Veto
 
 FORMAT = 1
 _SHIPPED = resources.files(__package__) / "shipped"
 _KEYS = (
     *("format", "name", "description", "source", "checked", "extends", "opsets", "static_shapes", "local_functions"),
-    *("without", "operators", "accept", "refuse", "wrong"),
+    *(
+        "value_info",
+        "constant_outputs",
+        "precision",
+        "spellings",
+        "without",
+        "operators",
+        "accept",
+        "refuse",
+        "wrong",
+        "fallback",
+    ),
 )
 _VETOES = {
     "refuse": ("is not supported", "the chip has no dilated convolution"),
     "wrong": ("is computed wrongly", "it disregards ignore_index"),
+    "fallback": ("leaves the chip", "the CPU computes it"),
 }
+_COST_OF_A_FALLBACK = 1000.0
 _ALL_OPSETS = range(1, operators.NEWEST_OPSET + 1)
 _NOTHING = TargetFile("", "", "", "read", _ALL_OPSETS, False, False, {}, {})
 _LONGEST_CHAIN = 32
@@ -46,6 +63,11 @@ def load_target(name_or_path: PathLike) -> TargetFile:
 def _shipped(name: str) -> TargetFile:
     file = _SHIPPED / f"{name}.toml"
     return _read(file.read_bytes(), (Path(str(file)),))
+
+
+def read_target(text: str, path: Path) -> TargetFile:
+    """As if it were in that file."""
+    return _read(text.encode(), (path,))
 
 
 def _from_path(path: Path, written: str, chain: tuple[Path, ...]) -> TargetFile:
@@ -91,10 +113,28 @@ def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
         opsets=_opsets(fields["opsets"]) if "opsets" in fields else base.opsets,
         static_shapes=flag("static_shapes", base.static_shapes),
         local_functions=flag("local_functions", base.local_functions),
+        value_info=flag("value_info", base.value_info),
+        constant_outputs=flag("constant_outputs", base.constant_outputs),
         accepted=accepted,
         vetoes=vetoes,
         files=(path, *base.files),
+        precision=_precision(fields["precision"]) if "precision" in fields else base.precision,
+        spelled=_spellings(fields["spellings"]) if "spellings" in fields else base.spelled,
     )
+
+
+def _precision(item: Item) -> DType:
+    if item.value not in ("float16", "float32"):
+        raise item.error("""'precision' must be "float16" or "float32\"""")
+    return ELEMENT_TYPES[item.value]
+
+
+def _spellings(item: Item) -> list[str]:
+    rules = [str(rule) for rule in all_rules()]
+    for each in item.elements('["Gelu.halved_last"]'):
+        if each.expect(str, '"Gelu.halved_last"') not in rules:
+            raise each.error(f"unknown rule '{each.value}'{suggestion(each.value, rules) or '; see docs/operators.md'}")
+    return list(item.value)
 
 
 def _check_format(root: Item) -> None:
@@ -137,26 +177,35 @@ def _entries(fields: Mapping[str, Item], base: TargetFile) -> tuple[dict[str, li
     _check_listed(removed, base.accepted)
     accepted = {name: list(found) for name, found in base.accepted.items() if name not in removed}
     vetoes = {name: list(found) for name, found in base.vetoes.items() if name not in removed}
-    for name in entries.operator_names(fields["operators"]) if "operators" in fields else ():
+    accepted |= {name: [] for name in removed if ANY in accepted}
+    for name in _plainly_accepted(fields["operators"]) if "operators" in fields else ():
         accepted.setdefault(name, []).append(Accept())
-    for _, table, names in _tables(fields, "accept", "cost", ()):
+    for _, table, names in _tables(fields, "accept", ["cost"], ()):
         accept = Accept(entries.read_conditions(table, list(names)), _cost(table["cost"]) if "cost" in table else 1.0)
         for name in names:
             accepted.setdefault(name, []).append(accept)
+    listed = [name for name, found in accepted.items() if found and name != ANY]
     for key, (verdict, example) in _VETOES.items():
-        for item, table, names in _tables(fields, key, "why", accepted):
+        for item, table, names in _tables(fields, key, ["why", *["cost"] * (key == "fallback")], listed):
             if "why" not in table:
                 raise item.error(f'this [[{key}]] needs a reason, such as why = "{example}"')
             _check_listed(names, accepted)
             objection = printable(f"{verdict}: {table['why'].expect(str)}")
-            veto = Veto(entries.read_conditions(table, list(names)), objection, is_silent=key == "wrong")
+            cost = _cost(table["cost"]) if "cost" in table else _COST_OF_A_FALLBACK if key == "fallback" else None
+            veto = Veto(entries.read_conditions(table, list(names)), objection, key == "wrong", cost)
             for name in names:
                 vetoes.setdefault(name, []).append(veto)
     return accepted, vetoes
 
 
+def _plainly_accepted(item: Item) -> Iterable[str]:
+    if item.value != ANY:
+        return entries.operator_names(item)
+    return [ANY, *(f"{domain}.{kind}".lstrip(".") for kind, domain in operators.standard_domains().items())]
+
+
 def _tables(
-    fields: Mapping[str, Item], key: str, extra: str, listed: Iterable[str]
+    fields: Mapping[str, Item], key: str, extra: Sequence[str], listed: Iterable[str]
 ) -> list[tuple[Item, dict[str, Item], dict[str, Item]]]:
     """Each table under the key, with its fields and its operators. "*" stands for those that are `listed`."""
     if key in fields and not isinstance(fields[key].value, list):
@@ -166,11 +215,11 @@ def _tables(
         for name, field in item.fields(f'[[{key}]] with operators = ["Add"] under it').items():
             if name in _KEYS and name not in ("operators", "opsets"):
                 raise field.error(f"'{name}' is inside a [[{key}]]; move it above the first table", at_key=True)
-        table = item.fields(known=("operators", extra, *entries.CONDITION_KEYS))
+        table = item.fields(known=("operators", *extra, *entries.CONDITION_KEYS))
         if "operators" not in table:
             raise item.error(f"""this [[{key}]] names no operator; add operators = ["Add", ...]""")
         names = table["operators"]
-        is_all = names.value == "*" and key in _VETOES
+        is_all = names.value == ANY and key in _VETOES
         tables.append((item, table, dict.fromkeys(listed, names) if is_all else entries.operator_names(names)))
     return tables
 
@@ -178,7 +227,7 @@ def _tables(
 def _check_listed(names: Mapping[str, Item], accepted: Mapping[str, object]) -> None:
     """No schema vouches for these names, and a misspelt one would silently leave the operator in."""
     for name, item in names.items():
-        if name not in accepted and not operators.history(*entries.split_name(name)):
+        if accepted.keys().isdisjoint([name, ANY]) and not operators.history(*entries.split_name(name)):
             raise item.error(f"the target does not list '{name}'{suggestion(name, accepted) or '; remove it'}")
 
 

@@ -43,7 +43,7 @@ class Argument:
     @property
     def is_constant(self) -> bool:
         operand = self.call.operands[self.key] if self.side == "input" else None
-        return self.side == "attribute" or bool(operand and operand.is_constant)
+        return self.side == "attribute" or bool(operand and (operand.is_constant or operand.is_dequantized_constant))
 
     @property
     def value(self) -> Any:
@@ -71,6 +71,11 @@ def given_or_default(call: Call, name: str) -> list[Argument]:
     if side == "attribute" and _default(call.operator, key):
         return [Argument(call, side, key)]
     return given(call, name)
+
+
+def default_value(operator: Operator, name: str) -> Any:
+    proto = _default(operator, name)
+    return proto and attributes.python_value(proto)
 
 
 def inputs(call: Call) -> list[Argument]:

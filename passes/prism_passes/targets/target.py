@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.types import FLOAT32, DType
 from prism_passes.rewrite.call import Call
 from prism_passes.targets.conditions import Condition, ElementTypes, Opsets, Span
+
+ANY = "*"
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,14 @@ class Accept:
 
 @dataclass(frozen=True)
 class Veto:
-    """A `[[refuse]]` or `[[wrong]]` entry, which overrides whatever accepts the call."""
+    """A `[[refuse]]`, `[[wrong]]` or `[[fallback]]` entry, which overrides whatever accepts the call."""
 
     conditions: Sequence[Condition]
     objection: str
     is_silent: bool = False
     """Whether the target takes the call, and computes it wrongly."""
+    fallback_cost: float | None = None
+    """If the call may stay, on the CPU."""
 
     def may_apply(self, call: Call, *, is_typed: bool = True) -> bool:
         conditions = (each for each in self.conditions if is_typed or not isinstance(each, ElementTypes))
@@ -49,23 +54,35 @@ class TargetFile:
     static_shapes: bool
     local_functions: bool
     accepted: Mapping[str, Sequence[Accept]]
-    """By operator, spelled as `str(operator)`."""
+    """By operator, spelled as `str(operator)`. Those of ANY hold for each that has none."""
     vetoes: Mapping[str, Sequence[Veto]]
     files: tuple[Path, ...] = ()
     """Its own, and those that it extends."""
+    precision: DType = FLOAT32
+    value_info: bool = True
+    constant_outputs: bool = True
+    spelled: Sequence[str] = ()
+    """Names of rules."""
 
-    def lists(self, operator: Operator) -> bool:
+    def spellings(self, kind: str) -> Sequence[str]:
+        return [name for name in self.spelled if name.startswith(f"{kind}.")]
+
+    def lists(self, operator: Operator, *, on_chip: bool = False) -> bool:
         """Whether the operator is taken under at least some conditions."""
-        name = str(operator)
-        return name in self.accepted and all(entry.conditions for entry in self.vetoes.get(name, ()))
+        vetoes = [each for each in self.vetoes.get(str(operator), ()) if on_chip or not each.fallback_cost]
+        return bool(self._accepting(operator)) and all(entry.conditions for entry in vetoes)
 
     def may_object(self, operator: Operator) -> bool:
-        name = str(operator)
-        return name in self.vetoes or all(entry.conditions for entry in self.accepted.get(name, ()))
+        return str(operator) in self.vetoes or all(entry.conditions for entry in self._accepting(operator))
 
     def objection(self, call: Call) -> str | None:
         """Why the call is not taken, as a phrase that reads after "it" or "which"; None if it is taken."""
-        return _objection(self, call) if self.may_object(call.operator) else None
+        veto = _veto(self, call) if self.may_object(call.operator) else None
+        return veto.objection if veto else None
+
+    def fallback_cost(self, call: Call) -> float | None:
+        veto = _veto(self, call)
+        return veto.fallback_cost if veto else None
 
     def possible_fault(self, call: Call) -> str | None:
         """How the call may be computed wrongly, whatever its element types."""
@@ -81,16 +98,19 @@ class TargetFile:
 
     def cost(self, call: Call) -> float:
         """A factor on the cost of a call that is taken: that of the cheapest entry that fits."""
-        entries = self.accepted.get(str(call.operator), ())
+        entries = self._accepting(call.operator)
         if all(entry.cost == 1 for entry in entries):
             return 1.0
         return min((entry.cost for entry in entries if entry.miss(call) is None), default=1.0)
 
+    def _accepting(self, operator: Operator) -> Sequence[Accept]:
+        return self.accepted.get(str(operator), self.accepted.get(ANY, ()))
+
 
 @functools.lru_cache(maxsize=16384)
-def _objection(target: TargetFile, call: Call) -> str | None:
-    name = str(call.operator)
-    misses = [entry.miss(call) for entry in target.accepted.get(name, ())]
+def _veto(target: TargetFile, call: Call) -> Veto | None:
+    misses = [entry.miss(call) for entry in target._accepting(call.operator)]
     if None not in misses:
-        return max(filter(None, misses), key=lambda miss: miss[0], default=(0, "is not supported"))[1]
-    return next((veto.objection for veto in target.vetoes.get(name, ()) if veto.may_apply(call)), None)
+        return Veto((), max(filter(None, misses), key=lambda miss: miss[0], default=(0, "is not supported"))[1])
+    vetoes = sorted(target.vetoes.get(str(call.operator), ()), key=lambda veto: bool(veto.fallback_cost))
+    return next((veto for veto in vetoes if veto.may_apply(call)), None)

@@ -1,7 +1,7 @@
 """The decomposition pass: prepare the program, find a route for each node that needs one, and write the routes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from prism_passes.analysis.as_runtimes_do import check_as_runtimes_do
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze, check_shapes
 from prism_passes.dialect import operators
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.operators import LOSSES, ROOMY_OPSET
+from prism_passes.dialect.operators import LOSSES, ROOMY_OPSET, Operator
 from prism_passes.dialect.program import Node, Program, Weight
 from prism_passes.dialect.types import FLOAT32, TensorType
 from prism_passes.dialect.verifier import verify, verify_types
@@ -23,18 +23,30 @@ from prism_passes.rewrite.planner import MISREAD, Planner
 from prism_passes.rewrite.target import Target, Without
 from prism_passes.rules.loss.decompositions import LOSS_FORMS
 from prism_passes.targets.target import TargetFile
+from prism_passes.transforms.control_flow import FlattenControlFlow
+from prism_passes.transforms.conversions import cancel_conversions
 from prism_passes.transforms.flex_attention import OpenFlexAttention
 from prism_passes.transforms.fuse import first_opset, fuse, fused_call, occurrences, onnx_fusions
-from prism_passes.transforms.legalize import Finding, Legalizer, Outcome, runnable_routes
+from prism_passes.transforms.legalize import Finding, Legalizer, runnable_routes
 from prism_passes.transforms.local_functions import InlineFunctions, SpecializeFunctions
+from prism_passes.transforms.masks import DensifyMasks
+from prism_passes.transforms.outcome import Outcome
 from prism_passes.transforms.passes import Pass, Pipeline
+from prism_passes.transforms.ports import ComputeConstantOutputs, DropZipMaps
 from prism_passes.transforms.request import Request
 from prism_passes.transforms.sequences import ResolveSequences
-from prism_passes.transforms.shapes import FixInputShapes, FoldConstants, dynamic_sizes, take_known_branches
+from prism_passes.transforms.shapes import FoldConstants, dynamic_sizes, take_known_branches
+from prism_passes.transforms.spellings import Respell
 from prism_passes.transforms.standardize import Standardize
 from prism_passes.transforms.training_operators import ACCUMULATOR, ExposeAccumulators, note_aten_options
 
 _FIRST_OPSET_WITH_SEQUENCES, _FIRST_OPSET_WITH_CARRIED_SEQUENCES = 11, 13
+_RESTRUCTURING = (
+    (FlattenControlFlow, "If, Loop or Scan"),
+    (DensifyMasks, "indexing by a mask"),
+    (DropZipMaps, "ZipMap"),
+    (Respell, "formula in another spelling"),
+)
 
 
 @dataclass(frozen=True)
@@ -59,14 +71,24 @@ class Decompose(Request, Pipeline[Outcome], name="decompose-onnx"):
             since = _FIRST_OPSET_WITH_CARRIED_SEQUENCES if node.regions else _FIRST_OPSET_WITH_SEQUENCES
             return opset >= since and target.lists(node.operator)
 
+        def is_on_chip(operator: Operator) -> bool:
+            return target.lists(operator) and (self.file is None or self.file.lists(operator, on_chip=True))
+
         if not target.lists(program.operator(ACCUMULATOR, MICROSOFT)):
             yield ExposeAccumulators()
         note_aten_options(program)
-        if self.input_shapes:
-            yield FixInputShapes(self.input_shapes)
+        if self.specialization:
+            yield self.specialization
         if library.functions:
             yield SpecializeFunctions(is_suspect)
-        yield from (OpenFlexAttention(target), ResolveSequences(takes_sequence))
+        if not target.lists(program.operator("ZipMap", "ai.onnx.ml")):
+            yield DropZipMaps()
+        yield from (OpenFlexAttention(target), FlattenControlFlow(lambda node: is_on_chip(node.operator)))
+        yield ResolveSequences(takes_sequence)
+        if not is_on_chip(program.operator("NonZero")) or (self.file and self.file.static_shapes):
+            yield DensifyMasks()
+        if self.file and self.file.spelled:
+            yield Respell(target)
         yield Legalize(self, frozenset(names))
 
 
@@ -81,20 +103,43 @@ class Legalize(Pass[Outcome]):
     def apply(self, program: Program) -> Outcome:
         request = self.request
         outcome, legalizer = self._survey(program)
-        if request.dry_run:
+        is_provisional = any(finding.plan and finding.plan.is_provisional for finding in outcome.findings)
+        if request.dry_run and not (is_provisional and outcome.is_reachable):
             return outcome
-        outcome.raise_if_blocked()
+        if not request.partial:
+            outcome.raise_if_blocked()
         is_moved = bool(request.opset) or outcome.opset != outcome.first_opset or outcome.lowers_ir_version
         program.is_retargeted |= is_moved
+        program.keeps_value_info &= request.file is None or request.file.value_info
         was_valid = legalizer is not None and not legalizer.analysis.faults and not legalizer.analysis.conflicts
         if legalizer is not None:
-            legalizer.apply(outcome.findings)
+            legalizer.apply([legalizer.left_as_it_is(each) if each.blocker else each for each in outcome.findings])
+            if legalizer.planner.narrows and any(each.plan for each in outcome.findings):
+                cancel_conversions(program, legalizer.planner)
+            settled = set(program.walk())
+            if request.file and not request.file.constant_outputs:
+                ComputeConstantOutputs().run(program)  # only now, since a route may give one
+            added = set(program.walk()) - settled
+            if is_provisional or added:
+                self._settle(program, outcome, added)
         if request.file and not request.file.lists(program.operator("Constant")):
             for node in program.walk():
                 node.is_initializer |= node.is_a("Constant") and "sparse_value" not in node.attributes
-        if legalizer is not None and (request.input_shapes or not outcome.changes_nothing):
+        if legalizer is not None and (request.fixes_inputs or not outcome.changes_nothing):
             _check_result(program, is_moved=is_moved, was_valid=was_valid)
         return outcome
+
+    def _settle(self, program: Program, outcome: Outcome, added: Collection[Node]) -> None:
+        """Route the conversions that did not cancel, and nodes that came after the others were routed."""
+        request = self.request
+        planner = Planner(Without(self.names, request.file), outcome.opset, approximate=request.approximate)
+        legalizer = Legalizer(planner, analyze(program))
+        left = [each for each in legalizer.survey() if each.node.is_a("Cast", "Reshape") or each.node in added]
+        counted = {each.node for each in outcome.findings if each.stays}
+        outcome.findings += [each for each in left if each.blocker or (each.stays and each.node not in counted)]
+        if not (request.partial or request.dry_run):
+            outcome.raise_if_blocked()
+        legalizer.apply([each for each in left if not each.blocker])
 
     def _survey(self, program: Program) -> tuple[Outcome, Legalizer | None]:
         """There is no legalizer if no node can need one."""
@@ -103,25 +148,28 @@ class Legalize(Pass[Outcome]):
         outcome.lowers_ir_version = file is not None and program.is_too_new_for(file.opsets[-1])
         outcome.inlined_functions = program.statistics.pop(InlineFunctions.name, 0)
         outcome.resolved_sequence_reads = program.statistics.pop(ResolveSequences.name, 0)
+        outcome.restructured = {
+            what: program.statistics.pop(x.name) for x, what in _RESTRUCTURING if program.statistics[x.name]
+        }
         is_moved, callee = outcome.opset != own_opset, program.library().callee
         suspects = [x for x in program.walk() if (is_moved or target.may_object(x.operator)) and not callee(x)]
-        if not (suspects or is_moved or request.input_shapes or file):
+        if not (suspects or is_moved or request.fixes_inputs or file):
             if request.ops is None and program.is_model:  # text states its types
                 check_shapes(program)
             return outcome, None
         # To remove some operators is no reason to touch the rest; and the losses need only types.
-        is_whole = bool(file or request.opset or request.input_shapes)
+        is_whole = bool(file or request.opset or request.fixes_inputs)
         needs_values = is_whole or not all(x.operator.kind in LOSSES for x in suspects)
         analysis = take_known_branches(program, only_for_ranks=not is_whole) if needs_values else analyze(program)
         verify_types(node for node in suspects if not node.erased)
         if program.is_model:
             check_shapes(program)
-        if request.input_shapes:
+        if request.fixes_inputs:
             FoldConstants().run(program)
             analysis = analyze(program)
         legalizer = _find_routes(outcome, request, self.names, analysis if needs_values else analysis.without_values())
         rest = replace(outcome, findings=[finding for finding in outcome.findings if finding.objection != MISREAD])
-        if rest.changes_nothing and not request.input_shapes:  # such nodes do harm only beside sizes that we write
+        if rest.changes_nothing and not request.fixes_inputs:  # such nodes do harm only beside sizes that we write
             outcome.findings = []
         _warn_of_unchecked(program, legalizer.unchecked)
         if file:
@@ -151,7 +199,8 @@ def _find_routes(outcome: Outcome, request: Request, names: frozenset[str], anal
 
     def legalizer_at(opset: int) -> Legalizer:
         def planner_for(base: Target | None) -> Planner:
-            return Planner(Without(names, base), opset, loss_form, approximate=request.approximate)
+            options = {"approximate": request.approximate, "narrows": file is not None, "may_defer": file is not None}
+            return Planner(Without(names, base), opset, loss_form, **options)
 
         planner, is_free = planner_for(file), file is None and (request.ops is None or opset < outcome.first_opset)
         return Legalizer(planner, analysis, runnable_routes(planner, planner_for) if is_free else None)
@@ -181,9 +230,9 @@ def _find_routes(outcome: Outcome, request: Request, names: frozenset[str], anal
 def _before_faults(outcome: Outcome, file: TargetFile, legalizer_at: Callable[[int], Legalizer]) -> Legalizer | None:
     """Move to an opset before the one in which a fault of the target begins, if fewer nodes are then added."""
 
-    def growth(findings: Sequence[Finding]) -> tuple[bool, bool, int]:
+    def growth(findings: Sequence[Finding]) -> tuple[bool, int, int]:
         plans = [each.plan for each in findings if each.plan and not each.is_respelled]
-        return any(each.blocker for each in findings), any(x.caveats for x in plans), sum(x.size for x in plans)
+        return any(each.blocker for each in findings), len(_without_exact_route(findings)), sum(x.size for x in plans)
 
     best = None
     opsets = {each for x in outcome.findings for each in file.opsets_before_faults(x.operator) if each < outcome.opset}
@@ -232,7 +281,7 @@ def _fuse_to_unblock(
 
 
 def _without_exact_route(findings: Sequence[Finding]) -> set[Node]:
-    return {each.node for each in findings if each.blocker or (each.plan and each.plan.caveats)}
+    return {each.node for each in findings if each.blocker or (each.plan and not each.plan.is_ideal)}
 
 
 def _has_exact_route(occurrence: Occurrence, planner: Planner) -> bool:
@@ -240,7 +289,7 @@ def _has_exact_route(occurrence: Occurrence, planner: Planner) -> bool:
         return False
     call = fused_call(occurrence, planner.opset)
     try:
-        return planner.objection(call) is None or not planner.plan(call).caveats
+        return planner.objection(call) is None or planner.plan(call).is_ideal
     except Refusal:
         return False
 

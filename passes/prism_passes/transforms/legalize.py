@@ -1,31 +1,40 @@
 """Finding the nodes that a target does not take, and replacing each by the planner's route."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from onnx import NodeProto
 
 from prism_passes import limits
 from prism_passes.analysis.propagation import ShapeAnalysis
+from prism_passes.analysis.ranges import Ranges
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.annotations import Provenance, is_annotated
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import LOSSES, Operator
 from prism_passes.dialect.program import Node, Value
-from prism_passes.errors import Diagnostic, ModelError, Refusal, Untyped, counted, suggestion
+from prism_passes.errors import ModelError, Place, Refusal
 from prism_passes.rewrite.call import Call, may_be_misread
 from prism_passes.rewrite.fallbacks import Restatement
 from prism_passes.rewrite.plan import Plan, emit_plan
 from prism_passes.rewrite.planner import Planner, not_in_opset
-from prism_passes.rewrite.target import TO_BE_REMOVED, Target
+from prism_passes.rewrite.target import EVERYTHING, Target
 from prism_passes.rewrite.versions import keeps_meaning
 from prism_passes.targets.files import load_target
 
+_FLATTENING = {
+    "If": Refusal("its branches differ in shape", "fix its condition with --input-value or --input-shape"),
+    **dict.fromkeys(
+        ("Loop", "Scan"),
+        Refusal("its number of turns is unknown or too large", "fix that with --input-value or --input-shape"),
+    ),
+}
 
-@dataclass(frozen=True)
+
+@dataclass
 class Finding:
     """A node that cannot stay as it is. With neither a plan nor a blocker, folding constants is enough."""
 
@@ -35,8 +44,24 @@ class Finding:
     plan: Plan | None = None
     blocker: Refusal | None = None
     is_folded: bool = False
+    label: str = field(init=False)
+    title: str = field(init=False)
+    place: Place = field(init=False)
+
+    def __post_init__(self) -> None:
+        """These outlast the node."""
+        node = self.node
+        self.label = node.name or node.program.names.get(node.results[0], "") if node.results else ""
+        self.title, self.place = (str(node), node.place) if self.blocker else ("", Place(node.program.file))
+
+    @property
+    def stays(self) -> bool:
+        """As it is, though off the chip."""
+        return bool(self.plan and self.plan.fallbacks and self.is_respelled)
 
     def route(self) -> list[str]:
+        if self.stays:
+            return ["stay on the CPU"]
         if self.plan is None:
             return [] if self.blocker else ["fold constants"]
         return self.plan.rule_names
@@ -118,6 +143,8 @@ class Legalizer:
             return self._examine_constant(node, moved)
         if self._callee(node):
             return None
+        if node in self._program.fused_by_target:  # what such formulas are made of means the same in every opset
+            return None
         try:
             objection = self.planner.objection(call := Call.of_node(node))
         except Refusal as refusal:
@@ -133,7 +160,9 @@ class Legalizer:
         else:
             finding = Finding(node, operator, objection, plan)
         is_known = all(result is None or result in self.analysis.values for result in node.outputs)
-        if is_known and not finding.is_respelled:
+        if is_known and not (
+            finding.is_respelled and finding.plan and finding.plan.is_ideal and not finding.plan.is_provisional
+        ):
             return Finding(node, operator, objection, is_folded=True)
         return finding
 
@@ -141,7 +170,21 @@ class Legalizer:
         if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self.opset:
             restatement = Restatement(self.opset)  # the cheapest route is to drop it, and its annotation with it
             return self.planner.follow(restatement, restatement.trace(call, self.opset))
-        return self._route(call)
+        has_integers = any(x and x.type.dtype.kind in "iu" for x in call.operands) or node.is_a("Cast")
+        return self._route(self._ranges.of(node, call) if self.planner.narrows and has_integers else call)
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        return Ranges(self.analysis)
+
+    def left_as_it_is(self, finding: Finding) -> Finding:
+        """What has no route must still be written in the new opset."""
+        if self._in_opset(finding.operator).schema is finding.operator.schema or finding.node.regions:
+            return replace(finding, plan=None)
+        try:
+            return replace(finding, plan=Planner(EVERYTHING, self.opset).plan(self.analysis.call(finding.node)))
+        except Refusal as refusal:
+            raise ModelError(finding.node.diagnostic(f"cannot stay in opset {self.opset}: {refusal}")) from None
 
     def _examine_constant(self, node: Node, moved: Operator) -> Finding | None:
         """Every target has constants. Older opsets have fewer ways to write them."""
@@ -159,7 +202,7 @@ class Legalizer:
         if moved.schema is not operator.schema and not _means_the_same(node, moved):
             return Finding(node, operator, not_in_opset(moved), blocker=reason)
         if not self._target.lists(moved):
-            return Finding(node, operator, "is not supported", blocker=reason)
+            return Finding(node, operator, "is not supported", blocker=_FLATTENING.get(str(operator), reason))
         if self._target.may_object(moved) and types.UNKNOWN in map(self._program.spelling, node.operands):
             self.unchecked.append(node)
         return None
@@ -254,58 +297,3 @@ def runnable_routes(planner: Planner, planner_for: Callable[[Target], Planner]) 
         return plan
 
     return Memo(route).__getitem__
-
-
-@dataclass
-class Outcome:
-    first_opset: int
-    opset: int
-    findings: list[Finding] = field(default_factory=list)
-    obstacles: list[Diagnostic] = field(default_factory=list)
-    """What blocks the model as a whole, rather than one node."""
-    lowers_ir_version: bool = False
-    inlined_functions: int = 0
-    resolved_sequence_reads: int = 0
-    fused: Counter[str] = field(default_factory=Counter)
-    """The operators that were rebuilt, because the target lacks a part of each."""
-
-    @property
-    def blocked(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.blocker]
-
-    def raise_if_blocked(self, verb: str = "decomposed") -> None:
-        """Nodes from text are named one by one, at their lines. Others are counted, for each reason."""
-        groups: dict[object, list[Finding]] = {}
-        # Types are unknown behind an operator without a rule, which is then the one to name.
-        causes = [finding for finding in self.blocked if not isinstance(finding.blocker, Untyped)]
-        for finding in causes or self.blocked:
-            groups.setdefault((finding.operator, str(finding.blocker), finding.node.place), []).append(finding)
-        diagnostics = list(self.obstacles)
-        for first, *others in groups.values():
-            why = "" if first.objection == TO_BE_REMOVED else f"it {first.objection}, and "
-            more = f" (and {len(others)} more like it)" if others else ""
-            hint = meant(first.operator)
-            diagnostics.append(first.node.diagnostic(f"cannot be {verb}: {why}{first.blocker}{more}{hint}"))
-        if diagnostics:
-            raise ModelError(*diagnostics)
-
-    @property
-    def is_reachable(self) -> bool:
-        return not self.blocked and not self.obstacles
-
-    @property
-    def changes_nothing(self) -> bool:
-        work = self.findings, self.obstacles, self.inlined_functions, self.fused, self.resolved_sequence_reads
-        return not any(work) and self.opset == self.first_opset and not self.lowers_ir_version
-
-    def notes(self) -> list[str]:
-        """Where the routes approximate."""
-        caveats = Counter(caveat for finding in self.findings if finding.plan for caveat in finding.plan.caveats)
-        return [f"the result {caveat} ({counted(count, 'node')})" for caveat, count in caveats.items()]
-
-
-def meant(operator: Operator) -> str:
-    """A suggestion for a standard operator's name in the wrong case."""
-    if operator.is_standard or operator.domain:
-        return ""
-    return suggestion(operator.kind, [x for x in operators.standard_domains() if x.lower() == operator.kind.lower()])

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 import prism_passes.rules  # noqa: F401  (registers the rules)
 from prism_passes.dialect import operators
@@ -16,7 +16,8 @@ from prism_passes.rewrite.rule import ATEN, all_rules
 from prism_passes.rules.loss.decompositions import LOSS_FORMS
 from prism_passes.targets.files import load_target
 from prism_passes.targets.target import TargetFile
-from prism_passes.transforms.legalize import meant
+from prism_passes.transforms.outcome import meant
+from prism_passes.transforms.ports import Specialize
 
 OLDEST_TARGET_OPSET = 10
 _FIRST_OPSET_WITH_FUNCTIONS = 15
@@ -28,8 +29,12 @@ class Request:
     ops: Iterable[str] | None = None
     opset: int | None = None
     loss_form: str | None = None
-    input_shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    input_shapes: Mapping[str, Sequence[int | None]] = field(default_factory=dict)
     approximate: bool = False
+    input_values: Mapping[str, Any] = field(default_factory=dict)
+    outputs: Sequence[str] | None = None
+    partial: bool = False
+    """Leave what has no route, and list it."""
     further_ops: Sequence[str] = ()
     """To remove besides whatever the other options do."""
     enable_conv_to_matmul: bool = False
@@ -58,6 +63,14 @@ class Request:
     def file(self) -> TargetFile | None:
         return cast(TargetFile | None, self.target)
 
+    @property
+    def specialization(self) -> Specialize:
+        return Specialize(self.input_shapes, self.input_values, self.outputs)
+
+    @property
+    def fixes_inputs(self) -> bool:
+        return bool(self.input_shapes or self.input_values)
+
     def opset_for(self, own: int) -> int:
         """The one that was asked for, or else the nearest to the model's own that the target takes."""
         if self.opset or self.file is None:
@@ -67,7 +80,7 @@ class Request:
     @property
     def keeps_functions(self) -> bool:
         is_too_old = self.opset is not None and self.opset < _FIRST_OPSET_WITH_FUNCTIONS
-        return not is_too_old and not self.input_shapes and (self.file is None or self.file.local_functions)
+        return not is_too_old and not self.fixes_inputs and (self.file is None or self.file.local_functions)
 
     @property
     def is_plain(self) -> bool:

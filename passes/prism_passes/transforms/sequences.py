@@ -12,11 +12,8 @@ from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.dialect.types import INT64, TensorType
 from prism_passes.errors import Refusal
 from prism_passes.rewrite import Tensor, arange, concat, constant, op, require
-from prism_passes.rewrite.plan import emit_plan
-from prism_passes.rewrite.planner import Planner
-from prism_passes.rewrite.target import EVERYTHING
-from prism_passes.rewrite.trace import Trace
 from prism_passes.rules.idioms import from_front, scalar
+from prism_passes.transforms.formulas import Formula, formula_at
 from prism_passes.transforms.passes import Pass
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
@@ -44,14 +41,10 @@ class ResolveSequences(Pass[None], name="resolve-sequences"):
             map(stack_in_loop, filter(is_unwanted, program.walk()))
         ):  # one at a time, as it copies the loop's body
             analyze(program)
-        planner = Planner(EVERYTHING, program.opsets[""])
         for node in filter(is_unwanted, list(program.walk())):
-            read = _Read(node)
-            with contextlib.suppress(Refusal):  # it stays, and is reported with whatever else has no route
-                plan = planner.route(read.trace(planner.opset))
-                (result,) = emit_plan(plan, read.values, Builder(node), node.name)
-                assert result is not None
-                node.supersede(result)
+            # If this fails the node stays, and is reported with whatever else has no route.
+            with contextlib.suppress(Refusal), formula_at(node) as formula:
+                node.supersede(*formula.write([_Read(node, formula).result()]))
         program.statistics[self.name] += count - sum(map(is_unwanted, program.walk()))
 
 
@@ -66,29 +59,12 @@ def _history(reader: Node) -> list[Node]:
 
 
 class _Read:
-    """What a node reads from a sequence, traced from the tensors that went into it, which become `values`."""
+    """What a node reads from a sequence, traced from the tensors that went into it."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._inputs: dict[Value, Tensor] = {}
+    def __init__(self, node: Node, formula: Formula) -> None:
+        self._node, self._tensor = node, formula
 
-    @property
-    def values(self) -> list[Value]:
-        return list(self._inputs)
-
-    def trace(self, opset: int) -> Trace:
-        with Trace(opset, ()).active() as trace:
-            trace.outputs = [self._result()]
-        trace.inputs = list(self._inputs.values())
-        return trace
-
-    def _tensor(self, value: Value) -> Tensor:
-        program = self._node.program
-        if (tensor_type := program.tensor_type(value)) is None:
-            raise Refusal("the type of an element is unknown")
-        return self._inputs.setdefault(value, Tensor(tensor_type, program.constant(value)))
-
-    def _result(self) -> Tensor:
+    def result(self) -> Tensor:
         *makers, reader = _history(self._node)
         if len(makers) == 1 and makers[0].is_a("SplitToSequence"):
             pieces = self._pieces(makers[0])  # their number may be dynamic

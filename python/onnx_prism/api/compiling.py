@@ -1,5 +1,6 @@
 """`compile`."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
 
 from onnx_prism.api.results import Shapes, Verification
@@ -16,6 +17,7 @@ from prism_passes.backend.pipeline import CompilePipeline
 from prism_passes.dialect.caching import fewer_collections
 from prism_passes.errors import UsageError
 from prism_passes.reading import PathLike
+from prism_passes.transforms.ports import Specialize
 
 
 @overload
@@ -29,6 +31,8 @@ def compile(  # type: ignore[misc]
     arch: str | None = None,
     block_logits: bool = True,
     input_shapes: Shapes | None = None,
+    input_values: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
     emit: str = "module",
     output: PathLike | None = None,
     verify: bool = False,
@@ -44,21 +48,20 @@ def compile(  # type: ignore[misc]
     if emit not in ("module", "linalg"):
         raise UsageError(f"emit is {emit!r}, but must be 'module' or 'linalg'")
     pipeline, verification = CompilePipeline(device, arch, block_logits), Verification(verify, inputs, rtol, atol)
-    return (compiled if emit == "module" else linalg_text)(
-        model, pipeline, input_shapes, output, verification, Listener()
-    )
+    part = Specialize(input_shapes or {}, input_values or {}, outputs)
+    return (compiled if emit == "module" else linalg_text)(model, pipeline, part, output, verification, Listener())
 
 
 def compiled(
     model: ModelLike,
     pipeline: CompilePipeline,
-    shapes: Shapes | None,
+    part: Specialize,
     output: PathLike | None,
     verification: Verification,
     listener: Listener,
 ) -> Compiled:
     written = [] if output is None else [files.MODULE.check(output), archive_of(output)]
-    source = Source.open(model, in_place=True).with_input_shapes(shapes or {})
+    source = Source.open(model, in_place=True).specialized(part)
     files.spare([source.file, *source.data_files(), verification.file], *written)
     module = built(source, pipeline, listener)
     listener.record(model=source.file, device=module._module.origin.device, arch=module._module.origin.arch)
@@ -73,14 +76,14 @@ def compiled(
 def linalg_text(
     model: ModelLike,
     pipeline: CompilePipeline,
-    shapes: Shapes | None,
+    part: Specialize,
     output: PathLike | None,
     verification: Verification,
     listener: Listener,
 ) -> str:
     if verification.verify:
         raise UsageError("--emit linalg makes no module to verify")
-    source = Source.open(model, in_place=True).with_input_shapes(shapes or {})
+    source = Source.open(model, in_place=True).specialized(part)
     files.spare([source.file, *source.data_files()], *[] if output is None else [files.IR.check(output)])
     text = lowered(source, pipeline, listener).readable_text()
     if output is not None:

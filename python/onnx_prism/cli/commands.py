@@ -34,12 +34,13 @@ def decompose(options: Namespace, console: Console) -> int:
     from onnx_prism.cli import report
     from prism_passes.transforms.decompose import Decompose
 
-    verification, request = _given(results.Verification, options), _given(Decompose, options)
-    _, outcome = rewriting.decomposed(
-        options.model, request, options.block_logits, options.output, verification, console
+    request, toolchain = _given(Decompose, options), _given(results.Toolchain, options)
+    job = rewriting.Job(
+        request, _given(results.Verification, options), toolchain, options.block_logits, options.save_target
     )
+    _, outcome = job.run(options.model, options.output, console)
     console.record(output=options.output)
-    console.say(f"{report.summary(outcome, request.input_shapes)}; wrote {options.output}")
+    console.say(f"{report.summary(outcome, request.input_shapes, request.input_values)}; wrote {options.output}")
     for note in outcome.notes():
         console.say(f"note: {note}")
     return DONE
@@ -68,10 +69,24 @@ def targets(options: Namespace, console: Console) -> int:
 
 
 def verify(options: Namespace, console: Console) -> int:
-    from onnx_prism.api.results import Verification, compared
+    from onnx_prism.api.results import Toolchain, Verification, compared
+    from prism_passes.transforms.ports import Specialize
 
     verification = Verification(True, options.inputs, options.rtol, options.atol)
-    compared(options.before, options.after, options.input_shapes, verification, console).raise_unless_passed()
+    settings = _given(Specialize, options), verification, _given(Toolchain, options), options.reproducer
+    (report := compared(options.before, options.after, *settings, console)).raise_unless_passed()
+    for note in report.notes if report.fallback else ():
+        console.say(f"note: {note}")
+    return DONE
+
+
+def probe(options: Namespace, console: Console) -> int:
+    from onnx_prism.api.probing import probe
+
+    given = {name: getattr(options, name) for name in ("output", "ops", "runs", "python", "time_limit")}
+    text = probe(options.on, **{name: value for name, value in given.items() if value is not None})
+    console.record(output=options.output)
+    console.say(f"{text.splitlines()[0].partition(' from ')[2].removesuffix('.')}; wrote {options.output}")
     return DONE
 
 
@@ -92,6 +107,7 @@ def grad(options: Namespace, console: Console) -> int:
 def compile(options: Namespace, console: Console) -> int:
     from onnx_prism.api import compiling, results
     from prism_passes.backend.pipeline import CompilePipeline
+    from prism_passes.transforms.ports import Specialize
 
     is_linalg, archive = options.emit == "linalg", None
     output = None if is_linalg and options.output == "-" else options.output
@@ -100,7 +116,7 @@ def compile(options: Namespace, console: Console) -> int:
     job = (
         options.model,
         _given(CompilePipeline, options),
-        options.input_shapes,
+        _given(Specialize, options),
         output,
         _given(results.Verification, options),
     )

@@ -18,10 +18,19 @@ _EXAMPLES = {
     "check": ["model.onnx --target tensorrt", "model.onnx --opset 13 --json"],
     "decompose": [
         "model.onnx -o plain.onnx --target tensorrt --verify",
+        "model.onnx -o fitted.onnx --on 'python my_chip.py' --save-target my_chip.toml",
         "model.onnx -o plain.onnx --ops Gelu,LayerNormalization",
         "model.onnx -o plain.onnx --target qnn --input-shape x=1x3x224x224",
     ],
-    "verify": ["model.onnx plain.onnx", "model.onnx model.vmfb --inputs batch.npz --rtol 1e-3"],
+    "verify": [
+        "model.onnx plain.onnx",
+        "model.onnx model.vmfb --inputs batch.npz --rtol 1e-3",
+        "model.onnx model.onnx --on opencv --reproducer bug.onnx",
+    ],
+    "probe": [
+        "--on 'python my_chip.py' -o my_chip.toml",
+        "--on tvm --python tvm-env/bin/python -o tvm.toml --ops Pad,Resize",
+    ],
     "grad": ["model.onnx -o step.onnx --loss cross-entropy --optimizer adamw", "loss.onnx -o step.onnx --wrt 'head.*'"],
     "compile": ["model.onnx -o model.vmfb --verify", "model.onnx -o model.vmfb --device cuda --arch sm_80"],
     "run": ["model.vmfb --inputs batch.npz -o results.npz", "model.onnx --inputs batch.npz --json"],
@@ -51,13 +60,14 @@ def make_parser() -> Parser:
         for add_options in option_groups:
             add_options(added)
 
-    rewrite = _model, _model_output, _planning, _input_shapes, _block_logits, _verify_first, _json
+    rewrite = _model, _model_output, _planning, _part, _partial, _block_logits, _verify_first, _repairing, _json
     command("decompose", "rewrite operators in those that a target takes", *rewrite)
-    survey = _model, _planning, _input_shapes, _json
+    survey = _model, _planning, _part, _json
     command("check", "list what a target does not take, and the routes around it", *survey)
-    command("verify", "run two models and compare their outputs", _two_models, _input_shapes, _comparing, _json)
+    command("verify", "run two models and compare their outputs", _two_models, _part, _comparing, _reproducing, _json)
+    command("probe", "learn what a toolchain takes, and write it as a target", _probing, _json)
     command("grad", "add gradients to a model", _model, _model_output, _gradients, _input_shapes, _json)
-    compiling = _model, _module_output, _device, _input_shapes, _verify_first, _json
+    compiling = _model, _module_output, _device, _part, _verify_first, _json
     command("compile", "compile a model ahead of time", *compiling)
     command("run", "run a compiled module", _running, _device, _json)
     command("targets", "list the targets that --target knows by name", _json)
@@ -100,8 +110,47 @@ def _planning(command: ArgumentParser) -> None:
 
 
 def _input_shapes(command: ArgumentParser) -> None:
-    fixes = "fix the sizes of an input, as in x=1x3x224x224; repeat it for others"
+    fixes = "fix the sizes of an input, as in x=1x3x224x224 or x=?x9; repeat it for others"
     _repeated(command, "--input-shape", "NAME=AxB", parsing.shapes, fixes)
+
+
+def _part(command: ArgumentParser) -> None:
+    _input_shapes(command)
+    _repeated(command, "--input-value", "NAME=VALUE", parsing.value, "make an input a constant, as in rate=16000")
+    _repeated(command, "--outputs", "A,B", parsing.names, "keep only what these values need, and make them the outputs")
+
+
+def _partial(command: ArgumentParser) -> None:
+    command.add_argument("--partial", action="store_true", help="rewrite what can be rewritten, and list the rest")
+
+
+def _runner(command: ArgumentParser, purpose: str, *, required: bool = False) -> None:
+    names = "qnn, rknn, opencv, mnn, tract, tvm, onnxruntime, openvino, onnx-mlir, tensorrt"
+    command.add_argument(
+        "--on", metavar="RUNNER", required=required, help=f"{purpose}: {names}, or a command in quotes"
+    )
+    command.add_argument(
+        "--python", metavar="PATH", help="the interpreter for which a shipped runner's toolchain is installed"
+    )
+    longest = "after which a run counts as refused (default: 60, and more for a large model)"
+    command.add_argument("--time-limit", metavar="SECONDS", type=parsing.tolerance, help=longest)
+
+
+def _repairing(command: ArgumentParser) -> None:
+    _runner(command, "rewrite until the result is right there")
+    command.add_argument("--save-target", metavar="FILE.toml", help="write what the runs have shown as a target")
+
+
+def _reproducing(command: ArgumentParser) -> None:
+    _runner(command, "run AFTER there")
+    command.add_argument("--reproducer", metavar="FILE.onnx", help="write the smallest model that shows the fault")
+
+
+def _probing(command: ArgumentParser) -> None:
+    _runner(command, "the toolchain", required=True)
+    command.add_argument("-o", "--output", metavar="FILE.toml", required=True, help="the target file to write")
+    command.add_argument("--ops", metavar="A,B", help="try only these operators, and take the others for granted")
+    command.add_argument("--runs", metavar="N", type=parsing.count, help="about the most models to run (default: 720)")
 
 
 def _block_logits(command: ArgumentParser) -> None:

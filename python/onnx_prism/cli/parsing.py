@@ -5,7 +5,7 @@ import json
 import math
 import re
 from argparse import ArgumentTypeError
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -49,7 +49,7 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(message if message.endswith("?") else f"{message}; see `{self.prog} --help`")
 
 
-_FILES = ("model", "output", "before", "after", "inputs", "file")
+_FILES = ("model", "output", "before", "after", "inputs", "file", "python", "reproducer", "save_target")
 
 
 def script(parser: Parser, shell: str) -> str:
@@ -75,8 +75,9 @@ def _targets() -> shtab.CompleteType:
 
 
 _COUNT = "[0-9]{1,18}"
+_SIZE = rf"(?:{_COUNT}|\?)"
 # A name may hold any character, commas too.
-_BETWEEN_ASSIGNMENTS = re.compile(r"(?<=\d),(?=[^,]*=)")
+_BETWEEN_ASSIGNMENTS = re.compile(r"(?<=[\d?]),(?=[^,]*=)")
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -110,23 +111,26 @@ def rows(text: str) -> list[tuple[str, int]]:
     return [(table, int(row)) for table, _, row in parts]
 
 
-def shapes(text: str) -> list[tuple[str, list[int]]]:
+def shapes(text: str) -> list[tuple[str, list[int | None]]]:
     found = []
     for part in _BETWEEN_ASSIGNMENTS.split(text):
         name, equals, sizes = part.rpartition("=")
-        if not equals or not re.fullmatch(f"({_COUNT}([xX,]{_COUNT})*)?", sizes):
+        if not equals or not re.fullmatch(f"({_SIZE}([xX,]{_SIZE})*)?", sizes):
             raise ArgumentTypeError(f"{part!r} is not like x=1x3x224x224")
-        found.append((name, [int(size) for size in re.findall(_COUNT, sizes)]))
+        found.append((name, [None if size == "?" else int(size) for size in re.findall(_SIZE, sizes)]))
     return found
 
 
 def setting(text: str) -> list[tuple[str, Any]]:
-    """The value is JSON, or else a word."""
-    name, equals, written = text.partition("=")
+    return [(name.replace("-", "_"), each) for name, each in value(text, str.partition)]
+
+
+def value(text: str, split: Callable[[str, str], tuple[str, str, str]] = str.rpartition) -> list[tuple[str, Any]]:
+    """It is JSON, or else a word."""
+    name, equals, written = split(text, "=")
     if not equals:
         raise ArgumentTypeError(f"{text!r} is not like NAME=VALUE")
     try:
-        value = json.loads(written)
+        return [(name, json.loads(written))]
     except ValueError:
-        value = _PYTHON_WORDS.get(written, written)
-    return [(name.replace("-", "_"), value)]
+        return [(name, _PYTHON_WORDS.get(written, written))]

@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from onnx_prism.api.rewriting import Fit, Row, replaced_and_folded
+from onnx_prism.api.fit import Fit, Row, replaced_and_folded
 from prism_passes.autodiff import differentiate
 from prism_passes.autodiff.optimizers import LEARNING_RATE
 from prism_passes.dialect.program import Program
 from prism_passes.errors import counted, printable
 from prism_passes.targets.target import TargetFile
-from prism_passes.transforms.legalize import Outcome
+from prism_passes.transforms.outcome import Outcome
 
 _WIDTH = 120
 
@@ -18,6 +18,9 @@ _WIDTH = 120
 def as_table(fit: Fit, goal: str, outcome: Outcome) -> str:
     table = [*_table(fit.unsupported), ""] if fit.unsupported else []
     notes = [*_whole_model_changes(outcome), *(f"blocked: {obstacle.message}" for obstacle in outcome.obstacles)]
+    notes += [f"note: {_tally(fit.fallbacks)} will be left to the CPU"] * bool(fit.fallbacks)
+    unrun = f"note: {goal} was only read from documents, and never run; `verify --on` asks the toolchain itself"
+    notes += [unrun] * (fit.checked == "read")
     return "\n".join([*table, *map(printable, [*notes, f"{fit.model} {_verdict(goal, outcome)}"])])
 
 
@@ -56,11 +59,15 @@ def _tally(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count} {kind}" for kind, count in counts.items())
 
 
-def summary(outcome: Outcome, fixed_inputs: Collection[str]) -> str:
+def summary(outcome: Outcome, fixed_inputs: Collection[str], fixed_values: Collection[str]) -> str:
     replaced, folded = replaced_and_folded(outcome)
     changes = [f"decomposed {_tally(replaced) or 'nothing'}"]
     if fixed_inputs:
         changes.append(f"fixed the sizes of {', '.join(fixed_inputs)}")
+    if fixed_values:
+        changes.append(f"fixed the values of {', '.join(fixed_values)}")
+    if outcome.blocked:
+        changes.append(f"left {counted(len(outcome.blocked), 'node')} without a route")
     if folded:
         changes.append(f"folded constants at {counted(folded, 'node')}")
     return "; ".join([*changes, *_whole_model_changes(outcome)])
@@ -106,6 +113,8 @@ def _whole_model_changes(outcome: Outcome) -> Iterator[str]:
         yield "the IR version, too new for the target, becomes the oldest that has the opset"
     for kind, count in outcome.fused.items():
         yield f"{count} {kind} fused from parts that the target lacks"
+    for what, count in outcome.restructured.items():
+        yield f"{count} {what} rewritten"
     if outcome.resolved_sequence_reads:
         yield f"{counted(outcome.resolved_sequence_reads, 'read')} of a sequence replaced by tensors"
     if outcome.inlined_functions:

@@ -37,6 +37,9 @@ def export_program(program: Program, source: ModelProto | None) -> ModelProto:
         model.CopyFrom(source)
         _update_ports(model.graph, main, writer)
         writer.update_graph(model.graph, main.body)
+    if not program.keeps_value_info:  # but for what inference cannot see past
+        custom = _outputs_of(node for node in model.graph.node if not operators.history(node.op_type, node.domain))
+        _drop(model.graph.value_info, {info.name for info in model.graph.value_info} - custom)
     del model.functions[:]
     for function in program.functions:
         if function.defines is not None:
@@ -69,13 +72,18 @@ def _update_versions(model: ModelProto, program: Program, *, is_new: bool) -> No
 
 
 def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
-    """Add the inputs and outputs that passes added, and the sizes that they fixed."""
+    """Follow the passes in the inputs and outputs, and in the sizes that they fixed."""
     program = main.program
     arguments = {program.names[argument]: argument for argument in main.body.arguments}
+    for entries in graph.input, graph.initializer:
+        _drop(entries, main.dropped_inputs)
+    _drop(graph.input, set(program.frozen_inputs) - set(program.names.values()) if main.dropped_inputs else ())
     declared = {info.name: types.spell(info.type) for info in graph.input}
     # While such a pool remains, a runtime's own inference insists on the wrong sizes.
     corrects = program.has_corrected_sizes and not any(map(ceil_mode.drops_a_window, program.walk()))
-    is_fixed = any(name in declared and declared[name] != program.spelling(x) for name, x in arguments.items())
+    is_fixed = bool(main.dropped_inputs) or any(
+        name in declared and declared[name] != program.spelling(x) for name, x in arguments.items()
+    )
     if corrects or is_fixed:
         values = {name: value for value, name in program.names.items()} | arguments
         values |= zip(main.result_names, main.body.results, strict=True)
@@ -83,11 +91,21 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
             if info.name in values and (tensor := program.tensor_type(values[info.name])):
                 _fix_sizes(info, tensor)
     inputs = [writer.value_info(argument) for name, argument in arguments.items() if name not in declared]
-    outputs = list(map(writer.value_info, main.body.results, main.result_names))[len(graph.output) :]
+    outputs = list(map(writer.value_info, main.body.results, main.result_names))
     _name_dimensions([*inputs, *outputs], main)
     graph.input.extend(inputs)
+    old = {info.name: info for info in graph.output if not _is_zipped(info, main)}
+    outputs = [ValueInfoProto.FromString(old.get(info.name, info).SerializeToString()) for info in outputs]
+    graph.ClearField("output")
     graph.output.extend(outputs)
+    _drop(graph.value_info, set(main.result_names) - old.keys())
     _drop(graph.initializer, {info.name for info in inputs} | (arguments.keys() & program.frozen_inputs))
+
+
+def _is_zipped(info: ValueInfoProto, main: Function) -> bool:
+    """Whether it is declared as the maps that a ZipMap gave, which is gone."""
+    is_maps = info.type.sequence_type.elem_type.HasField("map_type") and info.name in main.result_names
+    return is_maps and bool(main.program.tensor_type(main.body.results[main.result_names.index(info.name)]))
 
 
 def _fix_sizes(info: ValueInfoProto, tensor: types.TensorType) -> None:

@@ -141,6 +141,7 @@ _TEXT_MODELS = ".mlir", ".onnxtext", ".onnxtxt", ".json", ".onnxjson", ".textpro
 MODEL = Kind("a model", (".onnx", ".pb", *_TEXT_MODELS))
 MODULE = Kind("a module", (".vmfb",), takes_unknown_suffixes=False)
 ARRAYS = Kind("a file of arrays", (".npz",))
+TARGET = Kind("a target", (".toml",), takes_unknown_suffixes=False)
 IR = Kind("MLIR's text", (".mlir", ".txt"))
 
 

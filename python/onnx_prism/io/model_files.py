@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -20,7 +19,7 @@ from prism_passes.dialect.program import Program
 from prism_passes.dialect.verifier import verify
 from prism_passes.errors import ModelError, Place, UsageError, first_line
 from prism_passes.reading import PathLike, decode, read_bytes
-from prism_passes.transforms.shapes import FixInputShapes
+from prism_passes.transforms.ports import Specialize
 from prism_passes.transforms.standardize import standardize
 
 ModelLike: TypeAlias = ModelProto | PathLike
@@ -89,10 +88,10 @@ class Source:
             return Model(export_program(program, None), self.file)
         return Model(export_program(program, self.contents.proto), self.file, self.contents.folder)
 
-    def with_input_shapes(self, shapes: Mapping[str, Sequence[int]]) -> "Source":
-        if not shapes:
+    def specialized(self, specialization: Specialize) -> "Source":
+        if not specialization:
             return self
-        FixInputShapes(shapes).run(program := self.program())
+        specialization.run(program := self.program())
         return Source(self.file, self.export(program))
 
     def data_files(self) -> set[Path]:

@@ -111,7 +111,7 @@ def blame(pair: Counterparts, divergence: Divergence) -> Culprit:
     if inner := pair.inner_rewrites(value):
         remarks.append(f"rewritten inside it: {_some(map(str, inner), '; ')}")
     if unseen:
-        titles = dict.fromkeys(_describe(before.producers[name]) for name in reversed(unseen))
+        titles = dict.fromkeys(title_of(before.producers[name]) for name in reversed(unseen))
         remarks.append(f"the cause may be in what leads to it and has no counterpart to compare: {_some(titles, ', ')}")
     rules, is_rewritten = pair.rules(value), pair.is_rewritten(value)
     if not (rules or is_rewritten or remarks):
@@ -141,7 +141,7 @@ def _small_error_before(pair: Counterparts, divergence: Divergence) -> list[str]
     value = max(rewritten, key=added.__getitem__)
     node, error = pair.before.producers[value], divergence.compared[value].largest_error
     by = f", by {', '.join(rules)}" if (rules := pair.rules(value)) else ""
-    return [f"it is unchanged, and magnifies earlier errors such as {error:.3g} at the rewritten {_describe(node)}{by}"]
+    return [f"it is unchanged, and magnifies earlier errors such as {error:.3g} at the rewritten {title_of(node)}{by}"]
 
 
 def _changed_attributes(old: NodeProto, new: NodeProto) -> list[str]:
@@ -157,7 +157,7 @@ def _constant_differs(pair: Counterparts, name: str) -> bool:
     return len(arrays) == 2 and compare(arrays[0], arrays[1], Tolerance(0, 0)).problem is not None
 
 
-def _describe(node: NodeProto) -> str:
+def title_of(node: NodeProto) -> str:
     return _title(node.name, node.op_type, next(filter(None, node.output), ""))
 
 

@@ -47,6 +47,8 @@ def ordinary(random: Generator, x: Input, ignored_share: float = 0.3, *, domain:
         return _indices(random, x, ignored_share)
     if x.dtype == types.BOOL and np.prod(x.shape) == 1:
         return np.full(x.shape, ignored_share < 1)  # one trial for each branch of an If
+    if x.is_whole and domain == DOMAINS[1] and np.prod(x.shape) == 1 and x.thresholds:  # a setting, such as a rate
+        return _stored(np.full(x.shape, x.thresholds[0]), x)
     if x.dtype == types.BOOL or x.is_whole:
         # It may be a mask or a count; and a row of a mask must leave something to attend to.
         mask = np.asarray(random.random(x.shape) < (1 if domain == DOMAINS[-1] else 0.8))

@@ -40,6 +40,8 @@ class Report:
     doubt: Inconclusive | None = None
     """Why the runs could not go on."""
     first_difference: Culprit | None = None
+    fallback: str | None = None
+    """What a toolchain leaves to the CPU."""
     notes: list[str] = field(default_factory=list)
 
     def add(self, run: RunRecord | None, differences: Mapping[str, Difference]) -> None:
@@ -79,6 +81,7 @@ class Report:
             "probes": self.probes,
             "outputs": self.outputs,
             "first_difference": self.first_difference and asdict(self.first_difference),
+            "fallback": self.fallback,
         }
 
     @property

@@ -25,6 +25,7 @@ from onnx_prism.verification.oracles.evaluators import (
     Outputs,
     Runtimes,
     inlined,
+    without_zipmaps,
 )
 from onnx_prism.verification.original import (
     GIVE_INPUTS,
@@ -81,6 +82,8 @@ class _Verifier:
     @staticmethod
     def _runnable(before: Model, after: Model | Compiled, stream: int = 0) -> tuple[Model, Model | Compiled]:
         before = inlined(before)
+        if isinstance(after, Compiled) or all(node.op_type != "ZipMap" for node in after.proto.graph.node):
+            before = without_zipmaps(before)
         if isinstance(after, Compiled):
             return randomness.seeded(before, before, stream), after
         after = inlined(after)

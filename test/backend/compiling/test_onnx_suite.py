@@ -30,6 +30,6 @@ def test_all():
 
 @pytest.mark.slow
 def test_none_of_the_others_is_wrong():
-    """Those of strings, sequences, optionals and random numbers."""
-    others = [case for name, case in onnx_cases().items() if name not in maths_cases()]
+    """Strings, sequences, optionals and random numbers. Bernoulli's expect one draw of NumPy's; see test_random.py."""
+    others = [case for name, case in onnx_cases().items() if name not in maths_cases() and "bernoulli" not in name]
     assert [verdict for verdict in verdicts(others) if verdict[1] == "wrong"] == []

@@ -20,6 +20,8 @@ from support.opinions import as_exported, disagreement, opinions, run_anywhere
 
 NEWEST_IN_ONNXRUNTIME = 28
 SAMPLES_MADE_HARDER = 3
+FOR_STATIC_SHAPES = "rules.ranks", "rules.elementwise.broadcasting"
+"""Modules whose rules need every size, to know which axes broadcast or merge."""
 NEEDS_A_STATIC_SIZE = {
     "AveragePool.convolved_with_ones": "the channels, which its weights repeat",
     "AveragePool.padded_for_ceil_mode": "the image's, to know that no further pad is counted",
@@ -29,8 +31,10 @@ NEEDS_A_STATIC_SIZE = {
     "CumProd.by_doubling": "the axis's, which sets the number of rounds",
     "CumSum.by_doubling": "the axis's, which sets the number of rounds",
     "Det.product_of_pivots": "the matrices' order, which sets the number of rounds",
+    "Gather.of_all_in_order": "the axis's, to know that the indices name all of it",
     "GatherND.gather_from_merged_axes": "an index's length",
     "GatherNDGrad.gather_nd_gradient": "an index's length",
+    "Inverse.by_gauss_jordan": "the matrices' order, which sets the number of rounds",
     "LinearAttention.standard_linear_attention": "the width of the queries and keys",
     "LogCumSumExp.log_add_exp_by_doubling": "the axis's, which sets the number of rounds",
     "MatMul.of_expanded_batches": "a batch axis of 1",
@@ -45,6 +49,8 @@ NEEDS_A_STATIC_SIZE = {
     "ScatterElements.one_hot_product": "a row's, to know that whole rows move",
     "ScatterElements.product_among_updates": "a row's, to know that whole rows move",
     "ScatterND.into_merged_axes": "an index's length",
+    "TopK.by_bitonic_merges": "the axis's, which sets the number of rounds",
+    "TopK.by_counting_rivals": "the axis's or a K that is not small, to bound its memory",
     "Unique.starts_of_sorted_runs": "that of the slices that it compares",
 }
 
@@ -126,7 +132,8 @@ def test_rule(rule):
                 if version.label != "empty" or is_defined_when_empty(version):
                     check(rule, version)
     assert reached, "no sample reaches this rule; add one under test/backend/samples"
-    assert bool(refused_when_dynamic) == (str(rule) in NEEDS_A_STATIC_SIZE), refused_when_dynamic
+    needs_sizes = str(rule) in NEEDS_A_STATIC_SIZE or rule.binding.function.__module__.endswith(FOR_STATIC_SHAPES)
+    assert bool(refused_when_dynamic) == needs_sizes, refused_when_dynamic
 
 
 def is_defined_when_empty(sample):

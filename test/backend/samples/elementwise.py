@@ -74,3 +74,9 @@ def after_some_steps(kind, random):
     tensors = [np.abs(normal(random, 3)) for _ in range(4 if kind == "Adam" else 3)]
     inputs = [np.array(0.1, "f4"), np.array(3), *tensors]
     yield Sample(kind, inputs, attributes, opset=1, domain="ai.onnx.preview.training", outputs=len(tensors) - 1)
+
+
+@sampler("Cast")
+def between_plain_types(kind, random):
+    for x, to in (SPECIAL, 1), (SPECIAL, 9), (ints(0, -3, 2**40), 9), (np.array([True, False]), 7):
+        yield Sample(kind, [x], {"to": to})

@@ -42,3 +42,17 @@ def needing_pivots(kind, random):
     yield Sample(kind, [normal(random, 2, 5, 5)])
     yield Sample(kind, [np.array([np.eye(3)[[1, 2, 0]], np.eye(3)[[1, 0, 2]], [[0, 1, 2]] * 3], "f4")])
     yield Sample(kind, [normal(random, 1, 1, dtype="f8")])
+
+
+@sampler("TopK")
+def many_ties_in_uneven_blocks(kind, random):
+    for length, k in (37, 5), (21, 1), (9, 9), (50, 16):
+        x = random.integers(-3, 4, (length, 2)).astype("f4")
+        yield Sample(kind, [x, ints(k)], {"axis": 0, "largest": k % 2}, outputs=2, constants=(1,))
+
+
+@sampler("Inverse")
+def with_a_zero_in_the_corner(kind, random):
+    x = normal(random, 2, 4, 4)
+    x[:, 0, 0] = 0
+    yield Sample(kind, [x], domain="com.microsoft", formula=np.linalg.inv, atol=1e-4)

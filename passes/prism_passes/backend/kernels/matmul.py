@@ -71,6 +71,7 @@ class MatMul(Kernel, name="matmul"):
 
     def _as_rows(self, x: Shaped, layout: str) -> Shaped:
         shapes = {"rows": x.shape, "columns": (*x.shape[:-2], *x.shape[:-3:-1]), "panels": (x.shape[1], self.width)}
+        require(layout in shapes, f"'{layout}' is not a layout that it has")
         return x.with_shape(shapes[layout])
 
     def launch(self, f: FunctionBuilder, result: Shaped, a: TensorValue, b: TensorValue) -> TensorValue:

@@ -3,7 +3,7 @@
 import math
 
 from prism_passes.dialect.types import FLOAT64
-from prism_passes.rewrite import decomposition, pattern, require
+from prism_passes.rewrite import decomposition, only_if, pattern, require
 from prism_passes.rewrite.fusion import Fused, fusion
 from prism_passes.rewrite.pattern import Capture, Found, Pattern, either
 from prism_passes.rewrite.tensor import Like, Tensor, op
@@ -114,6 +114,28 @@ def gaussian_gate(x: Tensor, *, approximate: str) -> Tensor:
         return 0.5 * x * (1 + op.Tanh(GELU_SLOPE * (x + GELU_CUBIC * (x * x * x))))
     require(approximate == "none", f"'{approximate}' is not an approximation that it has")
     return 0.5 * x * (1 + op.Erf(x / math.sqrt(2)))
+
+
+def _twice_the_gate(x: Tensor, approximate: str) -> Tensor:
+    only_if(approximate == "none", "it has no Erf")
+    return op.Erf(x / math.sqrt(2)) + 1
+
+
+@decomposition("Gelu", spelling=True)
+def halved_first(x: Tensor, *, approximate: str) -> Tensor:
+    return (0.5 * x) * _twice_the_gate(x, approximate)
+
+
+@decomposition("Gelu", spelling=True)
+def halved_gate(x: Tensor, *, approximate: str) -> Tensor:
+    """As PyTorch's newer exporter writes it."""
+    return x * (0.5 * _twice_the_gate(x, approximate))
+
+
+@decomposition("Gelu", spelling=True)
+def halved_last(x: Tensor, *, approximate: str) -> Tensor:
+    """As its older one does."""
+    return (x * _twice_the_gate(x, approximate)) * 0.5
 
 
 @decomposition("SwiGLU", widen=True)

@@ -212,6 +212,25 @@ def flags_through_float(x: Tensor, *, to: int, saturate: int, round_mode: str) -
 
 
 @decomposition("Cast")
+def to_its_own_type(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    only_if(x.dtype == types.dtype_of(to), "it changes the type")
+    return x
+
+
+@decomposition("Cast")
+def unequal_to_zero(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    only_if(types.dtype_of(to) == types.BOOL and x.dtype.kind in "iuf", "it makes no booleans of numbers")
+    return ~op.Equal(x, 0)
+
+
+@decomposition("Cast")
+def through_int32(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
+    is_held = x.dtype.kind in "biu" and x.dtype.itemsize < 4
+    only_if(is_held and types.dtype_of(to) not in (INT32, types.BOOL), "int32 is no step on its way")
+    return x.cast(INT32).cast(types.dtype_of(to))
+
+
+@decomposition("Cast")
 def dequantized_with_scale_one(x: Tensor, *, to: int, saturate: int, round_mode: str) -> Tensor:
     """For targets on which DequantizeLinear is the only reader of int8."""
     only_if(x.dtype == np.int8 and types.dtype_of(to) in (*types.FLOATS, INT32), "it does not widen int8")

@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT64
 from prism_passes.rewrite import (
@@ -10,6 +12,7 @@ from prism_passes.rewrite import (
     concat,
     constant,
     decomposition,
+    full,
     only_if,
     op,
     outputs_of,
@@ -19,6 +22,7 @@ from prism_passes.rewrite import (
 from prism_passes.rules.idioms import common, flat, flipped, is_integral, lowest, mirrored, positions, product, scalar
 
 _MOST_UNROLLED_STEPS = 256
+_MOST_PICKED = _MOST_RIVALS = 1024
 
 
 def _keys(x: Tensor, axis: int, largest: int) -> Tensor:
@@ -42,7 +46,7 @@ def _picked(x: Tensor, indices: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 @decomposition("TopK", since=10, widen=True)
 def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     count = scalar(k).known("its K")
-    only_if(0 < count <= _MOST_UNROLLED_STEPS, f"its K is not from 1 to {_MOST_UNROLLED_STEPS}")
+    only_if(0 < count <= _MOST_PICKED, f"its K is not from 1 to {_MOST_PICKED}")
     keys = _keys(x, axis, largest)
     is_left = constant(True)
     found = []
@@ -55,6 +59,9 @@ def one_at_a_time(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int)
 @decomposition("TopK", since=10, widen=True)
 def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
     """An element's place is the number of those that beat it. This compares all pairs at once."""
+    is_few = k.constant is not None and 0 < k.constant.item() <= _MOST_PICKED
+    length = x.type.size(axis)
+    only_if(not is_few if length is None else length <= _MOST_RIVALS, "its pairs may be too many to hold")
     keys = _keys(x, axis, largest)
     index = arange(x.size(axis))
     own, rival = keys.unsqueeze(x.rank), keys.unsqueeze(x.rank - 1)
@@ -62,6 +69,61 @@ def by_counting_rivals(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted:
     places = is_beaten.cast(INT64).sum(-1, keepdims=False).unsqueeze(x.rank - 1)
     indices = op.Where(op.Equal(places, arange(scalar(k)).unsqueeze(1)), index, 0).sum(-1, keepdims=False)
     return _picked(x, indices, axis)
+
+
+_Entries = tuple[Tensor, Tensor]
+"""Keys, and their positions, which decide ties."""
+
+
+@decomposition("TopK", since=10, widen=True)
+def by_bitonic_merges(x: Tensor, k: Tensor, *, axis: int, largest: int, sorted: int) -> tuple[Tensor, Tensor]:
+    """Blocks of K are sorted, and then pairs of blocks are merged into their better half. It takes n log² K steps."""
+    length = x.static_size(axis, "the length of its axis")
+    only_if(length, "its axis is empty")
+    width = 1 << max((length if k.constant is None else int(k.constant.item())) - 1, 0).bit_length()
+    keys, blocks = _keys(x, axis, largest), -(-length // width)
+    outer, rows = keys.shape[:-1], product(keys.shape[:-1])
+    places = arange(length).cast(types.INT32).expand([rows, length])
+    entries = _padded((keys.reshape([rows, length]), places), blocks * width - length, length)
+    entries = entries[0].reshape([rows, blocks, width]), entries[1].reshape([rows, blocks, width])
+    for size in (2 << level for level in range(width.bit_length() - 1)):
+        entries = _cleaned(_exchanged(entries, size - 1), size // 4)
+    while blocks > 1:
+        entries, blocks = _padded(entries, blocks % 2, length), -(-blocks // 2)
+        front = entries[0].slice(1, 0, blocks), entries[1].slice(1, 0, blocks)
+        keys, places = (each.slice(1, blocks).take(np.arange(width)[::-1], 2) for each in entries)
+        entries = _cleaned(_chosen(_beats(front, (keys, places)), front, (keys, places)), width // 2)
+    best = entries[1].reshape([*outer, width]).slice(-1, 0, scalar(k)).cast(INT64)
+    return _picked(x, best, axis)
+
+
+def _padded(entries: _Entries, count: int, last: int) -> _Entries:
+    """Along the second axis, with entries that lose to all."""
+    keys, places = entries
+    if not count:
+        return entries
+    sizes = [keys.shape[0], count, *keys.shape[2:]]
+    return concat([keys, lowest(keys.dtype).expand(sizes)], 1), concat([places, full(sizes, last, places.dtype)], 1)
+
+
+def _beats(own: _Entries, rival: _Entries) -> Tensor:
+    return (rival[0] < own[0]) | (~(own[0] < rival[0]) & (own[1] < rival[1]))
+
+
+def _chosen(condition: Tensor, first: _Entries, second: _Entries) -> _Entries:
+    return op.Where(condition, first[0], second[0]), op.Where(condition, first[1], second[1])
+
+
+def _exchanged(entries: _Entries, bits: int) -> _Entries:
+    """Each place meets the one whose number differs in these bits, and the earlier gets the better entry."""
+    own = np.arange(entries[0].static_size(2, "the width of its blocks"))
+    rival = entries[0].take(own ^ bits, 2), entries[1].take(own ^ bits, 2)
+    return _chosen(op.Xor(_beats(entries, rival), own > own ^ bits), entries, rival)
+
+
+def _cleaned(entries: _Entries, distance: int) -> _Entries:
+    """Sorts stretches of twice the distance that fall and rise only once."""
+    return _cleaned(_exchanged(entries, distance), distance // 2) if distance else entries
 
 
 @decomposition("TopK", since=11, widen=True)

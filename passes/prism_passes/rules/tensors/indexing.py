@@ -55,6 +55,14 @@ def counted_from_the_front(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return op.Gather(x, from_front(indices, x.size(axis)), axis=axis)
 
 
+@decomposition("Gather")
+def of_all_in_order(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """As transformers' attention masks are read."""
+    listed = [] if indices.constant is None else indices.constant.ravel().tolist()
+    only_if(len(listed) == x.type.size(axis) and listed == [*range(len(listed))], "it does not take each element once")
+    return x.reshape(with_size(x, axis, *indices.shape))
+
+
 def _runs(indices: list[int]) -> list[list[int]]:
     """Stretches that count up by one. A slice cannot run on from -1 to 0."""
     runs: list[list[int]] = []

@@ -153,7 +153,7 @@ def tiled_single_axes(x: Tensor, shape: Tensor) -> Tensor:
 def expanded_axis_by_axis(x: Tensor, repeats: Tensor) -> Tensor:
     for axis, count in enumerate(elements(repeats.sized([x.rank]), "its repeats")):
         if not is_exactly(count, 1):
-            copies = op.Expand(x.unsqueeze(axis), vector([count, *[1] * (x.rank - axis)]))
+            copies = op.Expand(x.unsqueeze(axis), vector([*[1] * axis, count, *[1] * (x.rank - axis)]))
             x = _reshaped(copies, with_size(x, axis, count * x.shape[axis]))
     return x
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import inliner
+from onnx import TensorProto, helper, inliner
 
 from onnx_prism.io.model import Model, nodes_in
 from onnx_prism.onnxruntime_sessions import MissingRuntime, import_onnxruntime
@@ -181,6 +181,20 @@ def inlined(model: Model) -> Model:
         offered = defaults.get((node.domain, node.op_type, node.overload), ())
         node.attribute.extend(each for each in offered if each.name not in given)
     return Model(inliner.inline_local_functions(proto, convert_version=True), model.file, model.folder)
+
+
+def without_zipmaps(model: Model) -> Model:
+    """With the matrix of scores in place of each output of maps, as targets give it."""
+    outputs = {info.name for info in model.proto.graph.output}
+    zipped = {node.output[0] for node in model.proto.graph.node if node.op_type == "ZipMap"} & outputs
+    if not zipped:
+        return model
+    graph = (model := model.copy()).proto.graph
+    for node in (node for node in graph.node if node.output[0] in zipped):
+        node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
+    for info in (info for info in graph.output if info.name in zipped):
+        info.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+    return model
 
 
 def _on_onnxruntime(model: Model) -> _Run:

@@ -1,0 +1,1 @@
+"""Running models on the vendors' own toolchains, and learning from what happens."""
