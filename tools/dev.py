@@ -34,6 +34,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "lint": ("lint", [["ruff", "check", "."], ["ruff", "format", "--check", "."], LAYERS, ["mypy"]]),
     "wheel": ("package", [["python", "tools/check_package.py"]]),
     "torch": ("test,torch", [[*PYTEST, "test/torch"]]),
+    "classical": ("test,classical", [[*PYTEST, "test/classical"]]),
     "example": ("onnxruntime,torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("onnxruntime,torch", [["python", "examples/finetune_distilgpt2.py"]]),
     "models": ("onnxruntime,torch", [["python", "tools/models.py"]]),

@@ -98,9 +98,8 @@ def routes(prober: Prober, judge: Judge, name: str) -> bool:
         judgement = judge(Model(model, case.kind), case.feeds, case.expected, Model(case.proto, case.kind))
         verdicts.append(judgement.verdict.name.lower())
         if not judgement.is_usable:
-            print(
-                f"{name}: {onnx.printer.to_text(case.proto.graph.node[0])} {judgement.verdict.phrase}: {judgement.evidence}"
-            )
+            node = onnx.printer.to_text(case.proto.graph.node[-1]).strip()
+            print(f"{name}: {node} {judgement.verdict.phrase}: {judgement.evidence}")
     print(
         f"{name}: routes:", ", ".join(f"{verdicts.count(each)} {each}" for each in dict.fromkeys(verdicts)), flush=True
     )

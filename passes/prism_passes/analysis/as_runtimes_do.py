@@ -58,7 +58,7 @@ class _SkeletonWriter(protos.ProtoWriter):
             else:
                 self.add_node(node, proto)
         # Results pass through Identity, because inference cannot return a value of an outer graph.
-        results = [value for value in graph.results if self.program.spelling(value) != types.NONE]
+        results = [value for value in graph.results if _passes_identity(self.program.spelling(value))]
         names = [f"result {len(self._nodes)} {index}" for index in range(len(results))]
         proto.node.extend(self.returning(results, names))
         proto.output.extend(ValueInfoProto(name=name) for name in names)
@@ -68,3 +68,8 @@ class _SkeletonWriter(protos.ProtoWriter):
         if failure := _FAILURE.search(str(error)):
             return ModelError(self._nodes[int(failure[1])].diagnostic(failure[2].strip()))
         return ModelError.about(self.program.file, f"shape inference failed: {first_line(error)}")
+
+
+def _passes_identity(spelling: str) -> bool:
+    proto = types.read(spelling) or onnx.TypeProto()
+    return spelling != types.NONE and not any(x.HasField("map_type") for x in (proto, proto.sequence_type.elem_type))

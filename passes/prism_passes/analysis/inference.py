@@ -12,7 +12,7 @@ from prism_passes.analysis import dims
 from prism_passes.analysis.dims import Dim
 from prism_passes.analysis.shaped import Constraints, Shaped
 from prism_passes.dialect import types
-from prism_passes.dialect.operators import Operator
+from prism_passes.dialect.operators import ML, Operator
 from prism_passes.dialect.program import Node, Value
 from prism_passes.dialect.types import Array, TensorType
 from prism_passes.errors import Refusal
@@ -127,6 +127,8 @@ class NodeInference(Constraints):
         is_vague = not any(x and x.rank is not None for x in typed) and all(
             x.type.rank is not None for x in call.operands if x
         )
+        is_static = all(x.type.is_static for x in call.operands if x)
+        is_vague |= call.operator.domain == ML and is_static and not all(x.is_static for x in typed if x)
         if call.operator.schema is None or is_vague or (is_of_sizes and call.operator.kind not in folding.FOLDABLE):
             traced = traced_results(call, rules_for_extra(node) or rules_for(call.operator))
             if any(x is not None for x in traced):

@@ -1,7 +1,7 @@
 """The one analysis of shapes and small values: a sweep from the inputs down, which also refines the types in the IR."""
 
 import copy
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 import numpy as np
 
@@ -29,13 +29,14 @@ def analyze(program: Program) -> "ShapeAnalysis":
     return analysis
 
 
-def check_shapes(program: Program, *, strict: bool = False) -> None:
+def check_shapes(program: Program, *, strict: bool = False, spared: Container[Node | None] = ()) -> None:
     """Refuse a node that cannot take what the model's inputs lead to.
 
-    Stale declarations and subgraphs pass, unless it is `strict`.
+    Stale declarations and subgraphs pass, unless it is `strict`. The declarations of `spared` always do.
     """
     analysis = analyze(program)
-    faults = analysis.conflicts | analysis.faults if strict else analysis.faults
+    conflicts = analysis.conflicts if strict else {}
+    faults = {node: each for node, each in conflicts.items() if node not in spared} | analysis.faults
     if faults and not strict:
         plain = ShapeAnalysis(program, trusts_declarations=False).run()
         plain.restore_types()

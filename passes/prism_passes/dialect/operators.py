@@ -17,6 +17,7 @@ NEWEST_OPSET = 29
 ROOMY_OPSET = 18
 """It has what most routes need, and most runtimes take it."""
 CUSTOM = "onnx.Custom"
+ML = "ai.onnx.ml"
 KERNELS = "prism"
 """The domain, and the dialect, of the operators that exist only while a model is compiled."""
 CROSS_ENTROPY, LIKELIHOOD = LOSSES = "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"

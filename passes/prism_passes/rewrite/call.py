@@ -21,6 +21,7 @@ from prism_passes.errors import Refusal, Untyped, first_line
 
 _LARGEST_VISIBLE_CONSTANT = 64
 _INDEX_TYPES = (types.INT32, types.INT64)
+LOOK_UPS = "Gather", "GatherND"
 
 Bounds: TypeAlias = tuple[int, int]
 """The least and the greatest value."""
@@ -35,6 +36,8 @@ class Operand:
     repeats_along: tuple[int, ...] = ()
     """For indices that an Expand made: the axes along which they do not change."""
     is_dequantized_constant: bool = False
+    is_shared_table: bool = False
+    """It is computed, and another node too looks it up at computed indices."""
 
     @classmethod
     def of(cls, tensor_type: TensorType, constant: Array | None, *, is_constant: bool = False) -> Operand:
@@ -67,6 +70,8 @@ class Call:
     """Which outputs exist."""
     declared: tuple[TensorType | None, ...] = ()
     """Without a schema: the types that the model states for the outputs."""
+    unused: tuple[int, ...] = ()
+    """Only while it is planned: outputs that exist, but that nothing reads."""
     bounds: tuple[Bounds | None, ...] = ()
     """Only while it is planned: of each operand and then each result that holds integers."""
 
@@ -87,6 +92,8 @@ class Call:
         if node.regions:
             raise Refusal("it has subgraphs")
         operands = [None if x is None else _operand(node, index, x, known or {}) for index, x in enumerate(node.inputs)]
+        if node.is_a(*LOOK_UPS) and (table := operands[0]) and _shares_its_table(node):
+            operands[0] = replace(table, is_shared_table=True)
         call = cls.of(node.operator, node.attributes.values(), operands, [out is not None for out in node.outputs])
         if call.operator.schema:
             return call
@@ -121,6 +128,18 @@ class Call:
         if isinstance(inferred, str):
             raise Refusal(inferred)
         return list(inferred)
+
+
+def _shares_its_table(node: Node) -> bool:
+    program = node.program
+
+    def is_computed(value: Value) -> bool:
+        return not ((producer := program.producer(value)) and producer.is_a("Constant"))
+
+    if not all(map(is_computed, node.operands)):
+        return False
+    users = (program.node(use.owner) for use in node.operands[0].uses)
+    return any(x is not node and x.is_a(*LOOK_UPS) and all(map(is_computed, x.operands)) for x in users)
 
 
 def _operand(node: Node, index: int, value: Value, known: Mapping[Value, Array]) -> Operand:

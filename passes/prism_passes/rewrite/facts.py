@@ -1,12 +1,13 @@
 """What a trace's tensors are known to hold beyond their types, as the planner walks through its steps."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from prism_passes import limits
 from prism_passes.dialect.types import BOOL, INT32, INT64
 from prism_passes.rewrite import ranges
-from prism_passes.rewrite.call import Bounds, Call
+from prism_passes.rewrite.call import LOOK_UPS, Bounds, Call
 from prism_passes.rewrite.folding import FOLDABLE
 from prism_passes.rewrite.tensor import Step, Tensor
 from prism_passes.rewrite.trace import Trace
@@ -18,6 +19,8 @@ class TraceFacts:
         ports = [*trace.inputs, *trace.outputs]
         self._bounds: dict[Tensor | None, Bounds | None] = dict(zip(ports, call.bounds if call else (), strict=False))
         self._folded: set[Tensor | None] = set()
+        self._tables = Counter(step.inputs[0] for step in trace.live_steps() if _is_look_up(step))
+        self._has_shared_table = any(x and x.is_shared_table for x in (call.operands if call else ()))
 
     def call_of(self, step: Step) -> Call:
         """With the bounds of its integers, and with what will be folded as constants."""
@@ -27,6 +30,9 @@ class TraceFacts:
             call = replace(
                 call, operands=tuple(replace(a, is_constant=True) if a and x in self._folded else a for a, x in pairs)
             )
+        if _is_look_up(step) and (table := call.operands[0]) and self._folded.isdisjoint(step.inputs):
+            is_shared = self._has_shared_table or self._tables[step.inputs[0]] > 1
+            call = replace(call, operands=(replace(table, is_shared_table=is_shared), *call.operands[1:]))
         if not any(x is not None and x.dtype.kind in "iu" for x in (*step.inputs, *step.outputs)):
             return call
         given = [
@@ -47,3 +53,8 @@ class TraceFacts:
         )
         self._folded.update(step.outputs if does else ())
         return does
+
+
+def _is_look_up(step: Step) -> bool:
+    """Of a computed table, at computed indices."""
+    return str(step.call.operator) in LOOK_UPS and not any(x is None or x.is_constant for x in step.inputs)

@@ -147,15 +147,15 @@ class Planner:
     def follow(self, rule: Decomposition, trace: Trace, bound: float = math.inf, call: Call | None = None) -> Plan:
         """Route each step of a trace that cannot stay. Gives up once the cost passes `bound`."""
         steps, subplans, cost, inner = trace.live_steps(), dict[Step, Plan](), 0.0, []
-        facts = TraceFacts(trace, call)
+        facts = TraceFacts(trace, call) if self.narrows else None
         for index, step in enumerate(steps):
             if isinstance(step, LoopStep):
                 steps[index] = loop = self._follow_loop(rule, step, step.body)
                 inner.append(loop.plan)
                 cost += _ASSUMED_DYNAMIC_SIZE * loop.plan.cost
             elif step.call.operator.kind != "Constant":
-                known = facts.call_of(step) if self.narrows else step.call
-                if self.narrows and self._in_opset(step.call) and facts.folds(step):
+                known = facts.call_of(step) if facts else step.call
+                if facts and self._in_opset(step.call) and facts.folds(step):
                     continue
                 if objection := self.objection(replace(known, bounds=()) if known.bounds else known):
                     inner.append(subplans.setdefault(step, self._plan_step(rule, known, objection)))
@@ -200,7 +200,7 @@ class Planner:
             traces.append((rule, trace))
             # A change of opset alone is no reason to trade an operator for others, however cheap they look.
             if rule == Restatement(self.opset) and self._is_taken_whole(trace):
-                return self.follow(rule, trace)
+                return self.follow(rule, trace, call=call)
         # The route that looks cheapest goes first, so that it bounds the others.
         for rule, trace in sorted(traces, key=lambda pair: sum(map(_usual_cost, pair[1].live_steps()))):
             try:

@@ -50,7 +50,8 @@ class Rule:
             arguments = widened(inputs) if self.widen else inputs
             returned = self.binding.function(*arguments, **self.binding.keywords(call))
             results = [returned] if isinstance(returned, Tensor) else list(returned)
-            trace.finish(results, result_types or self._private_types(inputs, results, call), call.wanted)
+            needed = [is_wanted and index not in call.unused for index, is_wanted in enumerate(call.wanted)]
+            trace.finish(results, result_types or self._private_types(inputs, results, call), needed)
         for output, expected in zip(trace.outputs, result_types or (), strict=False):
             if output is not None and expected is not None and output.type.merged(expected) is None:
                 raise Refusal(f"its rule gives {output.type.described()}, where ONNX infers {expected.described()}")

@@ -6,6 +6,7 @@ fit. So what is unknown always counts against the target, and what is absent cou
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -244,10 +245,33 @@ class ChangedAxes:
     allowed: Allowed
 
     def findings(self, call: Call) -> Iterator[Finding]:
-        before, after = (next(_shapes(call, name), None) or () for name in ("input0", "output0"))
+        before, after = (next(filter(None, _shapes(call, name)), ()) for name in ("input0", "output0"))
         for axis, sizes in enumerate(zip(before, after, strict=True) if len(before) == len(after) else ()):
             if None not in sizes and sizes[0] != sizes[1]:
                 yield Finding(axis in self.allowed, f"can change only the axes {self.allowed}")
+
+
+@dataclass(frozen=True)
+class SharedTable:
+    wanted: bool
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        is_shared = any(operand and operand.is_shared_table for operand in call.operands)
+        yield Finding(
+            is_shared == self.wanted, f"needs a table that {'another' if self.wanted else 'no other'} node reads"
+        )
+
+
+@dataclass(frozen=True)
+class Matches:
+    name: str
+    pattern: re.Pattern[str]
+
+    def findings(self, call: Call) -> Iterator[Finding]:
+        for argument in parameters.given_or_default(call, self.name):
+            yield Finding(
+                bool(self.pattern.search(str(argument.value))), f"needs '{self.name}' to match {self.pattern.pattern}"
+            )
 
 
 @dataclass(frozen=True)
@@ -267,8 +291,8 @@ class Beyond:
 
     def findings(self, call: Call) -> Iterator[Finding]:
         limits = np.iinfo(self.dtype)
-        for argument in parameters.data(call):
-            if argument.side == "input" and argument.type and argument.type.dtype.kind in "iu":
+        for argument in parameters.inputs(call):
+            if argument.type and argument.type.dtype.kind in "iu":
                 does = any(not limits.min <= value <= limits.max for value in argument.value or ())
                 yield Finding(does, f"needs a value beyond {self.dtype}")
 

@@ -17,7 +17,18 @@ from prism_passes.targets.parameters import Side
 # In the order of checking, so that the objection is the most basic one.
 CONDITION_KEYS = (
     *("opsets", "types", "input_count", "absent", "present", "ranks", "constant", "attributes"),
-    *("last_axis", "static", "sizes", "equal_shapes", "broadcasts_batch", "changed_axes", "beyond", "unless"),
+    *(
+        "last_axis",
+        "static",
+        "sizes",
+        "equal_shapes",
+        "broadcasts_batch",
+        "changed_axes",
+        "shared_table",
+        "matches",
+        "beyond",
+        "unless",
+    ),
 )
 _SPAN = re.compile(r"(-?\d{1,19})?\.\.(-?\d{1,19})?")
 _QUALIFIED = re.compile(r"[\w-]+(\.[\w-]+)+")
@@ -115,6 +126,11 @@ class _Reader:
                 yield conditions.EqualShapes(item.expect(bool))
             case "broadcasts_batch":
                 yield conditions.BroadcastBatch(item.expect(bool))
+            case "shared_table":
+                yield conditions.SharedTable(item.expect(bool))
+            case "matches":
+                for name, field in self._table(item, ("attribute",), '{ equation = "[A-Z]" }'):
+                    yield conditions.Matches(name, _pattern(field))
             case "beyond":
                 if (dtype := ELEMENT_TYPES.get(item.expect(str, '"int32"'))) is None or dtype.kind not in "iu":
                     raise item.error("""'beyond' takes a type of integers, such as "int32\"""")
@@ -180,6 +196,13 @@ def _value(item: Item, is_text: bool | None) -> Any:
     if is_text is None and isinstance(item.value, str):
         return item.value
     raise item.error(f"""'{item.key}' takes numbers or ranges, such as 1, [0, 1] or "2..4\"""")
+
+
+def _pattern(item: Item) -> re.Pattern[str]:
+    try:
+        return re.compile(item.expect(str, '"[A-Z]"'))
+    except re.error as error:
+        raise item.error(f"this is no regular expression: {error.msg}") from None
 
 
 def _counts(item: Item) -> Allowed:

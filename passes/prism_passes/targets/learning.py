@@ -39,7 +39,7 @@ def narrowest(failed: Sequence[Call], passed: Sequence[Call]) -> tuple[Trait, ..
 
 
 def simplest(failed: Call, others: Sequence[Call], passed: Sequence[Call], *, is_silent: bool) -> tuple[Trait, ...]:
-    """The fewest conditions that hold for the call and for none that passed, and of those for most `others` that failed.
+    """The fewest conditions that hold for the call and none that passed; of those, for most `others` that failed.
 
     A wrong result may depend on the values, so one call that passed among several that failed is taken for luck.
     """

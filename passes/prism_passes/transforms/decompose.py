@@ -11,7 +11,7 @@ from prism_passes.analysis.as_runtimes_do import check_as_runtimes_do
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze, check_shapes
 from prism_passes.dialect import operators
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.operators import LOSSES, ROOMY_OPSET, Operator
+from prism_passes.dialect.operators import LOSSES, ML, ROOMY_OPSET, Operator
 from prism_passes.dialect.program import Node, Program, Weight
 from prism_passes.dialect.types import FLOAT32, TensorType
 from prism_passes.dialect.verifier import verify, verify_types
@@ -81,7 +81,7 @@ class Decompose(Request, Pipeline[Outcome], name="decompose-onnx"):
             yield self.specialization
         if library.functions:
             yield SpecializeFunctions(is_suspect)
-        if not target.lists(program.operator("ZipMap", "ai.onnx.ml")):
+        if not target.lists(program.operator("ZipMap", ML)):
             yield DropZipMaps()
         yield from (OpenFlexAttention(target), FlattenControlFlow(lambda node: is_on_chip(node.operator)))
         yield ResolveSequences(takes_sequence)

@@ -14,7 +14,7 @@ from prism_passes.dialect import operators, types
 from prism_passes.dialect.annotations import Provenance, is_annotated
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.caching import Memo
-from prism_passes.dialect.operators import LOSSES, Operator
+from prism_passes.dialect.operators import LOSSES, ML, Operator
 from prism_passes.dialect.program import Node, Value
 from prism_passes.errors import ModelError, Place, Refusal
 from prism_passes.rewrite.call import Call, may_be_misread
@@ -170,6 +170,8 @@ class Legalizer:
         if node.is_a("Identity") and is_annotated(node) and call.operator.opset != self.opset:
             restatement = Restatement(self.opset)  # the cheapest route is to drop it, and its annotation with it
             return self.planner.follow(restatement, restatement.trace(call, self.opset))
+        if node.operator.domain == ML and node.is_used:  # a classifier's labels may be strings
+            call = replace(call, unused=tuple(i for i, x in enumerate(node.results) if not self._program.is_used(x)))
         has_integers = any(x and x.type.dtype.kind in "iu" for x in call.operands) or node.is_a("Cast")
         return self._route(self._ranges.of(node, call) if self.planner.narrows and has_integers else call)
 
@@ -273,7 +275,7 @@ def replace_node(node: Node, plan: Plan, *, keeps_name: bool = False, analysis: 
     doc_string = Provenance(str(node), plan.rule_names).doc_string
     results = emit_plan(plan, node.inputs, Builder(node), node.name or unnamed, kept)
     for old, new in zip(node.outputs, results, strict=True):
-        if old is not None:
+        if old is not None and new is not None:
             analysis.replace(old, new)
             if new not in node.operands and (producer := program.producer(new)):
                 producer.doc_string = doc_string

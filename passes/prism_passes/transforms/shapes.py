@@ -134,7 +134,14 @@ class FixInputShapes(Pass[None], name="fix-input-shapes"):
         try:
             if analyze(program).faults:
                 take_known_branches(program)
-            check_shapes(program, strict=True)
+            # Some exporters declare an output's batch size as 1, whatever the input's.
+            check_shapes(
+                program,
+                strict=True,
+                spared=[
+                    x for x in map(program.producer, program.main.body.results) if x and x.is_a("Cast", "Identity")
+                ],
+            )
         except ModelError as error:
             cause = error.diagnostics[0]
             raise ModelError.at(cause.place, f"{cause.message}; check the sizes in --input-shape") from None

@@ -10,7 +10,9 @@ import numpy as np
 from onnx import GraphProto, ModelProto, ValueInfoProto, helper, numpy_helper, parser
 
 from onnx_prism.io.model import Model
-from onnx_prism.toolchains.samples import OF_ANY_RANK, SHAPES, Fixed, Sample, call, samples, x
+from onnx_prism.toolchains.samples.operands import SHAPES, Fixed, Sample, call, x
+from onnx_prism.toolchains.samples.plainest import OF_ANY_RANK
+from onnx_prism.toolchains.samples.variants import samples
 from onnx_prism.verification.oracles.evaluators import EvaluationError, Feeds, Outputs, Runtimes
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.operators import ROOMY_OPSET

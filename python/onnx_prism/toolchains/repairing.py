@@ -101,7 +101,8 @@ class Repair:
             if trial.judgement.verdict == Verdict.RIGHT:
                 return lessons, trial
             best = (lessons, trial) if trial.judgement.is_usable else best
-            self._obstacle, lessons = None, self._learn(lessons, model, trial)
+            self._obstacle = None
+            lessons = self._learn(lessons, model, trial)
             if (next_model := self._rewrite(self._source, lessons.target())).proto == model.proto:
                 best = (lessons, trial) if trial.judgement.is_usable else best
                 break

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from onnx_prism.toolchains import samples as probed
 from onnx_prism.toolchains.cases import case_of
+from onnx_prism.toolchains.samples.operands import SHAPES
+from onnx_prism.toolchains.samples.plainest import BROADCASTING, OF_ANY_RANK
 from prism_passes.dialect.attributes import python_value
 from prism_passes.rewrite.rule import all_rules
 from samples import Sample, ints, normal, sampler
@@ -16,7 +17,7 @@ def converted(sample):
     case = case_of(sample, 22)
     node, stored = case.proto.graph.node[-1], {x.name: x for x in case.proto.graph.initializer}
     given = zip(node.input, case.call.operands, strict=True)
-    inputs = [case.feeds[name] if name in case.feeds else x and x.constant for name, x in given]
+    inputs = [case.feeds.get(name, x and x.constant) for name, x in given]
     constants = tuple(index for index, name in enumerate(node.input) if name in stored)
     attributes = {name: python_value(proto) for name, proto in case.call.attributes.items()}
     return Sample(sample.kind, inputs, attributes, outputs=sample.outputs, constants=constants, atol=1e-5)
@@ -24,8 +25,8 @@ def converted(sample):
 
 @sampler(*KINDS)
 def of_six_axes(kind, random):
-    yield converted(probed.OF_ANY_RANK[kind](probed.SHAPES[6]))
-    if make := probed.BROADCASTING.get(kind):
+    yield converted(OF_ANY_RANK[kind](SHAPES[6]))
+    if make := BROADCASTING.get(kind):
         for first, second in ((2, 1, 3, 1, 2, 1), (1, 2, 1, 3, 1, 2)), (SHAPE, (2, 1, 1)):
             yield Sample(kind, [make(first).inputs[0], make(second).inputs[1]], make(first).attributes)
 

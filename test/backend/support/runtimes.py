@@ -9,11 +9,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
-from onnx import helper
 
+from onnx_prism.toolchains.runners.on_onnx_mlir import call_library
 from support.running import onnxruntime_session
 
 TIME_LIMIT = 300
@@ -95,42 +94,9 @@ def _onnx_mlir(model):
         result = subprocess.run(["onnx-mlir", "-O3", path], capture_output=True, text=True, errors="replace")
         if result.returncode:
             raise RuntimeFailure(f"exit status {result.returncode}: {result.stderr[:600]}")
-        run = load_onnx_mlir_library(path.with_suffix(".so"))
+        library = ctypes.CDLL(str(path.with_suffix(".so")))
     weights = {tensor.name for tensor in model.graph.initializer}
-    return lambda feeds: run([feeds[info.name] for info in model.graph.input if info.name not in weights])
-
-
-def load_onnx_mlir_library(path):
-    """A function from a list of inputs to a list of outputs, through the C interface in the library itself."""
-    library, pointer, integer = ctypes.CDLL(str(Path(path).resolve())), ctypes.c_void_p, ctypes.c_int64
-
-    def call(name, result, *arguments):
-        function = getattr(library, name)
-        function.restype = result
-        return function(*arguments)
-
-    def to_tensor(array):
-        sizes, code = (integer * array.ndim)(*array.shape), helper.np_dtype_to_tensor_dtype(array.dtype)
-        return call("omTensorCreate", pointer, pointer(array.ctypes.data), sizes, integer(array.ndim), code)
-
-    def to_array(tensor):
-        shape = call("omTensorGetShape", ctypes.POINTER(integer), tensor)[: call("omTensorGetRank", integer, tensor)]
-        dtype = helper.tensor_dtype_to_np_dtype(call("omTensorGetDataType", ctypes.c_int, tensor))
-        contents = ctypes.string_at(call("omTensorGetDataPtr", pointer, tensor), int(np.prod(shape)) * dtype.itemsize)
-        return np.frombuffer(contents, dtype).reshape(shape)
-
-    def run(inputs):
-        arrays = [np.array(array, order="C") for array in inputs]
-        tensors = (pointer * len(arrays))(*map(to_tensor, arrays))
-        given = pointer(call("omTensorListCreate", pointer, tensors, integer(len(arrays))))
-        if not (results := pointer(call("run_main_graph", pointer, given))):
-            raise RuntimeFailure("the library refused its inputs")
-        count = call("omTensorListGetSize", integer, results)
-        return [
-            to_array(pointer(call("omTensorListGetOmtByIndex", pointer, results, integer(i)))) for i in range(count)
-        ]
-
-    return run
+    return lambda feeds: call_library(library, [feeds[x.name] for x in model.graph.input if x.name not in weights])
 
 
 _LOADERS = {"onnxruntime": _onnxruntime, "openvino": _openvino, "onnx-mlir": _onnx_mlir}

@@ -77,7 +77,7 @@ def test_a_volume_is_convolved_as_images_for_rknn():
         model, target="rknn", input_values={"w": np.linspace(-1, 1, 108).reshape(3, 2, 2, 3, 3)}, verify=True
     )
     tensors = tensors_of(result)
-    assert {len(tensors[node.input[0]].shape.dim) for node in result.graph.node if node.op_type == "Conv"} <= {4, 5}
+    assert {len(tensors[node.input[0]].shape.dim) for node in result.graph.node if node.op_type == "Conv"} == {4}
     assert max(len(tensor.shape.dim) for tensor in tensors.values()) == 5
 
 
@@ -94,7 +94,7 @@ def test_integers_that_index_are_narrowed_exactly_with_one_cast(target):
 
 def test_integers_of_unknown_range_are_narrowed_only_on_request(target):
     model = parse("g (int64[4] a, int64[4] b) => (int64[4] y) { c = Add(a, b)  y = Mul(c, b) }")
-    with pytest.raises(onnx_prism.Error, match="computes int64 in int32.*--approximate"):
+    with pytest.raises(onnx_prism.Error, match=r"computes int64 in int32.*--approximate"):
         onnx_prism.decompose(model, target=target(INT32_ONLY))
     result = onnx_prism.decompose(model, target=target(INT32_ONLY), approximate=True)
     assert [node.op_type for node in result.graph.node].count("Cast") == 3
@@ -120,8 +120,8 @@ BODY = "(int64 i, bool c, float[2] s) => (bool d, float[2] t, float[2] r)"
 CONTROL_FLOW = {
     "three turns": f"""(float[2] x) => (y, all) <int64 n = {{3}}> {{ y, all = Loop(n, "", x) <body = b {BODY}
         {{ d = Identity(c)  f = Cast<to = 1>(i)  t = Add(s, f)  r = Mul(t, x) }}> }}""",
-    "while": f"""(float[2] x) => (y, all) <int64 n = {{2}}, bool go = {{1}}> {{ y, all = Loop("", go, x) <body = b {BODY}
-        {{ d = Less(i, n)  t = Mul(s, x)  r = Identity(s) }}> }}""",
+    "while": f"""(float[2] x) => (y, all) <int64 n = {{2}}, bool go = {{1}}> {{ y, all = Loop("", go, x)
+        <body = b {BODY} {{ d = Less(i, n)  t = Mul(s, x)  r = Identity(s) }}> }}""",
     "scan": """(float[2] x, float[2, 3] rows) => (y, all) { y, all = Scan(x, rows) <num_scan_inputs = 1,
         scan_input_axes = [1], scan_input_directions = [1], scan_output_axes = [1], scan_output_directions = [1],
         body = b (float[2] s, float[2] row) => (t, r) { t = Mul(s, row)  r = Add(s, row) }> }""",
@@ -129,7 +129,8 @@ CONTROL_FLOW = {
         else_branch = b () => (float[2] q) { q = Add(x, x) }> }""",
     "if in a loop": f"""(float[2] x) => (y, all) <int64 n = {{3}}, int64 one = {{1}}> {{ y, all = Loop(n, "", x)
         <body = b {BODY} {{ d = Identity(c)  first = Less(i, one)  r = Identity(s)  t = If(first)
-        <then_branch = u () => (float[2] p) {{ p = Neg(s) }}, else_branch = v () => (float[2] q) {{ q = Add(s, x) }}> }}> }}""",
+        <then_branch = u () => (float[2] p) {{ p = Neg(s) }},
+        else_branch = v () => (float[2] q) {{ q = Add(s, x) }}> }}> }}""",
 }
 
 
@@ -152,7 +153,8 @@ def test_a_loop_of_unknown_length_names_the_remedy():
 BY_RATE = parse("""g (float[b, n] x, int64 rate) => (float[b, 1] y)
     <int64 high = {16000}, float[4, 1] wide = {1, 2, 3, 4}, float[2, 1] narrow = {5, 6}> {
     is_high = Equal(rate, high)
-    y = If(is_high) <then_branch = a () => (p) { p = MatMul(x, wide) }, else_branch = b () => (q) { q = MatMul(x, narrow) }>
+    y = If(is_high) <then_branch = a () => (p) { p = MatMul(x, wide) },
+        else_branch = b () => (q) { q = MatMul(x, narrow) }>
 }""")
 
 
@@ -162,7 +164,7 @@ def test_a_branch_that_the_size_rules_out_still_fails_if_it_is_asked_for():
     assert "If" not in operators_in(plain) and plain.graph.input[0].type.tensor_type.shape.dim[0].dim_param == "b"
     for run in lambda feeds: run_onnxruntime(plain, feeds), onnx_prism.compile(BY_RATE, input_shapes=shapes).run:
         assert run({"x": x, "rate": np.array(16000)})[0].tolist() == [[10]] * 3
-        with pytest.raises(Exception, match="(?i)ind(ex|ices)"):
+        with pytest.raises(Exception, match=r"(?i)ind(ex|ices)"):
             run({"x": x, "rate": np.array(8000)})
 
 
@@ -259,12 +261,13 @@ def test_partial_rewrites_the_rest_and_lists_what_stays(prism, target):
     assert operators_in(onnx.load("out.onnx")) == {"Constant", "Mul", "Sin", "Sub"}
 
 
-GELU = "g (float[4] x) => (float[4] y) <float h = {0.5}, float one = {1}, float root = {1.4142135}> { d = Div(x, root)  e = Erf(d)  a = Add(e, one)  %s }"
+GELU = """g (float[4] x) => (float[4] y) <float h = {0.5}, float one = {1}, float root = {1.4142135}>
+    { d = Div(x, root)  e = Erf(d)  a = Add(e, one)  m = Mul(h, x)  y = Mul(m, a) }"""
 
 
 @pytest.mark.parametrize(
     "model",
-    [parse(GELU % "m = Mul(h, x)  y = Mul(m, a)"), parse("g (float[4] x) => (float[4] y) { y = Gelu(x) }", 20)],
+    [parse(GELU), parse("g (float[4] x) => (float[4] y) { y = Gelu(x) }", 20)],
     ids=["spelled", "whole"],
 )
 def test_gelu_is_spelled_as_rknn_fuses_it(model):

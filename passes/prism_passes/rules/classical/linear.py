@@ -131,7 +131,8 @@ def _coupled(wins: Tensor, first: Array, second: Array) -> Tensor:
     def gaps(p: Tensor) -> Tensor:
         """Each is 0 at the solution."""
         slopes = diagonal * p - (ties * (p @ second.T)) @ first - (ties * (p @ first.T)) @ second
-        return (p * slopes).sum(1) - slopes
+        gap: Tensor = (p * slopes).sum(1) - slopes
+        return gap
 
     def is_settled(p: Tensor) -> Tensor:
         return op.Abs(gaps(p)).max(1) < _STOPPING_ERROR / count

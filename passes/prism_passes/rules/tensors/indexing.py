@@ -106,6 +106,14 @@ def by_gather_nd(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return _in_place_of_axis(picked, indices.rank, axis % x.rank)
 
 
+@decomposition("Gather")
+def by_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    only_if(not indices.is_constant, "its indices are known")
+    listed, axis = flat(indices), axis % x.rank
+    spread = along(listed, axis, x.rank).expand(with_size(x, axis, product(indices.shape)))
+    return op.GatherElements(x, spread, axis=axis).reshape(with_size(x, axis, *indices.shape))
+
+
 def sums_of_rows(is_hot: Tensor, rows: Tensor) -> Tensor:
     """A product with flags. Zero times infinity is NaN, so what is not finite is counted apart, NaN as both signs."""
     flags = is_hot.cast(rows.dtype)

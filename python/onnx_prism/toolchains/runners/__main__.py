@@ -47,12 +47,18 @@ def _run_in_child(toolchain: Any, folder: str) -> int:
         os._exit(status)
 
 
+def _loaded(name: str) -> Any:
+    toolchain = importlib.import_module(f"on_{name}")
+    getattr(toolchain, "require", lambda: None)()  # for a toolchain that is a program
+    return toolchain
+
+
 def main(name: str, *files: str) -> int:
     if files:
-        return run(importlib.import_module(f"on_{name}"), *files)
+        return run(_loaded(name), *files)
     with os.fdopen(os.dup(1), "w") as answers:
         os.dup2(2, 1)
-        toolchain = importlib.import_module(f"on_{name}")
+        toolchain = _loaded(name)
         print("ready", file=answers, flush=True)
         for line in sys.stdin:
             print(_run_in_child(toolchain, line.rstrip("\n")), file=answers, flush=True)

@@ -14,19 +14,19 @@ from onnx import helper
 PRECISION = "float32"
 _Pointer, _Integer = ctypes.c_void_p, ctypes.c_int64
 
-if not shutil.which("onnx-mlir"):
-    raise ImportError("onnx-mlir is not on the PATH")
+
+def require() -> None:
+    if not shutil.which("onnx-mlir"):
+        raise ImportError("onnx-mlir is not on the PATH")
 
 
 def run(model: str, feeds: dict[str, Any], outputs: list[str]) -> tuple[list[Any], bool]:
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run(["onnx-mlir", "-O3", "-o", stem := os.path.join(folder, "model"), model], check=True)
-        return call_library(f"{stem}.so", list(feeds.values())), True
+        return call_library(ctypes.CDLL(f"{stem}.so"), list(feeds.values())), True
 
 
-def call_library(path: str, inputs: list[Any]) -> list[Any]:
-    library = ctypes.CDLL(os.path.abspath(path))
-
+def call_library(library: ctypes.CDLL, inputs: list[Any]) -> list[Any]:
     def call(name: str, result: Any, *arguments: Any) -> Any:
         function = getattr(library, name)
         function.restype = result

@@ -1,183 +1,31 @@
-"""Ordinary calls of each operator, as the newest opset writes them. The first of each is the plainest.
-
-An array is computed at run time. A Python number or list, or a `Fixed` array, is a constant.
-"""
+"""Calls with each attribute and each optional operand. The first of an operator is its plainest."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from prism_passes.dialect.types import Array
-
-Shape: TypeAlias = Sequence[int]
-IMAGE = 2, 4, 6, 5
-SHAPES = {0: (), 1: (7,), 2: (3, 5), 3: (2, 3, 5), 5: (2, 3, 2, 3, 4), 6: (2, 3, 2, 3, 2, 4)}
-_END = 2**63 - 1
-
-
-@dataclass(frozen=True)
-class Fixed:
-    array: Array
-
-
-@dataclass(frozen=True)
-class Sample:
-    kind: str
-    inputs: Sequence[Any]
-    attributes: dict[str, Any] = field(default_factory=dict)
-    outputs: int = 1
-
-
-def call(kind: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Sample:
-    return Sample(kind, inputs, attributes, outputs)
-
-
-def x(*shape: int, low: float = -3, high: float = 3, seed: int = 0) -> Array:
-    """Evenly spread and shuffled, so that no two are so near that rounding could swap them."""
-    values = np.linspace(low, high, int(np.prod(shape)) + 2, dtype="f4")[1:-1] + np.float32((high - low) / 997)
-    return np.asarray(np.random.default_rng([seed, *shape]).permutation(values).reshape(shape))
-
-
-def y(*shape: int) -> Array:
-    return x(*shape, low=-2.3, high=2.9, seed=1)
-
-
-def positive(*shape: int) -> Array:
-    return x(*shape, low=0.5, high=3, seed=2)
-
-
-def weight(*shape: int) -> Fixed:
-    return Fixed(x(*shape, low=-0.6, high=0.6, seed=3))
-
-
-def indices(size: int, *shape: int, low: int = 0) -> Array:
-    return np.asarray(np.random.default_rng([size, *shape]).integers(low, size, shape))
-
-
-def codes(*shape: int, dtype: str = "u1") -> Array:
-    limits = np.iinfo(dtype)
-    return np.asarray(np.random.default_rng(shape).integers(limits.min // 2, limits.max // 2, shape)).astype(dtype)
-
-
-def _last(shape: Shape) -> int:
-    return range(len(shape))[-1]
-
-
-def _unary(kind: str, low: float = -3, high: float = 3) -> Callable[[Shape], Sample]:
-    return lambda s: call(kind, x(*s, low=low, high=high))
-
-
-def _binary(
-    kind: str, first: Callable[..., Array], second: Callable[..., Array], **given: Any
-) -> Callable[[Shape], Sample]:
-    return lambda s: call(kind, first(*s), second(*s), **given)
-
-
-def _on_last_axis(kind: str) -> Callable[[Shape], Sample]:
-    return lambda s: call(kind, x(*s[:-1], s[-1]), axis=-1)
-
-
-def _reduction(kind: str) -> Callable[[Shape], Sample]:
-    low, high = {"ReduceLogSum": (0.5, 1.5), "ReduceLogSumExp": (90, 99), "ReduceProd": (0.5, 1.5)}.get(kind, (-3, 3))
-    return lambda s: call(kind, x(*s, low=low, high=high), [_last(s)])
-
-
-def _flags(*shape: int) -> Array:
-    return np.asarray(x(*shape) > 0)
-
-
-def _other_flags(*shape: int) -> Array:
-    return np.asarray(y(*shape) > 0)
-
-
-def _steps(*shape: int) -> Array:
-    """With ties."""
-    return np.asarray(np.round(x(*shape)) + 0)
-
-
-def _other_steps(*shape: int) -> Array:
-    return np.asarray(np.round(y(*shape)) + 0)
-
-
-def _bits(*shape: int) -> Array:
-    return np.asarray(positive(*shape) * 9, "i4")
-
-
-def _with(value: float, *shape: int) -> Array:
-    return np.where(_flags(*shape), np.float32(value), y(*shape))
-
-
-_UNARY = (
-    *("Abs", "Asinh", "Atan", "Ceil", "Celu", "Cos", "Cosh", "Dropout", "Elu", "Erf", "Exp", "Floor", "Gelu"),
-    *("HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mish", "Neg", "Relu", "Selu", "Shape", "Shrink"),
-    *("Sigmoid", "Sign", "Sin", "Sinh", "Size", "Softplus", "Softsign", "Swish", "Tanh", "ThresholdedRelu"),
+from onnx_prism.toolchains.samples.operands import (
+    IMAGE,
+    SHAPES,
+    Fixed,
+    Sample,
+    bits,
+    call,
+    codes,
+    flags,
+    indices,
+    positive,
+    sprinkled,
+    steps,
+    weight,
+    x,
+    y,
 )
-_COMPARISONS = "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"
-BROADCASTING = {
-    **{kind: _binary(kind, x, y) for kind in ("Add", "Max", "Mean", "Min", "Mul", "Sub", "Sum")},
-    **{kind: _binary(kind, _steps, _other_steps) for kind in _COMPARISONS},
-    **{kind: _binary(kind, _flags, _other_flags) for kind in ("And", "Or", "Xor")},
-    **{
-        f"Bitwise{kind}": _binary(f"Bitwise{kind}", _bits, lambda *s: y(*s).astype("i4"))
-        for kind in ("And", "Or", "Xor")
-    },
-    "Div": _binary("Div", x, positive),
-    "Mod": _binary("Mod", x, positive, fmod=1),
-    "Pow": _binary("Pow", positive, lambda *s: positive(*s) / 2),
-}
-REDUCTIONS = [
-    f"Reduce{x}" for x in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")
-]
-OF_ANY_RANK: dict[str, Callable[[Shape], Sample]] = {
-    "Reshape": lambda s: call("Reshape", x(*s), [*s[:0:-1], -1]),
-    "Transpose": lambda s: call("Transpose", x(*s), perm=[*range(1, _last(s) + 1, 2), *range(0, len(s), 2)]),
-    "Cast": lambda s: call("Cast", x(*s, low=0, high=5), to=6),
-    "Concat": lambda s: call("Concat", x(*s), y(*s), axis=len(s) // 3),
-    "Gather": lambda s: call("Gather", x(*s), indices(s[0], 4)),
-    "Slice": lambda s: call("Slice", x(*s), [1], [3], [_last(s)]),
-    "Expand": lambda s: call("Expand", x(*s[:-1], 1), list(s)),
-    "Unsqueeze": lambda s: call("Unsqueeze", x(*s[1:]), [len(s) // 2]),
-    "Squeeze": lambda s: call("Squeeze", x(*s[:-1], 1), [_last(s)]),
-    "Where": lambda s: call("Where", _other_flags(*s), x(*s), y(*s)),
-    **BROADCASTING,
-    **{kind: _unary(kind) for kind in _UNARY},
-    **{kind: _unary(kind, -0.9, 0.9) for kind in ("Acos", "Asin", "Atanh", "Tan")},
-    **{kind: _unary(kind, 1.1, 4) for kind in ("Acosh", "Log", "Reciprocal", "Sqrt")},
-    **{kind: _reduction(kind) for kind in REDUCTIONS},
-    **{kind: _on_last_axis(kind) for kind in ("Hardmax", "LogSoftmax", "LpNormalization", "Softmax")},
-    "ArgMax": lambda s: call("ArgMax", x(*s), axis=_last(s)),
-    "ArgMin": lambda s: call("ArgMin", x(*s), axis=_last(s)),
-    "BatchNormalization": lambda s: call("BatchNormalization", x(*s), *[weight(s[1])] * 3, Fixed(positive(s[1]))),
-    "BitShift": lambda s: call("BitShift", codes(*s), codes(*s) % 3, direction="RIGHT"),
-    "BitwiseNot": lambda s: call("BitwiseNot", _bits(*s)),
-    "CastLike": lambda s: call("CastLike", x(*s), _bits(1)),
-    "Clip": lambda s: call("Clip", x(*s), 1, 2),
-    "CumSum": lambda s: call("CumSum", x(*s), _last(s)),
-    "Flatten": lambda s: call("Flatten", x(s[0], *s[1:])),
-    "GatherElements": lambda s: call("GatherElements", x(*s), indices(s[-1], *s[:-1], 2), axis=_last(s)),
-    "GatherND": lambda s: call("GatherND", x(*s), indices(2, 3, min(len(s), 2))),
-    "IsInf": lambda s: call("IsInf", _with(np.inf, *s)),
-    "IsNaN": lambda s: call("IsNaN", _with(np.nan, *s)),
-    "LayerNormalization": lambda s: call("LayerNormalization", x(*s), weight(s[-1]), Fixed(y(s[-1]))),
-    "MatMul": lambda s: call("MatMul", x(*s), y(*s[:-2], s[-1], 3)),
-    "NonZero": lambda s: call("NonZero", _steps(s[0], *s[1:])),
-    "Not": lambda s: call("Not", _flags(*s)),
-    "OneHot": lambda s: call("OneHot", indices(4, *s[1:]), 4, Fixed(np.array([0, 1], "f4"))),
-    "PRelu": lambda s: call("PRelu", x(*s), weight(s[1], *[1] * (len(s) - 2))),
-    "Pad": lambda s: call("Pad", x(*s), [*[0] * _last(s), 1, *[0] * _last(s), 2]),
-    "RMSNormalization": lambda s: call("RMSNormalization", x(*s), weight(s[-1])),
-    "Round": lambda s: call("Round", np.asarray(np.round(2 * x(*s)) / 2)),
-    "ScatterElements": lambda s: call("ScatterElements", x(*s), indices(s[-1], *s[:-1], 1), y(*s[:-1], 1), axis=-1),
-    "ScatterND": lambda s: call("ScatterND", x(s[0], *s[1:]), np.array([[1], [0]]), y(2, *s[1:])),
-    "Split": lambda s: call("Split", x(*s), [1, s[-1] - 1], axis=_last(s), outputs=2),
-    "Tile": lambda s: call("Tile", x(*s), [*[1] * _last(s), 2]),
-    "TopK": lambda s: call("TopK", x(*s), [2], outputs=2),
-    "Trilu": lambda s: call("Trilu", x(*s[:-2], s[-2], s[-1])),
-}
-"""From a shape to the plainest call. It raises an IndexError, or is not valid, at a rank that the operator lacks."""
+from onnx_prism.toolchains.samples.plainest import BROADCASTING, OF_ANY_RANK, REDUCTIONS
+
+_END = 2**63 - 1
 
 
 def samples() -> Iterator[Sample]:
@@ -199,20 +47,18 @@ def _elementwise() -> Iterator[Sample]:
         for count in (1, 3)
     )
     yield from (call("Pow", image, Fixed(np.array(exponent, "f4"))) for exponent in (2, 3))
-    yield call("Mod", (image * 5).astype("i4"), _bits(*IMAGE) // 4 + 2)
-    yield from (
-        call("Where", _flags(*s), *values) for s in (IMAGE, (2, 1, 1, 5)) for values in ((0, image), (image, 1))
-    )
-    yield call("Where", _flags(*IMAGE), Fixed(x()), Fixed(y()))
+    yield call("Mod", (image * 5).astype("i4"), bits(*IMAGE) // 4 + 2)
+    yield from (call("Where", flags(*s), *values) for s in (IMAGE, (2, 1, 1, 5)) for values in ((0, image), (image, 1)))
+    yield call("Where", flags(*IMAGE), Fixed(x()), Fixed(y()))
     yield from (
         call(kind, image, alpha=0.3)
         for kind in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "Selu", "Swish", "ThresholdedRelu")
     )
     yield from (call("Gelu", image, approximate="tanh"), call("Shrink", image, bias=0.5, lambd=1.5))
     yield from (call("Clip", image, 0), call("Clip", image, None, 1), call("PRelu", image, weight(1)))
-    yield from (call("PRelu", image, weight(5)), call("IsInf", _with(-np.inf, *IMAGE), detect_negative=0))
+    yield from (call("PRelu", image, weight(5)), call("IsInf", sprinkled(-np.inf, *IMAGE), detect_negative=0))
     yield call("BitShift", codes(*IMAGE), codes(*IMAGE) % 2, direction="LEFT")
-    sources = image, _flags(*IMAGE), _bits(*IMAGE), _steps(*IMAGE).astype("i8")
+    sources = image, flags(*IMAGE), bits(*IMAGE), steps(*IMAGE).astype("i8")
     yield from (call("Cast", source, to=code) for source in sources for code in (1, 6, 7, 9))
     yield from (call("Cast", positive(*IMAGE), to=code) for code in (2, 3, 10, 11))
 
@@ -285,7 +131,7 @@ def _indexing() -> Iterator[Sample]:
     yield call("ScatterND", image, np.array([[1, 2, 3, 4], [0, 1, 0, 2]]), y(2))
     yield from (call("OneHot", indices(4, 3, 2), 4, Fixed(x(2)), axis=axis) for axis in (0, 1, -1))
     yield call("OneHot", np.array([1, -100, 7, -1]), 4, Fixed(x(2)))
-    yield from (call("Compress", table, _flags(9), axis=0), call("Unique", _steps(9), outputs=4))
+    yield from (call("Compress", table, flags(9), axis=0), call("Unique", steps(9), outputs=4))
     yield call("ReverseSequence", x(5, 3, 2), np.array([5, 2, 3]))
     boxes = np.concatenate([positive(1, 6, 2), positive(1, 6, 2) + 2], 2)
     yield call("NonMaxSuppression", boxes, positive(1, 2, 6), [3], [0.4], [0.7])
@@ -299,7 +145,7 @@ def _reductions() -> Iterator[Sample]:
         yield from (call(kind, data, [2, 3]), call(kind, data), call(kind, data, noop_with_empty_axes=1))
     for kind in "ArgMax", "ArgMin":
         yield from (call(kind, image, axis=axis, keepdims=0) for axis in (0, 1, -1))
-        yield from (call(kind, _steps(*IMAGE), axis=3, select_last_index=last) for last in (0, 1))
+        yield from (call(kind, steps(*IMAGE), axis=3, select_last_index=last) for last in (0, 1))
     yield from (call(kind, image, axis=axis) for kind in ("Hardmax", "LogSoftmax", "Softmax") for axis in (0, 1, 3))
     yield from (call("TopK", image, [2], axis=1, outputs=2), call("TopK", image, [2], largest=0, outputs=2))
     yield from (call("CumSum", image, 1), call("CumSum", image, 3, exclusive=1), call("CumSum", image, 3, reverse=1))
@@ -347,7 +193,7 @@ def _windows() -> Iterator[Sample]:
     )
     yield from (call("Conv", x(2, 4, *size), weight(6, 4, *[2] * len(size))) for size in ((9,), (3, 5, 4)))
     yield call("ConvTranspose", image, weight(4, 6, 3, 3), weight(6))
-    further = [
+    further: list[dict[str, Any]] = [
         {"group": 2},
         {"strides": [2, 2], "output_padding": [1, 1]},
         {"strides": [2, 2], "output_shape": [14, 12]},
@@ -451,7 +297,8 @@ def _layers() -> Iterator[Sample]:
             yield layer(2, 1, None, None, None, weight(1, 12))
     q, k, v = x(2, 4, 3, 8) / 3, y(2, 4, 3, 8), positive(2, 4, 3, 8)
     yield from (call("Attention", q, k, v, mask) for mask in (None, y(3, 3), np.tri(3, dtype=bool)))
-    yield from (call("Attention", q, k, v, **x) for x in ({"is_causal": 1}, {"scale": 0.1}, {"softcap": 0.5}))
+    yield from (call("Attention", q, k, v, is_causal=1), call("Attention", q, k, v, scale=0.1))
+    yield call("Attention", q, k, v, softcap=0.5)
     yield call("Attention", q, k[:, :2], v[:, :2])
     yield call("Attention", *(each.reshape(2, 3, 32) for each in (q, k, v)), q_num_heads=4, kv_num_heads=4)
     yield call("Attention", q, k, v, None, v, k, outputs=3)

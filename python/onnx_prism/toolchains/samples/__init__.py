@@ -1,0 +1,1 @@
+"""Ordinary calls of each operator, as the newest opset writes them."""
