@@ -156,6 +156,8 @@ class Legalizer:
         try:
             plan = self._plan(node, call) if self.planner.objection(call) else None
         except Refusal as refusal:
+            if not operator.schema and self._target.fallback_cost(call):  # no plan can hold a node of unknown results
+                return None
             finding = Finding(node, operator, objection, blocker=refusal)
         else:
             finding = Finding(node, operator, objection, plan)

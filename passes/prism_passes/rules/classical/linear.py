@@ -131,11 +131,10 @@ def _coupled(wins: Tensor, first: Array, second: Array) -> Tensor:
     def gaps(p: Tensor) -> Tensor:
         """Each is 0 at the solution."""
         slopes = diagonal * p - (ties * (p @ second.T)) @ first - (ties * (p @ first.T)) @ second
-        gap: Tensor = (p * slopes).sum(1) - slopes
-        return gap
+        return op.Sub((p * slopes).sum(1), slopes)
 
     def is_settled(p: Tensor) -> Tensor:
-        return op.Abs(gaps(p)).max(1) < _STOPPING_ERROR / count
+        return op.Less(op.Abs(gaps(p)).max(1), _STOPPING_ERROR / count)
 
     p = full([wins.size(0), count], 1 / count, FLOAT32)
     for _ in range(_MOST_SWEEPS):
