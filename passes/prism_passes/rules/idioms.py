@@ -54,7 +54,7 @@ def smaller(a: Size, b: Size) -> Size:
 
 def checked(size: Size, *, excess: Size) -> Size:
     """The size, in a model that fails at run time if `excess` is positive: no runtime makes two elements of one."""
-    return size + op.Reshape(constant([0], INT64), vector([larger(excess, 0) + 1])).sized([1]).squeeze(0)
+    return size + op.Reshape(constant([0], INT64), vector([larger(excess, 0) + 1])).squeeze(0)
 
 
 def zeros_like(x: Tensor) -> Tensor:

@@ -92,9 +92,12 @@ def _merged_casts(inner: Node, outer: Node, is_whole: bool) -> Value | None:
 
 
 def _merged_reshapes(inner: Node, outer: Node) -> Value | None:
+    """One to a dynamic shape stays, since it may be there to fail."""
     program = outer.program
-    source, result = map(program.tensor_type, (inner.operands[0], outer.results[0]))
-    if inner.is_a("Cast") or not (source and result and result.is_static) or 0 in (result.shape or ()):
+    source, middle, result = map(program.tensor_type, (inner.operands[0], inner.results[0], outer.results[0]))
+    if inner.is_a("Cast") or not (source and middle and middle.is_static and result and result.is_static):
+        return None
+    if 0 in (result.shape or ()):
         return None
     if source == result:
         return inner.operands[0]

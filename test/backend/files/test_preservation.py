@@ -145,10 +145,10 @@ def test_an_input_with_a_default_stays_overridable():
 
 def test_a_private_operator_stays_with_a_warning_and_the_loss_after_it_goes():
     model = parse("""g (float[2,2] x, int64[2] t) => (float loss) {
-        [act] h = com.microsoft.Inverse(x)
+        [act] h = com.microsoft.CDist<metric = "euclidean">(x, x)
         loss = SoftmaxCrossEntropyLoss(h, t)
     }""")
-    with pytest.warns(UserWarning, match="'act'.*Inverse.*stays"):
+    with pytest.warns(UserWarning, match="'act'.*CDist.*stays"):
         decomposed = onnx_prism.decompose(model)
     feeds = {"x": np.arange(4, dtype="f4").reshape(2, 2), "t": np.array([0, 1])}
     assert SCE not in operators_in(decomposed)

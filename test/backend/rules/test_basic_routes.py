@@ -52,11 +52,12 @@ def test_an_axis_that_is_named_twice_counts_once_in_the_gradient_of_a_mean():
     assert (mean.tolist(), gradient.tolist()) == ([[1]], [[0.25] * 4])
 
 
-def test_erf_is_approximated_only_on_request_and_within_its_stated_error():
+def test_erf_is_approximated_only_on_request_and_within_its_stated_error(tmp_path):
+    (target := tmp_path / "chip.toml").write_text('extends = "core"\nwithout = ["Erf"]')
     sample = Sample("Erf", [np.linspace(-6, 6, 20001, dtype="f4")], opset=13)
     with pytest.raises(onnx_prism.Error, match=r"6e-7 absolute.*--approximate"):
-        onnx_prism.decompose(sample.model(), target="qnn")
-    (actual,) = decomposed_results(sample, target="qnn", approximate=True)
+        onnx_prism.decompose(sample.model(), target=target)
+    (actual,) = decomposed_results(sample, target=target, approximate=True)
     assert_close(actual, list(map(math.erf, sample.inputs[0])), rtol=0, atol=6e-7)
 
 
@@ -102,9 +103,10 @@ def test_a_model_without_the_standard_domain_gains_it():
     assert run_onnxruntime(onnx_prism.decompose(model, target="core"), sample.feeds())[0].tolist() == [0, 1]
 
 
-def test_an_opset_without_broadcasting_is_left_for_a_target_and_refused_otherwise():
+def test_an_opset_without_broadcasting_is_left_for_a_target_and_refused_otherwise(tmp_path):
+    (target := tmp_path / "chip.toml").write_text('extends = "core"\nwithout = ["Neg"]')
     model = parse("g (float[2] x) => (float[2] y) { y = Neg(x) }", opset=6)
-    decomposed = onnx_prism.decompose(model, target="rknn")
+    decomposed = onnx_prism.decompose(model, target=target)
     assert "Neg" not in operators_in(decomposed)
     assert run_onnxruntime(decomposed, {"x": floats(1, -2)})[0].tolist() == [-1, 2]
     with pytest.raises(onnx_prism.Error, match=r"opset 6 is too old.*--opset"):

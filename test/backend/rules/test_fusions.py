@@ -352,9 +352,9 @@ def test_nothing_is_fused_against_the_request(tmp_path, opsets, options):
         onnx_prism.decompose(parse(GELU), target=target_with(tmp_path, "Gelu", opsets=opsets), **options)
 
 
-def test_the_summary_says_what_was_fused(prism):
+def test_the_summary_says_what_was_fused(prism, tmp_path):
     onnx.save(parse(GELU, opset=11), "in.onnx")
-    arguments = ["in.onnx", "--target", "qnn", "--input-shape", "x=2x4", "--input-shape", "z=2x4"]
+    arguments = ["in.onnx", "--target", str(target_with(tmp_path, "Gelu", opsets="11..23"))]
     checked, decomposed = prism("check", *arguments), prism("decompose", *arguments, "-o", "out.onnx", "--verify")
     assert (checked.status, decomposed.status) == (0, 0)
     assert "1 Gelu fused from parts" in checked.printed

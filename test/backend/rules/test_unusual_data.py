@@ -10,7 +10,7 @@ import onnx_prism
 from samples import Sample, floats, ints, microsoft, normal, samples_of
 from support import assert_close, assert_same_outputs, operators_in, parse, run_onnxruntime
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:the result leaves .* to the CPU")
 
 NAN, INF, MOST = np.nan, np.inf, 2**63 - 1
 

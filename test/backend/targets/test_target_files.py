@@ -190,7 +190,7 @@ MISTAKES = [
     ('extends = "gone.toml"', "1:11", "there is no target file"),
     ('extends = "t.toml"', "1:11", "extend each other: t.toml -> t.toml"),
     ('without = ["Add"]', "1:1", "add extends"),
-    ('extends = "qnn"\nwithout = ["com.microsoft.QuikGelu"]', "2:12", "did you mean 'com.microsoft.QuickGelu'?"),
+    ('extends = "coreml"\nwithout = ["com.microsoft.QuikGelu"]', "2:12", "did you mean 'com.microsoft.QuickGelu'?"),
     ('extends = "qnn"\nopsets = [9, 24]', "2:10", '"9..24"'),
     ('extends = "qnn"\nopsets = "24..9"', "2:10", "smaller number first"),
     ('extends = "qnn"\nopsets = "99.."', "2:10", "must include one from 1 to"),

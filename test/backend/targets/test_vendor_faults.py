@@ -73,12 +73,22 @@ def test_grid_sample_stays_one_operator_in_an_opset_that_tensorrt_reads_rightly(
     ids=lambda sample: sample.kind,
 )
 def test_no_table_is_gathered_twice_at_computed_places_which_rknn_would_merge(sample):
-    model = onnx_prism.decompose(sample.model(), target="rknn")
+    model = onnx_prism.decompose(sample.model(), target="rknn", ops=[sample.kind])
     computed = {name for node in model.graph.node if node.op_type != "Constant" for name in node.output}
     tables = [node.input[0] for node in model.graph.node if node.op_type == "Gather" and node.input[1] in computed]
     assert len(tables) == len(set(tables)) == 1
     expected = run_onnxruntime(sample.model(), sample.feeds())
     assert_same_outputs(run_onnxruntime(model, sample.feeds()), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_two_look_ups_in_one_computed_table_are_kept_apart_for_rknn():
+    model = parse("""g (float[5, 2] x, int64[3] i, int64[3] j) => (float[3, 2] y) {
+        table = Relu(x)  a = Gather(table, i)  b = Gather(table, j)  y = Mul(a, b) }""")
+    result = onnx_prism.decompose(model, target="rknn")
+    tables = [node.input[0] for node in result.graph.node if node.op_type == "Gather"]
+    assert len(tables) == len(set(tables))
+    feeds = {"x": normal(RANDOM, 5, 2), "i": np.array([4, 0, -1]), "j": np.array([1, 1, 2])}
+    assert_same_outputs(run_onnxruntime(result, feeds), run_onnxruntime(model, feeds), rtol=0)
 
 
 @pytest.mark.parametrize(

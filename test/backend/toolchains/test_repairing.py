@@ -48,7 +48,7 @@ def test_only_the_calls_at_fault_are_replaced_and_the_lesson_is_saved(prism, chi
     [
         "axis,edge,alpha,pair,no-Sub",
         "axis,no-Transpose",
-        "no-Softmax,no-Div,no-Pad,no-Where",
+        "no-Softmax,no-Sub,no-Pad,no-Where",
         "no-LeakyRelu,no-PRelu,cpu-Softmax,half",
         "old,edge",
     ],

@@ -15,7 +15,7 @@ def check(pairs, tries):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_rule_passes_and_its_mutants_do_not(kind):
-    check(census.sample_pairs(kind, 1), tries=2)
+    check(census.sample_pairs(kind, 1 + (kind == "Pad")), tries=2)  # its first sample becomes too few nodes
 
 
 def test_a_model_passes_and_its_mutants_do_not():
