@@ -247,7 +247,8 @@ class Planner:
         return not any(self.objection(step.call) for step in steps)
 
     def _candidates(self, call: Call) -> Iterator[Decomposition]:
-        operator, own = call.operator, [rule for rule in rules_for(call.operator) if not rule.is_spelling]
+        operator = call.operator
+        own = [rule for rule in rules_for(operator) if not rule.is_spelling and str(rule) not in self.target.avoided]
         yield from (rule for rule in own if not self._loss_form or rule.loss_form in (None, self._loss_form))
         if operator.schema is None or operator.domain:
             return

@@ -37,6 +37,11 @@ class Target(Protocol):
         """What it computes float32 in."""
         return FLOAT32
 
+    @property
+    def avoided(self) -> Collection[str]:
+        """The rules that go wrong on it."""
+        return ()
+
 
 class Without:
     """The target that takes what another takes, or else everything, except for some operators."""
@@ -75,6 +80,10 @@ class Without:
     @property
     def precision(self) -> DType:
         return self._base.precision if self._base else FLOAT32
+
+    @property
+    def avoided(self) -> Collection[str]:
+        return self._base.avoided if self._base else ()
 
 
 EVERYTHING: Target = Without(())

@@ -26,6 +26,7 @@ _KEYS = (
         "constant_outputs",
         "precision",
         "spellings",
+        "avoid",
         "without",
         "operators",
         "accept",
@@ -119,7 +120,8 @@ def _read(data: bytes, chain: tuple[Path, ...]) -> TargetFile:
         vetoes=vetoes,
         files=(path, *base.files),
         precision=_precision(fields["precision"]) if "precision" in fields else base.precision,
-        spelled=_spellings(fields["spellings"]) if "spellings" in fields else base.spelled,
+        spelled=_rules(fields["spellings"]) if "spellings" in fields else base.spelled,
+        avoid=_rules(fields["avoid"]) if "avoid" in fields else base.avoid,
     )
 
 
@@ -129,7 +131,7 @@ def _precision(item: Item) -> DType:
     return ELEMENT_TYPES[item.value]
 
 
-def _spellings(item: Item) -> list[str]:
+def _rules(item: Item) -> list[str]:
     rules = [str(rule) for rule in all_rules()]
     for each in item.elements('["Gelu.halved_last"]'):
         if each.expect(str, '"Gelu.halved_last"') not in rules:

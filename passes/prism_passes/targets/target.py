@@ -12,6 +12,12 @@ from prism_passes.targets.conditions import Condition, ElementTypes, Opsets, Spa
 
 ANY = "*"
 
+_RULES_THAT_NEED_FLOAT32 = (
+    "ConvInteger.convolution_in_float32",
+    "IsInf.beyond_the_largest",
+    "MatMulInteger.product_in_float32",
+)
+
 
 @dataclass(frozen=True)
 class Accept:
@@ -59,10 +65,15 @@ class TargetFile:
     files: tuple[Path, ...] = ()
     """Its own, and those that it extends."""
     precision: DType = FLOAT32
+    avoid: Sequence[str] = ()
     value_info: bool = True
     constant_outputs: bool = True
     spelled: Sequence[str] = ()
     """Names of rules."""
+
+    @property
+    def avoided(self) -> Sequence[str]:
+        return self.avoid if self.precision == FLOAT32 else [*self.avoid, *_RULES_THAT_NEED_FLOAT32]
 
     def spellings(self, kind: str) -> Sequence[str]:
         return [name for name in self.spelled if name.startswith(f"{kind}.")]

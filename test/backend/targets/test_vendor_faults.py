@@ -81,6 +81,15 @@ def test_no_table_is_gathered_twice_at_computed_places_which_rknn_would_merge(sa
     assert_same_outputs(run_onnxruntime(model, sample.feeds()), expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("precision", ["float16", "float32"])
+def test_no_route_counts_on_digits_that_an_npu_lacks(precision, tmp_path):
+    refusal = '[[refuse]]\noperators = ["MatMul"]\ntypes = ["int32", "int64"]\nwhy = "no"'
+    (target := tmp_path / "chip.toml").write_text(f'extends = "core"\nprecision = "{precision}"\n{refusal}')
+    model = parse("g (uint8[2, 9] a, uint8[9, 2] b) => (int32[2, 2] y) { y = MatMulInteger(a, b) }")
+    kinds = [node.op_type for node in onnx_prism.decompose(model, target=target).graph.node]
+    assert ("MatMul" in kinds) == (precision == "float32")
+
+
 def test_two_look_ups_in_one_computed_table_are_kept_apart_for_rknn():
     model = parse("""g (float[5, 2] x, int64[3] i, int64[3] j) => (float[3, 2] y) {
         table = Relu(x)  a = Gather(table, i)  b = Gather(table, j)  y = Mul(a, b) }""")

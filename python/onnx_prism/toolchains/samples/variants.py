@@ -61,6 +61,7 @@ def _elementwise() -> Iterator[Sample]:
     sources = image, flags(*IMAGE), bits(*IMAGE), steps(*IMAGE).astype("i8")
     yield from (call("Cast", source, to=code) for source in sources for code in (1, 6, 7, 9))
     yield from (call("Cast", positive(*IMAGE), to=code) for code in (2, 3, 10, 11))
+    yield call("Cast", np.arange(0, 256, 17, dtype=np.uint8).reshape(2, 8), to=1)
 
 
 def _layouts() -> Iterator[Sample]:
