@@ -1,6 +1,7 @@
 """What a compiled module records about itself. The lowering writes it, and the runtime reads it."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -30,7 +31,7 @@ class Port:
     shape: list[int | str | None]
     """Sizes, names of sizes that must be equal wherever they appear, or None."""
     needs_alignment: bool = True
-    """False for an input that only our own kernels read, which may then lie anywhere in memory."""
+    """Whether the code counts on an input that starts at a multiple of `ALIGNMENT`."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Module:
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    storage = np.empty(int(np.prod(shape)) * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
+    storage = np.empty(math.prod(shape) * dtype.itemsize + 2 * ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, storage, -storage.ctypes.data % ALIGNMENT)
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import threading
 from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import iree.runtime as iree
@@ -16,18 +17,29 @@ from onnx_prism.io.module_files import RECOMPILE
 from prism_passes import module_format
 from prism_passes.dialect import types
 from prism_passes.dialect.types import INT32, INT64, Array, DType, TensorType
-from prism_passes.errors import ModelError, Refusal, first_line, suggestion
+from prism_passes.errors import ModelError, Refusal, UsageError, first_line, suggestion
 from prism_passes.module_format import Module, Port, Signature
 from prism_passes.reading import PathLike
 
+_MOST_THREADS = 64
+"""IREE has no more."""
 _FAILED_CHECK = re.compile(f"{module_format.CHECK_START}(.*){module_format.CHECK_END}", re.DOTALL)
 
 
-def load(path: PathLike) -> "Compiled":
-    """Open a module that `Compiled.save` or `onnx-prism compile` wrote. It is native code: load only what you trust."""
-    compiled = Compiled(module_files.read(path), str(path))
+def load(path: PathLike, *, threads: int | None = None) -> "Compiled":
+    """Open a module that `Compiled.save` or `onnx-prism compile` wrote. It is native code: load only what you trust.
+
+    On a CPU it runs on so many `threads`, or else on all cores.
+    """
+    compiled = Compiled(module_files.read(path), str(path), threads)
     compiled._start()
     return compiled
+
+
+def checked_threads(threads: int | None) -> int | None:
+    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or not 0 < threads <= _MOST_THREADS):
+        raise UsageError(f"threads is {threads!r}, but must be a whole number from 1 to {_MOST_THREADS}")
+    return threads and int(threads)
 
 
 def _why_it_failed(error: Exception) -> str:
@@ -43,8 +55,8 @@ def _why_it_failed(error: Exception) -> str:
 class Compiled:
     """A model compiled to native code. Get one from `compile` or `load`."""
 
-    def __init__(self, module: Module, file: str) -> None:
-        self._file = file
+    def __init__(self, module: Module, file: str, threads: int | None = None) -> None:
+        self._file, self._threads = file, checked_threads(threads)
         self._module = module
         self._instance = iree.VmInstance()
         self._process, self._lock, self._context = os.getpid(), threading.Lock(), None
@@ -56,6 +68,10 @@ class Compiled:
             raise self._load_error(error) from None
         self._function = self._code.lookup_function(module_format.ENTRY_FUNCTION)
         self._signature = Signature.from_json(self._function.reflection[module_format.REFLECTION_KEY])
+        self._output_types = [types.dtype_of(port.element_type) for port in self._signature.outputs]
+        self._names = frozenset(self.input_names)
+        self._taken_as_it_is: dict[str, object] = {}
+        """For each input, the type and the shape that it last had, if it needed no conversion."""
 
     def _start(self) -> Any:
         """Not before it is needed: a module for another machine can still be saved."""
@@ -64,7 +80,7 @@ class Compiled:
         with self._lock:
             if self._context is None:
                 try:
-                    self._hardware = hardware_for(self._module.origin)
+                    self._hardware = hardware_for(self._module.origin, self._threads)
                     self._context = iree.VmContext(self._instance, [*self._imports(), self._code])
                 except Refusal as refusal:
                     raise ModelError.about(self._file, str(refusal)) from None
@@ -111,7 +127,6 @@ class Compiled:
     def _invoke(self, arrays: Sequence[Array]) -> list[Array]:
         context, hardware, signature = self._start(), self._hardware, self._signature
         arguments, results = iree.VmVariantList(len(arrays)), iree.VmVariantList(len(signature.outputs))
-        outputs: list[Array] = []
         try:
             for array in arrays:
                 arguments.push_ref(hardware.send(array).ref)
@@ -122,16 +137,16 @@ class Compiled:
                 finally:
                     if self._interrupts:
                         raise self._interrupts.pop() from None
-            for index, port in enumerate(signature.outputs):
-                view, dtype = results.get_as_object(index, iree.HalBufferView), types.dtype_of(port.element_type)
-                if 0 in view.shape:
-                    outputs.append(np.empty(view.shape, dtype))
-                else:
-                    stored = INT32 if dtype == INT64 and signature.narrows_int64 else dtype
-                    outputs.append(hardware.receive(view, stored, [*arrays, *outputs]).astype(dtype, copy=False))
+            views = [results.get_as_object(index, iree.HalBufferView) for index in range(len(signature.outputs))]
+            pairs = [(view, dtype) for view, dtype in zip(views, self._output_types, strict=True) if 0 not in view.shape]
+            stored = [INT32 if signature.narrows_int64 and dtype == INT64 else dtype for _, dtype in pairs]
+            received = iter(hardware.receive([view for view, _ in pairs], stored, arrays))
         except IREE_ERRORS as error:
             raise ModelError.about(self._file, _why_it_failed(error)) from None
-        return outputs
+        return [
+            np.empty(view.shape, dtype) if 0 in view.shape else next(received).astype(dtype, copy=False)
+            for view, dtype in zip(views, self._output_types, strict=True)
+        ]
 
     def _input_types(self) -> dict[str, TensorType]:
         return {
@@ -147,6 +162,11 @@ class Compiled:
         return {name: array for name, array in arrays.items() if name in meant}
 
     def _checked(self, feeds: Mapping[str, Any]) -> list[Array]:
+        if type(feeds) is not dict or feeds.keys() != self._names:
+            self._check_names(feeds)
+        return [self._checked_array(port, feeds[port.name]) for port in self._signature.inputs]
+
+    def _check_names(self, feeds: Mapping[str, Any]) -> None:
         names = self.input_names
         if not isinstance(feeds, Mapping):
             takes = f"the model takes {', '.join(map(repr, names)) or 'no inputs'}"
@@ -155,9 +175,11 @@ class Compiled:
             problem = f"input '{name}' was compiled as its default value"
             raise ModelError.about(self._file, f"{problem}; to feed it, remove its initializer and recompile")
         check_names(self._file, feeds, names)
-        return [self._checked_array(port, feeds[port.name]) for port in self._signature.inputs]
 
     def _checked_array(self, port: Port, value: Any) -> Array:
+        is_laid_out = type(value) is np.ndarray and value.flags.carray
+        if is_laid_out and self._taken_as_it_is.get(port.name) == (value.dtype, value.shape):
+            return value  # type: ignore[no-any-return]
         dtype = types.dtype_of(port.element_type)
         try:
             array = np.asarray(value)
@@ -168,6 +190,7 @@ class Compiled:
             return self._narrowed(port.name, array)
         is_usable = array.dtype == dtype and array.flags.c_contiguous and array.size > 0
         if is_usable and array.ctypes.data % (module_format.ALIGNMENT if port.needs_alignment else dtype.itemsize) == 0:
+            self._taken_as_it_is[port.name] = None if port.needs_alignment else (dtype, array.shape)
             return array
         copy = module_format.aligned_empty(array.shape, dtype)
         copy[...] = array

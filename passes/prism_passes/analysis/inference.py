@@ -39,7 +39,8 @@ class NodeInference(Constraints):
         self._interned: dict[Hashable, Shaped] = {}
         self._solved: dict[Hashable, _Results] = {}
         self._folded_bytes = 0
-        self.of_input = functools.cache(lambda function, position, spelling: self.fact_of(spelling))
+        self.of_input = functools.cache(lambda function, position, spelling, sizes: self.fact_of(spelling, sizes))
+        self.named_size = functools.cache(lambda name: self.new_symbol())
 
     def fact_of(self, spelling: str, sizes: Sequence[Dim | None] = ()) -> Fact:
         """Its dynamic sizes are those in `sizes`, or else new symbols."""

@@ -47,7 +47,7 @@ def check_shapes(program: Program, *, strict: bool = False, spared: Container[No
 
 
 class ShapeAnalysis:
-    """The model's own names for its inputs' sizes are not trusted: runtimes do not enforce them."""
+    """The model's own names for its inputs' sizes count only in a compiled module, which alone enforces them."""
 
     def __init__(self, program: Program, *, trusts_declarations: bool = True) -> None:
         self.program = program
@@ -76,11 +76,16 @@ class ShapeAnalysis:
     def run(self, *functions: Function) -> "ShapeAnalysis":
         """On all, unless some are given."""
         for function in functions or list(self.program.functions):
-            spellings = map(self.program.spelling, function.body.arguments)
-            self._sweep(
-                function.body, [self._inference.of_input(function.symbol, *each) for each in enumerate(spellings)]
-            )
+            self._sweep(function.body, [self._of_input(function, *each) for each in enumerate(function.body.arguments)])
         return self
+
+    def _of_input(self, function: Function, position: int, argument: Value) -> Fact:
+        program, inference = self.program, self._inference
+        is_checked = program.is_compiled and function is program.main
+        names = function.dim_names.get(program.names.get(argument, ""), {}) if is_checked else {}
+        axes = range(len(program.shape(argument) or ()) if names else 0)
+        sizes = tuple(inference.named_size(names[axis]) if axis in names else None for axis in axes)
+        return inference.of_input(function.symbol, position, program.spelling(argument), sizes)
 
     def shaped(self, value: Value | None) -> Shaped | None:
         """None unless it is a tensor of a known rank."""

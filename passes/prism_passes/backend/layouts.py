@@ -11,6 +11,7 @@ from prism_passes.analysis.shapes.elementwise import ELEMENTWISE
 from prism_passes.analysis.shapes.layout import permutation
 from prism_passes.analysis.shapes.reductions import REDUCTIONS
 from prism_passes.dialect.builder import Builder
+from prism_passes.dialect.operators import KERNELS
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.dialect.types import INT64, TensorType
 from prism_passes.transforms.canonicalize import EliminateCommonSubexpressions
@@ -67,7 +68,7 @@ def _transposed(value: Value, order: Sequence[int], before: Node) -> Value:
 
 def _absorb_transposes(product: Node) -> None:
     program = product.program
-    left, right = (program.shape(x) or () for x in product.operands)
+    left, right = (program.shape(x) or () for x in product.operands[:2])
     # Rows that meet one matrix make one product, unless they are stored transposed.
     sides = ["left_layout"] * (len(right) > 2 or set(left[:-2]) <= {1}) + ["right_layout"]
     for index, name in enumerate(sides, 2 - len(sides)):
@@ -91,10 +92,10 @@ class _Images:
 
     def visit(self, node: Node) -> None:
         program = self._program
-        if node.is_a("prism.convolution", "prism.pool"):
+        if node.attributes.keys() & {"layout"} and node.operator.domain == KERNELS:
             self._computed.update(node.results)
         count = (
-            len(node.inputs) if node.is_a(*ELEMENTWISE, "Concat") else int(node.is_a(*_AXES_OPERAND, "Shape", "Split"))
+            len(node.inputs) if node.is_a(*ELEMENTWISE, "Concat", "prism.activation") else int(node.is_a(*_AXES_OPERAND, "Shape", "Split"))
         )
         data = [x for x in node.inputs[:count] if x is not None]
         rank = max((len(program.shape(x) or ()) for x in data), default=0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import methodcaller
@@ -10,10 +11,17 @@ import numpy as np
 from onnx import helper
 
 from prism_passes.analysis.propagation import analyze
+from prism_passes.backend.kernels.products import in_panels
+from prism_passes.backend.selection import Packing, kernel_of
 from prism_passes.dialect.builder import Builder
-from prism_passes.dialect.program import Node, Program, Weight
+from prism_passes.dialect.program import LARGEST_INLINE_CONSTANT, Node, Program, Value, Weight
 from prism_passes.dialect.types import Array, TensorType
+from prism_passes.errors import Refusal
+from prism_passes.rewrite.call import Call
+from prism_passes.rewrite.folding import FOLDABLE, evaluate
 from prism_passes.transforms.passes import Pass
+
+_LARGEST_FOLDED = 2**14
 
 
 @dataclass(frozen=True)
@@ -22,11 +30,38 @@ class PackWeights(Pass[None], name="pack-weights"):
 
     def apply(self, program: Program) -> None:
         analyze(program)
+        for node in list(program.walk()):
+            if not node.erased and node.operands and (packed := _packed(node)):
+                node.supersede(*packed.results)
         for node in [node for node in program.walk() if node.weight]:
             while node.weight and (moved := _moved(node, node.weight)):
                 node = moved
             if node.weight:
                 _store_in_panels(node, node.weight)
+
+
+def _packed(node: Node) -> Node | None:
+    """The constant that a kernel's packing gives, or arithmetic on small weights such as biases."""
+    program = node.program
+    sources = [program.producer(x) for x in node.inputs if x is not None]
+    stored = [x for x in sources if x and (x.weight or x.constant is not None)]
+    result = program.tensor_type(node.results[0]) if node.results else None
+    if len(stored) < len(sources) or result is None or not result.is_static:
+        return None
+    loads = iter([x.weight.load if x.weight else partial(np.asarray, x.constant) for x in stored])
+    operands = [None if x is None else next(loads) for x in node.inputs]
+
+    def arrays() -> list[Array | None]:
+        return [load and load() for load in operands]
+
+    if isinstance(kernel := kernel_of(node), Packing):
+        return Builder(node).weight(Weight(result, lambda: np.asarray(kernel.pack(*arrays()), order="C")))
+    if node.is_a(*FOLDABLE) and all(_count(x.weight.type) <= _LARGEST_FOLDED for x in stored if x.weight):
+        with suppress(Refusal):
+            if (array := evaluate(Call.of_node(node), arrays(), _LARGEST_FOLDED)) is not None:
+                is_small = array.size <= LARGEST_INLINE_CONSTANT
+                return Builder(node).constant(array) if is_small else Builder(node).weight(Weight(result, lambda: array))
+    return None
 
 
 def _moved(node: Node, weight: Weight) -> Node | None:
@@ -57,10 +92,14 @@ def _count(tensor: TensorType) -> int:
     return math.prod(size or 0 for size in tensor.shape or ())
 
 
+def _is_only_right(product: Node, value: Value) -> bool:
+    return [index for index, x in enumerate(product.operands) if x == value] == [1]
+
+
 def _store_in_panels(node: Node, weight: Weight) -> None:
     """With few rows on the left the time goes to fetching the weight, and a wide matrix's panel lies scattered."""
     (value,), users = node.results, node.program.users(node.results[0])
-    if weight.type.rank != 2 or not all(x.is_a("prism.matmul") and x.operands[0] != value for x in users):
+    if weight.type.rank != 2 or not all(x.is_a("prism.matmul") and _is_only_right(x, value) for x in users):
         return
     if len(readings := {(x.attribute("right_layout"), x.attribute("columns")) for x in users}) != 1:
         return
@@ -69,10 +108,7 @@ def _store_in_panels(node: Node, weight: Weight) -> None:
     shape = math.ceil(width / columns), depth, columns
 
     def load() -> Array:
-        matrix, panels = weight.load().T if layout == "columns" else weight.load(), np.zeros(shape, weight.type.dtype)
-        for panel, start in zip(panels, range(0, width, columns), strict=True):
-            panel[:, : min(columns, width - start)] = matrix[:, start : start + columns]
-        return panels
+        return in_panels(weight.load().T if layout == "columns" else weight.load(), columns)
 
     node.replace_with(Builder(node).weight(Weight(TensorType(weight.type.dtype, shape), load)).results)
     for user in users:

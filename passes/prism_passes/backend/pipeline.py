@@ -9,10 +9,12 @@ import prism_passes.backend.linalg  # noqa: F401
 from prism_passes.analysis.propagation import analyze
 from prism_passes.autodiff.blocked_loss import BlockLogits
 from prism_passes.backend.checks import CheckCompilable, InsertChecks, ReinferShapes
-from prism_passes.backend.kernels.matmul import MOST_ROWS_PER_WORKGROUP
+from prism_passes.backend.kernels.epilogue import EPILOGUE
+from prism_passes.backend.kernels.products import MOST_ROWS_PER_WORKGROUP
 from prism_passes.backend.layouts import AssignLayouts
 from prism_passes.backend.packing import PackWeights
 from prism_passes.backend.selection import KERNEL_RULES, Compilable, DevicePass
+from prism_passes.backend.simplifying import Simplify
 from prism_passes.dialect.builder import with_outputs
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import CROSS_ENTROPY, KERNELS, LOSSES, NEWEST_OPSET
@@ -33,7 +35,6 @@ from prism_passes.transforms.recompose import Recompose
 from prism_passes.transforms.sequences import ResolveSequences
 from prism_passes.transforms.shapes import FoldConstants, TakeKnownBranches
 
-_EPILOGUE = "epilogue"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class SelectKernels(DevicePass, name="select-kernels"):
     def apply(self, program: Program) -> None:
         planner = Planner(target := Compilable(self.hardware), NEWEST_OPSET)
         plans = Memo(planner.route)
-        fusions = [each for each in FUSIONS if each.domain == KERNELS and each.kind != _EPILOGUE and not self.copies]
+        fusions = [each for each in FUSIONS if each.domain == KERNELS and each.kind != EPILOGUE and not self.copies]
         fuse_all(program, [each for each in fusions if self.hardware.processor or each.kind == "scatter_rows"])
         is_done = False
         while not is_done:  # a kernel's rule may write operators that have kernels
@@ -95,10 +96,10 @@ class SelectKernels(DevicePass, name="select-kernels"):
 
 @dataclass(frozen=True)
 class FuseEpilogues(Pass[None], name="fuse-epilogues"):
-    """Have a kernel add a residual and clip as it stores its result."""
+    """Have a kernel apply the elementwise operators after it as it stores its result."""
 
     def apply(self, program: Program) -> None:
-        fuse_all(program, [each for each in FUSIONS if each.kind == _EPILOGUE])
+        fuse_all(program, [each for each in FUSIONS if each.kind == EPILOGUE])
 
 
 _FEWEST_CLASSES_WORTH_BLOCKS = 8192
@@ -118,6 +119,6 @@ class CompilePipeline(Pipeline[None], DevicePass, name="compile-pipeline"):
         yield Recompose([fusion.kind for fusion in onnx_fusions() if not fusion.domain and not fusion.is_literal])
         if self.block_logits and self.hardware.processor:
             yield BlockLogits(MOST_ROWS_PER_WORKGROUP, _FEWEST_CLASSES_WORTH_BLOCKS)
-        yield from (LegalizeForDevice(*device), FoldConstants(), Canonicalize(), SelectKernels(*device))
+        yield from (LegalizeForDevice(*device), FoldConstants(), Simplify(), SelectKernels(*device))
         yield from (AssignLayouts(), FuseEpilogues(), PackWeights(), FoldConstants())
         yield SelectKernels(*device, copies=True)

@@ -10,14 +10,16 @@ from typing import Any, ClassVar, TypeVar
 
 from onnx import helper
 
-from prism_passes.analysis import Constraints, Shaped, infers
+from prism_passes.analysis import Constraints, Dim, Shaped, infers
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, guards, lowers
 from prism_passes.backend.iree.devices import Device, device_named
 from prism_passes.dialect import operators
 from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.operators import KERNELS, NEWEST_OPSET, Operator
+from prism_passes.dialect.program import Node
+from prism_passes.dialect.types import Array
 from prism_passes.errors import Misfit, Refusal
-from prism_passes.rewrite.binding import Binding
+from prism_passes.rewrite.binding import Binding, PrivateBinding
 from prism_passes.rewrite.call import Call, Operand
 from prism_passes.rewrite.rule import Rule, try_rule
 from prism_passes.rewrite.target import Target
@@ -31,14 +33,15 @@ F = TypeVar("F", bound=Callable[..., Any])
 @dataclass(frozen=True)
 class KernelRule:
     kind: str
-    binding: Binding
+    binding: Binding | PrivateBinding
     cost: float
     is_copy: bool
 
     def on(self, device: Device) -> Rule:
         binding = copy.copy(self.binding)
         binding.function = functools.partial(self.binding.function, device)
-        return Rule(self.kind, None, binding, widen=False, loss_form=None, error=None)
+        domain, _, kind = self.kind.rpartition(".")
+        return Rule(kind, (domain,) if domain else None, binding, widen=False, loss_form=None, error=None)
 
 
 KERNEL_RULES: dict[str, list[KernelRule]] = {}
@@ -52,8 +55,9 @@ def selects(kind: str, *, cost: float, is_copy: bool = False) -> Callable[[F], F
     """
 
     def register(function: F) -> F:
-        rules = KERNEL_RULES.setdefault(kind, [])
-        rules.append(KernelRule(kind, Binding(function, kind, NEWEST_OPSET, NEWEST_OPSET), cost, is_copy))
+        rules, is_private = KERNEL_RULES.setdefault(kind, []), "." in kind
+        binding = PrivateBinding(function, skipped=1) if is_private else Binding(function, kind, NEWEST_OPSET, NEWEST_OPSET)
+        rules.append(KernelRule(kind, binding, cost, is_copy))
         rules.sort(key=lambda rule: rule.cost)
         return function
 
@@ -74,21 +78,23 @@ class Kernel(ABC):
     name: ClassVar[str]
 
     def __init_subclass__(cls, *, name: str = "") -> None:
-        def of(attributes: dict[str, Any]) -> Kernel:
-            try:
-                inspect.signature(cls).bind(**attributes)
-            except TypeError as error:  # in text that was edited
-                raise Misfit(f"its attributes are not a kernel's: {error}") from None
-            return cls(**{key: tuple(x) if isinstance(x, list) else x for key, x in attributes.items()})
+        def lower(f: FunctionBuilder, *inputs: Any, result: Shaped, **attributes: Any) -> Any:
+            kernel = _kernel(cls, attributes)
+            f.work = kernel.work(result, *inputs)
+            return kernel.launch(f, result, *inputs)
 
         if name:
-            cls.name = name
-            infers(f"{KERNELS}.{name}")(lambda c, *inputs, **attributes: of(attributes).infer(c, *inputs))
-            lowers(f"{KERNELS}.{name}")(lambda f, *inputs, result, **others: of(others).launch(f, result, *inputs))
+            cls.name, _KERNELS[f"{KERNELS}.{name}"] = name, cls
+            infers(f"{KERNELS}.{name}")(lambda c, *inputs, **attributes: _kernel(cls, attributes).infer(c, *inputs))
+            lowers(f"{KERNELS}.{name}")(lower)
 
     def infer(self, c: Constraints, /, *inputs: Any, **_: Any) -> Shaped | list[Shaped]:
         """Its shape function, which checks all that the body counts on. By default it is like its first input."""
         return Shaped(inputs[0].dtype, inputs[0].shape)
+
+    def work(self, result: Shaped, /, *inputs: Any, **_: Any) -> Dim:
+        """The multiply-adds that it cannot do without, for a profile."""
+        return 0
 
     @abstractmethod
     def launch(self, f: FunctionBuilder, result: Shaped, /, *inputs: Any, **_: Any) -> TensorValue | list[TensorValue]:
@@ -110,6 +116,33 @@ class Kernel(ABC):
         call = Call.of(operators.operator(self.name, KERNELS, 1), protos, operands, [True] * len(results))
         ACTIVE_TRACE.get().add(Step(call, given, results))
         return results
+
+
+_KERNELS: dict[str, type[Kernel]] = {}
+_signature = functools.cache(inspect.signature)
+
+
+def _kernel(kind: type[Kernel], attributes: dict[str, Any]) -> Kernel:
+    try:
+        _signature(kind).bind(**attributes)
+    except TypeError as error:  # in text that was edited
+        raise Misfit(f"its attributes are not a kernel's: {error}") from None
+    return kind(**{key: tuple(x) if isinstance(x, list) else x for key, x in attributes.items()})
+
+
+def kernel_of(node: Node) -> Kernel | None:
+    kind = _KERNELS.get(node.dialect_name)
+    return kind and _kernel(kind, {name: node.attribute(name) for name in node.attributes})
+
+
+class Packing(Kernel):
+    """Of constants, which `pack-weights` computes ahead of time."""
+
+    @abstractmethod
+    def pack(self, *arrays: Any, **_: Any) -> Array: ...
+
+    def launch(self, f: FunctionBuilder, result: Shaped, *inputs: TensorValue) -> TensorValue:
+        raise Refusal("its weights are not stored in the model")
 
 
 class Compilable(Target):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -51,10 +52,10 @@ class Reader:
     """Remembers its answers, so it is good only until the program changes."""
 
     def __init__(
-        self, program: Program, constants: Mapping[Value, Array], have_same_shape: Callable[[Value, Value], bool]
+        self, program: Program, constants: Mapping[Value, Array], sizes: Callable[[Value], tuple[Any, ...] | None]
     ) -> None:
-        """With what the shape analysis knows."""
-        self.program, self._constants, self.have_same_shape = program, constants, have_same_shape
+        """With what the shape analysis knows. `sizes` gives a symbolic shape."""
+        self.program, self._constants, self.sizes = program, constants, sizes
         self._factorings: dict[tuple[Value, float, int], list[Factoring]] = {}
 
     def float_type(self, value: Value) -> DType | None:
@@ -63,6 +64,10 @@ class Reader:
 
     def shape(self, value: Value) -> tuple[int | None, ...] | None:
         return self.program.shape(value)
+
+    def have_same_shape(self, first: Value, second: Value) -> bool:
+        """Whatever the inputs."""
+        return self.sizes(first) is not None and self.sizes(first) == self.sizes(second)
 
     def is_conversion(self, node: Node) -> bool:
         """Whether the node changes at most the precision of its operand."""

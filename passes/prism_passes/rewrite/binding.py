@@ -146,7 +146,7 @@ class Registry:
                     raise TypeError(f"{name} is registered twice")
                 self.bindings[name] = (
                     PrivateBinding(function, skipped=1, given=self._given)
-                    if name.startswith(f"{operators.KERNELS}.")
+                    if "." in name
                     else Binding(function, name, since or self._since, operators.NEWEST_OPSET, self._given)
                 )
             return function
@@ -155,5 +155,5 @@ class Registry:
 
     def get(self, operator: Operator) -> Binding | PrivateBinding | None:
         binding = self.bindings.get(str(operator))
-        is_defined = operator.schema is not None or operator.domain == operators.KERNELS
+        is_defined = operator.schema is not None or isinstance(binding, PrivateBinding)
         return binding if binding and is_defined and operator.opset in binding.opsets else None

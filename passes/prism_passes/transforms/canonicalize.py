@@ -50,7 +50,8 @@ def _merge_equal_nodes(graph: Graph, seen: ChainMap[Hashable, Node]) -> None:
         for region in node.regions.values():
             _merge_equal_nodes(region, seen.new_child())
         results = node.results
-        is_deterministic = node.is_structural or (node.operator.is_standard and not node.is_a(*operators.RANDOM))
+        is_known = node.is_structural or node.operator.is_standard or node.operator.domain == operators.KERNELS
+        is_deterministic = is_known and (node.is_structural or not node.is_a(*operators.RANDOM))
         if node.regions or not results or not is_deterministic or node.is_initializer or is_annotated(node):
             continue
         present = tuple(result is not None for result in node.outputs)

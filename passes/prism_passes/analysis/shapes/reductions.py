@@ -58,6 +58,11 @@ def matmul_integer(c: Constraints, a: Shaped, b: Shaped, *zero_points: Shaped | 
     return Shaped(INT32, matmul(c, a, b).shape)
 
 
+@infers("com.microsoft.MatMulNBits")
+def matmul_of_blocks(c: Constraints, a: Shaped, *weights: Shaped | None, K: int, N: int, **_: Any) -> Shaped:
+    return matmul(c, a, a.with_shape([K, N]))
+
+
 @infers("Einsum")
 def einsum(c: Constraints, *operands: Shaped, equation: str) -> Shaped:
     _, output, sizes = subscripts(c, equation, operands)

@@ -218,6 +218,19 @@ class Expr:
         text = f"vector.broadcast {self.name} : {self.type} to {spell(self.element, lanes)}"
         return self.code.value(text, self.element, lanes)
 
+    def shuffled(self, other: Expr, lanes: Sequence[int]) -> Expr:
+        """These lanes of the two vectors, laid end to end."""
+        text = f"vector.shuffle {self.name}, {other.name} {list(lanes)} : {self.type}, {other.type}"
+        return self.code.value(text, self.element, len(lanes))
+
+    def pieces(self, lanes: int) -> list[Expr]:
+        return [self.shuffled(self, range(start, start + lanes)) for start in range(0, self.lanes or 0, lanes)]
+
+    def regrouped(self, target: Element) -> Expr:
+        """The same bits, as a vector of narrower or wider elements."""
+        lanes = (self.lanes or 1) * self.element.bits // target.bits
+        return self.code.value(f"vector.bitcast {self.name} : {self.type} to {spell(target, lanes)}", target, lanes)
+
     def across_lanes(self, kind: str) -> Expr:
         if self.lanes is None:
             return self
@@ -313,6 +326,14 @@ class Expr:
     __lt__, __le__ = _comparison("olt", "slt", "ult"), _comparison("ole", "sle", "ule")
     __gt__, __ge__ = _comparison("ogt", "sgt", "ugt"), _comparison("oge", "sge", "uge")
     equals, differs = _comparison("oeq", "eq", "eq"), _comparison("une", "ne", "ne")
+
+
+def joined(vectors: Sequence[Expr]) -> Expr:
+    """End to end. Their number is a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    first, second = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    return first.shuffled(second, range(2 * (first.lanes or 0)))
 
 
 def _alike(*values: Like, lanes: int | None = None) -> list[Expr]:

@@ -1,7 +1,7 @@
 """What a kernel is written for: a processor, flat buffers, and an executable that bypasses IREE's own tiling."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from prism_passes.backend.codegen.expressions import I1, I32, INDEX, Code, Element, Expr, spell
 from prism_passes.dialect import types
@@ -23,7 +23,9 @@ AVX512, AVX2, SSE, NEON = Processor(64, 32), Processor(32, 16), Processor(16, 16
 
 BITS16 = Element("i16", 16, is_signed=False)
 """How bfloat16 is stored."""
-_CACHE_LINE_BITS = 512
+CACHE_LINE_BITS = 512
+STACK_BYTES = 64 * 1024
+"""For the buffers of a workgroup. IREE's threads have twice as much."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,11 @@ class Buffer:
     name: str
     stored: Element
     element: Element
+    is_reinterpreted: bool = False
+
+    def of_bits(self, element: Element) -> "Buffer":
+        """The same memory, holding another type of the same width."""
+        return self if element == self.element else replace(self, element=element, is_reinterpreted=True)
 
     @property
     def _type(self) -> str:
@@ -69,11 +76,11 @@ class Buffer:
         text = f"vector.gather {operands} : {self._type}, {at.type}, {mask.type}, {zeros.type} into {zeros.type}"
         return self._widened(self.code.value(text, self.stored, at.lanes))
 
-    def prefetch(self, at: Expr, lanes: int, *, level: int = 1) -> None:
+    def prefetch(self, at: Expr, lanes: int, *, level: int = 1, use: str = "read") -> None:
         """A hint to fetch into the cache of this level. It may point anywhere."""
-        for offset in range(0, lanes, _CACHE_LINE_BITS // self.stored.bits):
+        for offset in range(0, lanes, CACHE_LINE_BITS // self.stored.bits):
             place = f"{self.name}[{(at + offset).name}]"
-            self.code.lines.append(f"memref.prefetch {place}, read, locality<{4 - level}>, data : {self._type}")
+            self.code.lines.append(f"memref.prefetch {place}, {use}, locality<{4 - level}>, data : {self._type}")
 
     def store(self, value: Expr, at: Expr, mask: Expr | None = None) -> None:
         value, place = self._narrowed(value), f"{self.name}[{at.name}]"
@@ -96,11 +103,13 @@ class Buffer:
     # bfloat16 is the upper half of a float32. Doing that by hand needs no support from the processor or from libraries.
 
     def _widened(self, value: Expr) -> Expr:
+        if self.is_reinterpreted:
+            return value.reinterpreted(self.element)
         return (value.to(I32) << 16).reinterpreted(self.element) if self.stored == BITS16 else value.to(self.element)
 
     def _narrowed(self, value: Expr) -> Expr:
         if self.stored != BITS16:
-            return value.to(self.stored)
+            return value.reinterpreted(self.stored) if self.is_reinterpreted else value.to(self.stored)
         bits = value.reinterpreted(I32)
         to_nearest_even = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         return value.is_nan().select(0x7FC0, to_nearest_even).to(BITS16)

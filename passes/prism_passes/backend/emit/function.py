@@ -98,6 +98,8 @@ class FunctionBuilder(Host):
         self.kernels: dict[object, str] = {}
         self.weights: dict[str, Callable[[], Array]] = {}
         """The contents of globals, which the text only names."""
+        self.work: Dim = 0
+        """The multiply-adds of the node that is being written."""
         self._symbols: dict[Callable[[], Array], str] = {}
         self._read_back: dict[object, Dim] = {}
 

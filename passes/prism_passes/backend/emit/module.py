@@ -90,10 +90,6 @@ class GraphWriter:
         return self._f.known(x.known, x.dtype)
 
 
-_UNALIGNED = ("prism.cross_entropy", "prism.cross_entropy_gradient")
-"""Only a kernel reads their first input, which then needs no alignment."""
-
-
 def emit(program: Program, device: Device) -> Lowered:
     """Of a program that has been through the pipeline."""
     return _EntryFunction(program, device).write()
@@ -124,10 +120,7 @@ class _EntryFunction:
         assert declared is not None and declared.shape is not None
         names = program.main.dim_names.get(name, {})
         shape = [names.get(axis) if size is None else size for axis, size in enumerate(declared.shape)]
-        only_scores = all(
-            user.is_a(*_UNALIGNED) and argument not in user.operands[1:] for user in program.users(argument)
-        )
-        return Port(name, types.code_of(declared.dtype), shape, needs_alignment=not only_scores)
+        return Port(name, types.code_of(declared.dtype), shape, needs_alignment=False)
 
     def _argument(self, port: Port, view: str) -> TensorValue:
         """Sizes come from the buffer view: IREE folds `tensor.dim` to whatever size a later operation assumes."""

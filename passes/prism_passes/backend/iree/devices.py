@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler.tools.binaries import find_tool
 
-from prism_passes.backend.codegen.workgroup import AVX2, AVX512, NEON, SSE, Processor
+from prism_passes.backend.codegen.workgroup import AVX2, AVX512, NEON, SSE, STACK_BYTES, Processor
 from prism_passes.backend.iree import instructions
 from prism_passes.dialect import types
 from prism_passes.dialect.types import DType
@@ -74,6 +74,7 @@ _CPU_FLAGS = (
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",
     "--iree-llvmcpu-debug-symbols=false",
+    f"--iree-llvmcpu-stack-allocation-limit={STACK_BYTES}",
 )
 
 

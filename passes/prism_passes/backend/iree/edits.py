@@ -70,6 +70,20 @@ def keep_subnormals(module: ir.Operation, machine: str) -> None:
     module.walk(edit, ir.WalkOrder.PRE_ORDER)
 
 
+def assume_no_alignment(module: ir.Operation) -> None:
+    """Edits IREE's `executable-targets` stage, so that inputs need no copy. Unaligned moves are no slower."""
+
+    def edit(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "llvm.intr.assume" and '"align"' in str(operation.attributes.get("op_bundle_tags")):
+            assumptions.append(operation)
+        return ir.WalkResult.ADVANCE
+
+    assumptions: list[ir.Operation] = []
+    module.walk(edit)
+    for assumption in assumptions:
+        assumption.erase()
+
+
 def tie_terms_to_their_loops(module: ir.Operation) -> None:
     """Edits IREE's `flow` stage, by which the folding is done."""
     generics: list[ir.Operation] = []

@@ -21,7 +21,7 @@ _CHECKABLE = {
 _IMPLIED = {
     "x86-64": "64bit x87 cmov cx8 fxsr mmx sse sse2",
     "sse4.2": "popcnt crc32 sahf",
-    "avx2": "bmi bmi2 lzcnt movbe",
+    "avx2": "bmi bmi2 lzcnt movbe prfchw",
     "aarch64": "fp-armv8 neon v8a reserve-x18",
 }
 

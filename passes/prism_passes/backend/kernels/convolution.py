@@ -14,19 +14,20 @@ from typing import Any
 
 import numpy as np
 
-from prism_passes.analysis import Constraints, Shaped, dims
+from prism_passes.analysis import Constraints, Dim, Shaped, dims
 from prism_passes.analysis.shapes.reductions import has_explicit_pads, positions
 from prism_passes.backend.codegen.expressions import Expr
 from prism_passes.backend.codegen.workgroup import Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch
 from prism_passes.backend.iree.devices import Device
-from prism_passes.backend.kernels.epilogue import ImageKernel, Output
-from prism_passes.backend.kernels.pool import channels_first, channels_last, pooled, require_short_sums
+from prism_passes.backend.kernels.epilogue import Output
+from prism_passes.backend.kernels.pool import ImageKernel, channels_first, channels_last, pooled, require_short_sums
 from prism_passes.backend.kernels.tile import (
-    STEPS_UNROLLED,
     TILE_ROWS,
+    Tile,
     add_products,
     blocks_of_tiles,
+    prefetcher,
     tile_columns,
     tile_rows,
 )
@@ -38,9 +39,8 @@ from prism_passes.rules.spatial.convolution import conv_windows
 from prism_passes.rules.spatial.transposed_convolution import transposed_windows
 from prism_passes.rules.spatial.windows import Window, pads_of
 
-_TILES_THAT_PREFETCH = 8
-_PANEL_BYTES_PER_WORKGROUP = 2**17
-_PIXELS_PER_WORKGROUP = 120
+_PANEL_BYTES_PER_WORKGROUP = 2**16
+_PIXELS_PER_WORKGROUP = 60
 
 
 @selects("Conv", cost=0.5)
@@ -69,7 +69,7 @@ def overlapping(device: Device, x: Tensor, w: Tensor, b: Tensor | None, *, group
     )
     by_tap = w.reshape([depth, maps, product(taps)]).swap(0, 2).reshape([product(taps) * maps, depth, *[1] * len(taps)])
     products = _convolved(device, channels_last(x), by_tap, None, [Window(1, 1)] * len(taps), 1)
-    return channels_first(pooled("overlap", products, windows, bias=b))
+    return channels_first(pooled("overlap", products, windows, b))
 
 
 def _convolved(
@@ -87,18 +87,17 @@ def _convolved(
         panels = panels.take(np.minimum(starts[:, None] + np.arange(columns), maps - 1).ravel(), 1)
     panels = panels.reshape([groups, len(starts), columns, depth, count]).transpose([0, 1, 4, 3, 2])
     geometry = zip(*((each.kernel, each.stride, each.dilation) for each in windows), strict=True)
-    kernel = Convolution(maps, types.code_of(image.dtype), *geometry, epilogue=("bias",) * (b is not None))
-    return kernel(*widened([image, panels]), b)
+    kernel = Convolution(maps, *geometry, epilogue=("bias",) * (b is not None))
+    return kernel(*widened([image, panels, b]))
 
 
 @dataclass(frozen=True)
 class Convolution(ImageKernel, name="convolution"):
     """Of an image and panels [groups, panels, taps, depth, columns], in at least float32."""
 
-    maps: int
+    maps: int = field(compare=False)
     """The result's channels in a group."""
-    to: int
-    taps: tuple[int, ...]
+    taps: tuple[int, ...] = field(compare=False)
     strides: tuple[int, ...] = field(compare=False)
     dilations: tuple[int, ...] = field(compare=False)
     weights_layout: str = field(default="panels", kw_only=True)
@@ -107,7 +106,10 @@ class Convolution(ImageKernel, name="convolution"):
         (batch, *sizes, channels), (groups, _, _, depth, _) = image.shape, panels.shape
         c.require_equal(channels, groups * depth, "its input's channels do not fit its weights")
         counts = [positions(c, window) for window in map(Window, sizes, self.taps, self.strides, self.dilations)]
-        return self.finished(c, Shaped(types.dtype_of(self.to), [batch, *counts, groups * self.maps]), operands)
+        return self.finished(c, image.with_shape([batch, *counts, groups * self.maps]), operands)
+
+    def work(self, result: Shaped, image: Shaped, panels: Shaped, *_: Shaped) -> Dim:
+        return result.count * dims.product(panels.shape[2:4])
 
     def launch(self, f: FunctionBuilder, result: Shaped, *inputs: TensorValue) -> TensorValue:
         """A window is `runs` along each axis, each a run of neighbouring numbers."""
@@ -120,32 +122,29 @@ class Convolution(ImageKernel, name="convolution"):
             lengths, pixel_steps = (pixels,), pixel_steps[-1:]
         if tap_steps[-1] == depth:
             runs, tap_steps = runs[:-1], tap_steps[:-1]
-        panels_each = max(_PANEL_BYTES_PER_WORKGROUP // (math.prod(inputs[1].shape[2:]) * inputs[1].dtype.itemsize), 1)
+        length = math.prod(inputs[1].shape[2:])
+        panels_each = max(_PANEL_BYTES_PER_WORKGROUP // (length * inputs[1].dtype.itemsize), 1)
         blocks, block_length = blocks_of_tiles(pixels, _PIXELS_PER_WORKGROUP)
-        workgroups = blocks * math.ceil(groups * panels / panels_each)
-        sizes = [pixels, blocks, block_length, panels_each, *lengths, *pixel_steps, *tap_steps]
-        return dispatch(f, self, workgroups, sizes, inputs, [result], inputs[1].shape, runs)[0]
+        workgroups, columns = blocks * math.ceil(groups * panels / panels_each), inputs[1].shape[-1]
+        sizes = [pixels, blocks, block_length, panels_each, groups, panels, self.maps, depth, length // columns]
+        sizes += [length // columns // math.prod(runs), *lengths, *pixel_steps, *runs, *tap_steps]
+        return dispatch(f, self, workgroups, sizes, inputs, [result], columns, len(lengths), groups > 1)[0]
 
-    def write(self, workgroup: Workgroup, panels: Sequence[int], runs: Sequence[int]) -> None:
-        _Block(self, workgroup, panels, runs).write()
+    def write(self, workgroup: Workgroup, columns: int, axes: int, is_grouped: bool) -> None:
+        _Block(self, workgroup, columns, axes, is_grouped).write()
 
 
 class _Block:
     """The part of the result that one workgroup computes."""
 
-    def __init__(self, kernel: Convolution, workgroup: Workgroup, panels: Sequence[int], runs: Sequence[int]) -> None:
-        self.code, self.maps, self.runs = workgroup.code, kernel.maps, runs
-        self.groups, self.panels_in_a_group, taps, self.depth, self.columns = panels
-        self.run, self.panel_length = taps * self.depth // math.prod(runs), math.prod(panels[2:])
-        pixels, blocks, block_length, panels_each, *geometry = workgroup.sizes
-        axes = (len(geometry) - len(runs)) // 2
-        self.lengths, self.pixel_steps, self.tap_steps = (
-            geometry[:axes],
-            geometry[axes : 2 * axes],
-            geometry[2 * axes :],
-        )
-        self.image, self.weights, *operands = workgroup.inputs
-        self.output = Output(kernel, operands, *workgroup.results)
+    def __init__(self, kernel: Convolution, workgroup: Workgroup, columns: int, axes: int, is_grouped: bool) -> None:
+        self.code, self.columns, self.is_grouped = workgroup.code, columns, is_grouped
+        pixels, blocks, block_length, panels_each, self.groups, self.panels_in_a_group, *rest = workgroup.sizes
+        self.maps, self.depth, self.steps, self.run, *geometry = rest
+        self.lengths, self.pixel_steps, taps = geometry[:axes], geometry[axes : 2 * axes], geometry[2 * axes :]
+        self.runs = list(zip(taps[: len(taps) // 2], taps[len(taps) // 2 :], strict=True))
+        (self.image, self.weights, *_), self.output = workgroup.inputs, Output(kernel, workgroup)
+        self.tile = Tile(workgroup, self.image.element, columns)
         self.first_pixel = workgroup.number % blocks * block_length
         self.end_pixel = (self.first_pixel + block_length).minimum(pixels)
         self.first_panel = workgroup.number / blocks * panels_each
@@ -153,47 +152,38 @@ class _Block:
 
     def write(self) -> None:
         def write_pixels(first: Expr) -> None:
-            pixels = tile_rows(first, self.end_pixel)
-            windows = [pixel.offset_in(self.lengths, self.pixel_steps) for pixel in pixels]
-            self.code.each((self.first_panel, self.end_panel, 1), partial(self._write_tile, pixels, windows))
+            windows = [pixel.offset_in(self.lengths, self.pixel_steps) for pixel in tile_rows(first, self.end_pixel)]
+            self.code.each((self.first_panel, self.end_panel, 1), partial(self._write_tile, first, windows))
 
         self.code.each((self.first_pixel, self.end_pixel, TILE_ROWS), write_pixels)
 
-    def _write_tile(self, pixels: Sequence[Expr], windows: Sequence[Expr], panel: Expr) -> None:
-        group, column = panel / self.panels_in_a_group, panel % self.panels_in_a_group * self.columns
-        column = column.minimum(max(self.maps - self.columns, 0))
-        channel, width = group * self.maps + column, column.like(self.maps)
-        places = [pixel * (self.groups * self.maps) + channel for pixel in pixels]
-        for place in places:
-            self.output.prefetch(place, self.columns)
-        starts = [window + group * self.depth for window in windows]
-        sums = self._sums(starts, panel * self.panel_length, self._share_to_prefetch(pixels[0], panel))
-        for place, total in zip(places, sums, strict=True):
-            self.output.store(total, place, channel, width)
+    def _write_tile(self, first: Expr, windows: Sequence[Expr], panel: Expr) -> None:
+        group, own = panel.unraveled([0, self.panels_in_a_group]) if self.is_grouped else (panel.like(0), panel)
+        channel = group * self.maps + (own * self.columns).minimum((self.maps - self.columns).maximum(0))
+        height, length = (self.end_pixel - first).minimum(TILE_ROWS), self.steps * self.columns
 
-    def _share_to_prefetch(self, pixel: Expr, panel: Expr) -> Expr:
-        """The weights come from main memory. So each of the first tiles fetches a share of the next workgroup's."""
-        tile = ((pixel - self.first_pixel) / TILE_ROWS).minimum(_TILES_THAT_PREFETCH - 1)
-        later_panel = panel + (self.end_panel - self.first_panel)
-        return later_panel * self.panel_length + tile * (self.panel_length // _TILES_THAT_PREFETCH)
+        def place(row: Expr | int) -> Expr:
+            return (first + row) * (self.groups * self.maps) + channel
 
-    def _sums(self, windows: Sequence[Expr], panel_start: Expr, share: Expr) -> list[Expr]:
-        def add_run(tap: Expr, *sums: Expr) -> list[Expr]:
-            offset = tap.offset_in(self.runs, self.tap_steps)
-            starts = [window + offset for window in windows]
-            first_row = tap * self.run
+        for row in range(TILE_ROWS, 2 * TILE_ROWS):
+            self.output.prefetch(place(row), self.columns)
+        tiles = (self.end_pixel - self.first_pixel).steps_of(TILE_ROWS).maximum(1)
+        later = (panel + self.end_panel - self.first_panel) * length  # the next workgroup's
+        prefetch = prefetcher(self.weights, later, self.columns, self.steps, (first - self.first_pixel) / TILE_ROWS, tiles)
 
-            def prefetch(step: Expr) -> None:
-                at = share + (first_row + step) * max(self.columns // _TILES_THAT_PREFETCH, 1)
-                self.weights.prefetch(at, math.ceil(self.columns * STEPS_UNROLLED / _TILES_THAT_PREFETCH), level=2)
-
+        def add_runs(axis: int, offset: Expr, run: Expr, sums: Sequence[Expr]) -> list[Expr]:
+            if axis < len(self.runs):
+                count, step = self.runs[axis]
+                return self.code.loop(
+                    (0, count, 1), sums, lambda n, *so_far: add_runs(axis + 1, offset + n * step, run * count + n, so_far)
+                )
             return add_products(
                 sums,
-                tap.like(self.run),
-                lambda row, step: self.image.load(starts[row] + step),
-                lambda step: self.weights.load(panel_start + (first_row + step) * self.columns, self.columns),
-                prefetch,
+                self.run,
+                lambda row, step: self.image.load(windows[row] + offset + step),
+                lambda step: self.weights.load(panel * length + (run * self.run + step) * self.columns, self.columns),
+                lambda step: prefetch(run * self.run + step),
             )
 
-        zeros = [self.code.constant(0, self.image.element, self.columns)] * TILE_ROWS
-        return self.code.loop((0, math.prod(self.runs), 1), zeros, add_run)
+        self.tile.fill(height, partial(add_runs, 0, group * self.depth, panel.like(0)))
+        self.code.each((0, height, 1), lambda row: self.output.store(self.tile.row(row), place(row), channel, self.maps))

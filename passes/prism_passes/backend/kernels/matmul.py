@@ -2,28 +2,29 @@
 
 IREE's own is fast only with data tiling, and both of its ways of doing that compute some dynamic shapes wrongly.
 
-A workgroup takes a panel of columns and a block of rows. It copies the panel to its stack a slab at a time, where the
-slab stays in the first-level cache whatever N is, and runs over the rows with a tile of sums held in registers.
+Unless the right factor is stored in panels, each slab of it is copied to the stack.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from prism_passes.analysis import Constraints, Shaped, dims
+from prism_passes.analysis import Constraints, Dim, Shaped, dims
 from prism_passes.analysis.shapes.reductions import matmul
-from prism_passes.backend.codegen.expressions import Expr
-from prism_passes.backend.codegen.workgroup import Workgroup, first_lanes
+from prism_passes.backend.codegen.expressions import I32, Expr
+from prism_passes.backend.codegen.workgroup import Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch
 from prism_passes.backend.iree.devices import Device
-from prism_passes.backend.kernels.tile import TILE_ROWS, add_products, blocks_of_tiles, tile_columns, tile_rows
+from prism_passes.backend.kernels.epilogue import Finishing
+from prism_passes.backend.kernels.products import MOST_ROWS_PER_WORKGROUP, SLAB_BYTES, Block, rows_in_cache, shared_out
+from prism_passes.backend.kernels.tile import add_products, prefetcher, tile_columns
 from prism_passes.backend.kernels.transpose import transposed
 from prism_passes.backend.linalg.reduction import stacked
-from prism_passes.backend.selection import Kernel, selects
+from prism_passes.backend.selection import selects
 from prism_passes.dialect import types
 from prism_passes.rewrite import Tensor, require
 
-MOST_ROWS_PER_WORKGROUP = 520
-_SLAB_BYTES = 30 * 1024  # IREE allows a workgroup 32 KiB of stack
+_DEEPEST_SLABS = 384, 4096
+"""Of a panel: for several rows, and for one."""
 _SLAB_ROWS_FETCHED_PER_TILE = 2
 _MOST_EXACT_TERMS = 256
 """So many products of bytes add up to less than 2^24, as far as float32 holds every integer."""
@@ -36,7 +37,7 @@ def of_floats(device: Device, a: Tensor, b: Tensor) -> Tensor:
     return y.squeeze([-2] * (a.rank == 1) + [-1] * (b.rank == 1))
 
 
-@selects("MatMulInteger", cost=0.5)
+@selects("MatMulInteger", cost=0.6)
 def of_bytes(device: Device, a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
     """The kernel reads the right factor as the bytes that it is, so its zero point is made up for afterwards."""
     require(min(a.rank, b.rank) >= 2, "its kernel is for matrices")
@@ -55,7 +56,7 @@ def _product(device: Device, a: Tensor, b: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class MatMul(Kernel, name="matmul"):
+class MatMul(Finishing, name="matmul"):
     """If the right factor holds bytes, the left holds differences of bytes in float32, and the product is exact."""
 
     columns: int
@@ -65,134 +66,125 @@ class MatMul(Kernel, name="matmul"):
     """Likewise; or "panels", for one matrix of this `width` as [panels, K, columns]."""
     width: int | None = field(default=None, compare=False)
 
-    def infer(self, c: Constraints, a: Shaped, b: Shaped) -> Shaped:
-        shape = matmul(c, self._as_rows(a, self.left_layout), self._as_rows(b, self.right_layout)).shape
-        return Shaped(types.widened(a.dtype) if b.dtype in types.FLOATS else types.INT32, shape)
+    def infer(self, c: Constraints, a: Shaped, b: Shaped, *operands: Shaped) -> Shaped:
+        dtype = types.widened(a.dtype) if b.dtype in types.FLOATS else types.INT32
+        return self.finished(c, Shaped(dtype, self._shape(c, a, b)), operands)
+
+    def _shape(self, c: Constraints, a: Shaped, b: Shaped) -> Sequence[Dim]:
+        return matmul(c, self._as_rows(a, self.left_layout), self._as_rows(b, self.right_layout)).shape
 
     def _as_rows(self, x: Shaped, layout: str) -> Shaped:
         shapes = {"rows": x.shape, "columns": (*x.shape[:-2], *x.shape[:-3:-1]), "panels": (x.shape[1], self.width)}
         require(layout in shapes, f"'{layout}' is not a layout that it has")
         return x.with_shape(shapes[layout])
 
-    def launch(self, f: FunctionBuilder, result: Shaped, a: TensorValue, b: TensorValue) -> TensorValue:
+    def work(self, result: Shaped, a: Shaped, *_: Shaped) -> Dim:
+        return result.count * self._as_rows(a, self.left_layout).shape[-1]
+
+    def launch(self, f: FunctionBuilder, result: Shaped, *inputs: TensorValue) -> TensorValue:
         if 0 in result.shape:
             return f.empty(result.dtype, result.shape)
-        (*batch, m, n), k = result.shape, self._as_rows(a, self.left_layout).shape[-1]
+        a, b, *operands = self.buffers(inputs)
+        (*batch, m, n), k = self._shape(f, a, b), self._as_rows(a, self.left_layout).shape[-1]
         if self._as_rows(b, self.right_layout).rank == 2 and self.left_layout == "rows":  # all rows make one product
             batch, m = [], dims.product(batch) * m
         left = stacked(f, a, batch, a.shape[-2:]) if batch else a
         right = stacked(f, b, batch, b.shape[-2:]) if batch and self.right_layout != "panels" else b
-        panels, (blocks, rows) = dims.steps_within(n, self.columns), blocks_of_tiles(m, MOST_ROWS_PER_WORKGROUP)
-        workgroups, sizes = dims.product(batch) * panels * blocks, [m, n, k, panels, blocks, rows]
-        return dispatch(f, self, workgroups, sizes, [left, right], [result], f.device.cpu.lanes(a.dtype))[0]
+        in_place = self.right_layout == "panels" and b.dtype == types.widened(a.dtype)
+        if in_place:
+            row_bytes = b.shape[1] * b.dtype.itemsize
+            workgroups, sizes = shared_out(m, n, k, self.columns, rows_in_cache(row_bytes), row_bytes * self.columns)
+        else:
+            workgroups, sizes = shared_out(m, n, k, self.columns, MOST_ROWS_PER_WORKGROUP, None)
+        tensors, lanes = [left, right, *operands], f.device.cpu.lanes(a.dtype)
+        return dispatch(f, self, dims.product(batch) * workgroups, sizes, tensors, [result], lanes, in_place)[0]
 
-    def write(self, workgroup: Workgroup, lanes: int) -> None:
-        _Block(self, workgroup, lanes).write()
+    def write(self, workgroup: Workgroup, lanes: int, in_place: bool) -> None:
+        if in_place:
+            block = _InPlace(self, workgroup)
+            slabs = (block.m > 1).select(*(block.k.steps_of(depth) for depth in _DEEPEST_SLABS)).maximum(1)
+            block.write((block.k + slabs) / slabs + 3 & -4)
+        else:
+            copying = _Copying(self, workgroup, lanes)
+            copying.write(copying.k.like(copying.depth))
 
 
-class _Block:
-    """The part of the product that one workgroup computes."""
+class _InPlace(Block):
+    def __init__(self, kernel: MatMul, workgroup: Workgroup) -> None:
+        self.kernel, (self.left, self.right, *_) = kernel, workgroup.inputs
+        super().__init__(kernel, workgroup, self.left.element, kernel.columns)
 
-    def __init__(self, kernel: MatMul, workgroup: Workgroup, lanes: int) -> None:
-        self.kernel, self.code, self.lanes = kernel, workgroup.code, lanes
-        self.m, self.n, self.k, panels, blocks, rows = workgroup.sizes
-        (self.left, self.right), (self.product,) = workgroup.inputs, workgroup.results
-        self.depth = _SLAB_BYTES // (kernel.columns * self.left.element.bits // 8) // lanes * lanes
-        if not self.product.element.is_float:
-            self.depth = min(self.depth, _MOST_EXACT_TERMS)
-        self.slab = workgroup.stack_buffer(self.left.element, self.depth * kernel.columns)
-        self.matrix = workgroup.number / panels / blocks
-        self.column = workgroup.number % panels * kernel.columns
-        self.first_row = workgroup.number / panels % blocks * rows
-        self.end_row = (self.first_row + rows).minimum(self.m)
-        self.width = (self.n - self.column).minimum(kernel.columns)
-
-    def write(self) -> None:
-        def add_slab(start: Expr) -> None:
-            count = (self.k - start).minimum(self.depth)
-            (self._copy_transposed if self.kernel.right_layout == "columns" else self._copy)(start, count)
-            self.code.each((self.first_row, self.end_row, TILE_ROWS), lambda row: self._add_tile(row, start, count))
-
-        self.code.each((0, self.k.maximum(1), self.depth), add_slab)  # with K = 0, one empty slab writes the zeros
-
-    def _left_at(self, row: Expr, inner: Expr) -> Expr:
+    def left_of(self, row: Expr, inner: Expr) -> Expr:
         if self.kernel.left_layout == "columns":
-            return (self.matrix * self.k + inner) * self.m + row
-        return (self.matrix * self.m + row) * self.k + inner
+            return self.left.load((self.matrix * self.k + inner) * self.m + row)
+        return self.left.load((self.matrix * self.m + row) * self.k + inner)
 
-    def _right_at(self, inner: Expr, column: Expr) -> Expr:
+    def right_at(self, inner: Expr, column: Expr) -> Expr:
         if self.kernel.right_layout == "panels":
-            return column * self.k + inner * self.kernel.columns
+            return column * self.k + inner * self.columns
         if self.kernel.right_layout == "columns":
             return (self.matrix * self.n + column) * self.k + inner
         return (self.matrix * self.k + inner) * self.n + column
 
-    def _copy(self, start: Expr, count: Expr) -> None:
+    def sums(self, zeros: list[Expr], rows: Sequence[Expr], column: Expr, start: Expr, count: Expr) -> Sequence[Expr]:
+        following = self.right_at(start + count, column)
+        return add_products(
+            zeros,
+            count,
+            lambda row, step: self.left_of(rows[row], start + step),
+            lambda step: self.right.load(self.right_at(start + step, column), self.columns),
+            prefetcher(self.right, following, self.columns, count, self.tile_number(rows[0]), self.tiles),
+        )
+
+
+class _Copying(_InPlace):
+    def __init__(self, kernel: MatMul, workgroup: Workgroup, lanes: int) -> None:
+        super().__init__(kernel, workgroup)
+        self.lanes, self.depth = lanes, SLAB_BYTES // (self.columns * self.left.element.bits // 8) // lanes * lanes
+        if not self.right.element.is_float:
+            self.depth = min(self.depth, _MOST_EXACT_TERMS)
+        self.slab = workgroup.stack_buffer(self.left.element, self.depth * self.columns)
+
+    def prepare(self, column: Expr, start: Expr, count: Expr) -> None:
+        lanes, columns, code = self.lanes, self.columns, self.code
+
         def copy_row(step: Expr) -> None:
-            row = self.right.load_first(self._right_at(start + step, self.column), self.width, self.kernel.columns)
-            self.slab.store(row, step * self.kernel.columns)
-
-        self.code.each((0, count, 1), copy_row)
-
-    def _copy_transposed(self, start: Expr, count: Expr) -> None:
-        lanes = self.lanes
+            row = self.right.load_first(self.right_at(start + step, column), self.n - column, columns)
+            self.slab.store(row, step * columns)
 
         def copy_square(offset: Expr, step: Expr) -> None:
             # Past the end the last column repeats. Its sums are not stored.
-            columns = [(self.column + offset + lane).minimum(self.n - 1) for lane in range(lanes)]
-            rows = [self.right.load_first(self._right_at(start + step, each), count - step, lanes) for each in columns]
-            for lane, row in enumerate(transposed(rows)):
-                self.slab.store(row, (step + lane) * self.kernel.columns + offset)
+            places = [self.right_at(start + step, (column + offset + n).minimum(self.n - 1)) for n in range(lanes)]
+            for lane, row in enumerate(transposed([self.right.load_first(at, count - step, lanes) for at in places])):
+                self.slab.store(row, (step + lane) * columns + offset)
 
-        across = (0, self.kernel.columns, lanes)
-        self.code.each(across, lambda offset: self.code.each((0, count, lanes), lambda step: copy_square(offset, step)))
+        if self.kernel.right_layout == "columns":
+            code.each((0, columns, lanes), lambda at: code.each((0, count, lanes), lambda step: copy_square(at, step)))
+        else:
+            code.each((0, count, 1), copy_row)
 
-    def _add_tile(self, row: Expr, start: Expr, count: Expr) -> None:
-        columns = self.kernel.columns
-        rows = tile_rows(row, self.end_row)
-        places = [(self.matrix * self.m + each) * self.n + self.column for each in rows]
-        for place in places:
-            self.product.prefetch(place, columns + 1)
-        self._prefetch_slab((row - self.first_row) / TILE_ROWS, start + self.depth)
-        sums = [x.to(self.product.element) for x in self._sums([self._left_at(each, start) for each in rows], count)]
-        is_first = start.equals(0)
+    def sums(self, zeros: list[Expr], rows: Sequence[Expr], column: Expr, start: Expr, count: Expr) -> Sequence[Expr]:
+        self._prefetch_slab(self.tile_number(rows[0]), column, start + self.depth)
+        return add_products(
+            zeros,
+            count,
+            lambda row, step: self.left_of(rows[row], start + step),
+            lambda step: self.slab.load(step * self.columns, self.columns),
+        )
 
-        def store(is_whole: bool) -> None:
-            mask = None if is_whole else first_lanes(self.code, self.width, columns)
+    def finish(self, total: Expr, row: Expr, column: Expr, start: Expr, count: Expr) -> None:
+        super().finish(total if self.right.element.is_float else total.to(I32), row, column, start, count)
 
-            def added(at: Expr, total: Expr) -> Expr:
-                return total + (
-                    self.product.load(at, columns) if mask is None else self.product.load_masked(at, mask, 0)
-                )
-
-            def write(values: Sequence[Expr]) -> None:
-                for place, value in zip(places, values, strict=True):
-                    self.product.store(value, place, mask)
-
-            self.code.when(is_first, lambda: write(sums), lambda: write(list(map(added, places, sums))))
-
-        self.code.when(self.width.equals(columns), lambda: store(True), lambda: store(False))
-
-    def _sums(self, starts: Sequence[Expr], count: Expr) -> list[Expr]:
-        """Starting each slab from zero keeps the rounding error of a long sum small."""
-        columns = self.kernel.columns
-
-        def left(row: int, step: Expr) -> Expr:
-            return self.left.load(starts[row] + (step * self.m if self.kernel.left_layout == "columns" else step))
-
-        zeros = [self.code.constant(0, self.slab.element, columns)] * TILE_ROWS
-        return add_products(zeros, count, left, lambda step: self.slab.load(step * columns, columns))
-
-    def _prefetch_slab(self, tile: Expr, start: Expr) -> None:
+    def _prefetch_slab(self, tile: Expr, column: Expr, start: Expr) -> None:
         """Each tile fetches a little of the next slab, whose rows are too far apart for the processor to foresee."""
         if self.kernel.right_layout == "columns":
-            at = self._right_at(start, self.column + tile)
-            self.code.when(tile < self.kernel.columns, lambda: self.right.prefetch(at, self.depth + 1, level=2))
+            at = self.right_at(start, column + tile)
+            self.code.when(tile < self.columns, lambda: self.right.prefetch(at, self.depth + 1, level=2))
             return
         first = tile * _SLAB_ROWS_FETCHED_PER_TILE
 
         def fetch() -> None:
             for row in range(_SLAB_ROWS_FETCHED_PER_TILE):
-                self.right.prefetch(self._right_at(start + first + row, self.column), self.kernel.columns + 1, level=2)
+                self.right.prefetch(self.right_at(start + first + row, column), self.columns + 1, level=2)
 
         self.code.when(first < (self.k - start).minimum(self.depth), fetch)

@@ -1,7 +1,7 @@
 """Windows within each channel of an image that has its channels last. The lanes are channels; padding is skipped."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -13,17 +13,15 @@ from prism_passes.backend.codegen.expressions import Expr
 from prism_passes.backend.codegen.workgroup import Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch, shared_out
 from prism_passes.backend.iree.devices import Device
-from prism_passes.backend.kernels.epilogue import ImageKernel, Output
+from prism_passes.backend.kernels.epilogue import Finishing, Output
 from prism_passes.backend.linalg.windows import pool_windows
 from prism_passes.backend.selection import selects, sizes_of
 from prism_passes.dialect import types
 from prism_passes.rewrite import Tensor, require
-from prism_passes.rules.idioms import product
-from prism_passes.rules.spatial.convolution import conv_windows
 from prism_passes.rules.spatial.windows import Window
 
-Kind: TypeAlias = Literal["copy", "maximum", "weighted_sum", "overlap"]
-"""A copy has one tap, and pads with zeros. A weighted sum is a depthwise convolution.
+Kind: TypeAlias = Literal["copy", "maximum", "overlap"]
+"""A copy has one tap, and pads with zeros.
 
 In an overlap, each pixel of the image holds a whole window, which is added to its place in the result.
 """
@@ -33,6 +31,16 @@ _Walk: TypeAlias = tuple[Expr, Expr, Callable[[Expr], tuple[Expr, Expr]]]
 _MOST_VECTORS_IN_FLIGHT = 8
 _LONGEST_RUNNING_SUM = 2**14
 """Beyond this it would lose digits. The gradient of a convolution's weights has such windows."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageKernel(Finishing):
+    layout: str = "channels_last"
+
+
+def channel_lanes(channels: int, register_lanes: int) -> int:
+    """Vectors overlap where the channels do not divide into them, which needs no masks."""
+    return min(register_lanes, 1 << channels.bit_length() - 1)
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -49,11 +57,12 @@ def require_short_sums(device: Device, x: Tensor, terms: Sequence[int | None]) -
     require(is_short, f"its kernel needs windows of a fixed size, up to {_LONGEST_RUNNING_SUM}")
 
 
-def pooled(
-    kind: Kind, image: Tensor, windows: Sequence[Window], *weights: Tensor, bias: Tensor | None = None
-) -> Tensor:
-    geometry = zip(*((x.kernel, x.stride, x.dilation, x.before, x.after) for x in windows), strict=True)
-    return Pool(kind, *geometry, epilogue=("bias",) * (bias is not None))(image, *weights, bias)
+def geometry_of(windows: Sequence[Window]) -> Iterator[tuple[Any, ...]]:
+    return zip(*((x.kernel, x.stride, x.dilation, x.before, x.after) for x in windows), strict=True)
+
+
+def pooled(kind: Kind, image: Tensor, windows: Sequence[Window], bias: Tensor | None = None) -> Tensor:
+    return Pool(kind, *geometry_of(windows), epilogue=("bias",) * (bias is not None))(image, bias)
 
 
 @selects("MaxPool", cost=0.5)
@@ -62,14 +71,6 @@ def maximum(device: Device, x: Tensor, *, storage_order: int, wanted: Sequence[b
     is_plain = has_explicit_pads(**geometry) and x.type.size(1) and not any(wanted[1:])
     require(is_plain, "its kernel needs explicit pads and a fixed number of channels, and gives no Indices")
     return channels_first(pooled("maximum", channels_last(x), pool_windows(x, **geometry)))
-
-
-@selects("Conv", cost=0.4)
-def depthwise(device: Device, x: Tensor, w: Tensor, b: Tensor | None, *, group: int, **geometry: Any) -> Tensor:
-    require_short_sums(device, x, sizes_of(w)[2:])
-    require(has_explicit_pads(**geometry) and sizes_of(w)[:2] == (group, 1), "it is not depthwise")
-    by_tap = w.reshape([group, product(w.shape[2:])]).swap(0, 1)
-    return channels_first(pooled("weighted_sum", channels_last(x), conv_windows(x, w, **geometry), by_tap, bias=b))
 
 
 @selects("Pad", cost=0.5, is_copy=True)
@@ -87,8 +88,6 @@ def frame(device: Device, x: Tensor, pads: Tensor, value: Tensor | None, axes: T
 
 @dataclass(frozen=True)
 class Pool(ImageKernel, name="pool"):
-    """A weighted sum also takes weights [taps, channels]."""
-
     kind: Kind
     taps: tuple[int, ...]
     strides: tuple[int, ...]
@@ -105,9 +104,7 @@ class Pool(ImageKernel, name="pool"):
             channels //= math.prod(self.taps)
         else:
             counts = [each.padded_size if self.kind == "copy" else positions(c, each) for each in windows]
-        if self.kind == "weighted_sum":
-            channels = c.require_equal(channels, operands[0].shape[1], "its input's channels do not fit its weights")
-        return self.finished(c, image.with_shape([batch, *counts, channels]), operands[self.kind == "weighted_sum" :])
+        return self.finished(c, image.with_shape([batch, *counts, channels]), operands)
 
     def launch(self, f: FunctionBuilder, result: Shaped, *inputs: TensorValue) -> TensorValue:
         batch, *counts, channels = result.shape
@@ -137,11 +134,8 @@ class _Rows:
         self.slides = list(map(Slide, kernel.taps, kernel.strides, kernel.dilations, kernel.before))
         rows, rows_per_group, *sizes = workgroup.sizes
         self.rows, self.sizes, self.counts = workgroup.share_of(rows, rows_per_group), sizes[:rank], sizes[rank:]
-        self.image, *operands = workgroup.inputs
-        self.weights = operands.pop(0) if kernel.kind == "weighted_sum" else None
-        self.output = Output(kernel, operands, *workgroup.results)
-        # Vectors overlap where the channels do not divide into them, which needs no masks.
-        self.lanes = min(register_lanes, 2 ** (channels.bit_length() - 1))
+        self.image, self.output = workgroup.inputs[0], Output(kernel, workgroup)
+        self.lanes = channel_lanes(channels, register_lanes)
         passes = math.ceil(channels / (self.lanes * _MOST_VECTORS_IN_FLIGHT))
         self.width = min(math.ceil(channels / (self.lanes * passes)) * self.lanes, channels)
 
@@ -162,7 +156,7 @@ class _Rows:
             vectors = [start + min(offset, self.width - lanes) for offset in range(0, self.width, lanes)]
             totals = self._fold(place, vectors, sample, sample.like(0), [identity] * len(vectors))
             for channel, total in zip(vectors, totals, strict=True):
-                self.output.store(total, pixel * channels + channel, channel, channel.like(lanes))
+                self.output.store(total, pixel * channels + channel, channel)
 
         self.code.each((0, channels, self.width), write_channels)
 
@@ -173,7 +167,7 @@ class _Rows:
         if not place:
             return [self._include(total, source, tap, channel) for channel, total in zip(vectors, totals, strict=True)]
         slide, size = self.slides[-len(place)], self.sizes[-len(place)]
-        walk = _covering_windows if self.kernel.kind == "overlap" else _taps_inside
+        walk = _covering_windows if self.kernel.kind == "overlap" else taps_inside
         first, end, locate = walk(slide, size, place[0])
 
         def include(turn: Expr, *so_far: Expr) -> list[Expr]:
@@ -186,15 +180,12 @@ class _Rows:
         if self.kernel.kind == "overlap":
             source = source * math.prod(self.kernel.taps) + tap
         values = self.image.load(source * self.channels + channel, self.lanes)
-        if self.weights is not None:
-            weights = self.weights.load(tap * self.channels + channel, self.lanes)
-            return values.apply("vector.fma", weights, total)
         if self.kernel.kind == "copy":
             return values
         return total.maximum(values) if self.kernel.kind == "maximum" else total + values
 
 
-def _taps_inside(slide: Slide, size: Expr, place: Expr) -> _Walk:
+def taps_inside(slide: Slide, size: Expr, place: Expr) -> _Walk:
     origin = place * slide.stride - slide.padding_before
     first, end = (-origin).steps_of(slide.dilation), (size - origin).steps_of(slide.dilation)
     return first, end.minimum(slide.taps), lambda tap: (origin + tap * slide.dilation, tap)

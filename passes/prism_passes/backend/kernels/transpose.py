@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from prism_passes.analysis import Constraints, Shaped, dims
 from prism_passes.analysis.shapes.layout import permutation
-from prism_passes.backend.codegen.expressions import Expr, spell
+from prism_passes.backend.codegen.expressions import Expr
 from prism_passes.backend.codegen.workgroup import Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch, shared_out
 from prism_passes.backend.iree.devices import Device
@@ -75,10 +75,7 @@ def transposed(rows: Sequence[Expr]) -> Sequence[Expr]:
     size = len(rows)
 
     def interleaved(first: Expr, second: Expr, start: int) -> Expr:
-        lanes = [start + lane // 2 + lane % 2 * size for lane in range(size)]
-        spelled = spell(first.element, size)
-        text = f"vector.shuffle {first.name}, {second.name} {lanes} : {spelled}, {spelled}"
-        return first.code.value(text, first.element, size)
+        return first.shuffled(second, [start + lane // 2 + lane % 2 * size for lane in range(size)])
 
     for _ in range(size.bit_length() - 1):
         pairs = zip(rows[: size // 2], rows[size // 2 :], strict=True)

@@ -16,7 +16,7 @@ def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
     return a.apply("math.fma", b, c)
 
 
-def exp(x: Expr, scale: int = 0) -> Expr:
+def exp(x: Expr, scale: int = 0, *, is_at_most_zero: bool = False) -> Expr:
     """exp(x) * 2^scale, as 2^n * exp(r).
 
     Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf.
@@ -24,7 +24,7 @@ def exp(x: Expr, scale: int = 0) -> Expr:
     integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
     low, high = (-bias - scale) * math.log(2), (bias + 1 - scale) * math.log(2)
     x = (x < low).select(low, x)  # unlike a maximum, this keeps NaN and is one instruction
-    x = (x > high).select(high, x)
+    x = x if is_at_most_zero else (x > high).select(high, x)
     # Adding this rounds to a whole number, and leaves n + bias in the low bits.
     rounder = 1.5 * 2**fraction_bits + bias + scale
     rounded = _fma(x, 1 / math.log(2), rounder)
