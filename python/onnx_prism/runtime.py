@@ -37,7 +37,9 @@ def load(path: PathLike, *, threads: int | None = None) -> "Compiled":
 
 
 def checked_threads(threads: int | None) -> int | None:
-    if threads is not None and (isinstance(threads, bool) or not isinstance(threads, Integral) or not 0 < threads <= _MOST_THREADS):
+    if threads is not None and (
+        isinstance(threads, bool) or not isinstance(threads, Integral) or not 0 < threads <= _MOST_THREADS
+    ):
         raise UsageError(f"threads is {threads!r}, but must be a whole number from 1 to {_MOST_THREADS}")
     return threads and int(threads)
 
@@ -138,7 +140,9 @@ class Compiled:
                     if self._interrupts:
                         raise self._interrupts.pop() from None
             views = [results.get_as_object(index, iree.HalBufferView) for index in range(len(signature.outputs))]
-            pairs = [(view, dtype) for view, dtype in zip(views, self._output_types, strict=True) if 0 not in view.shape]
+            pairs = [
+                (view, dtype) for view, dtype in zip(views, self._output_types, strict=True) if 0 not in view.shape
+            ]
             stored = [INT32 if signature.narrows_int64 and dtype == INT64 else dtype for _, dtype in pairs]
             received = iter(hardware.receive([view for view, _ in pairs], stored, arrays))
         except IREE_ERRORS as error:

@@ -95,7 +95,9 @@ class _Images:
         if node.attributes.keys() & {"layout"} and node.operator.domain == KERNELS:
             self._computed.update(node.results)
         count = (
-            len(node.inputs) if node.is_a(*ELEMENTWISE, "Concat", "prism.activation") else int(node.is_a(*_AXES_OPERAND, "Shape", "Split"))
+            len(node.inputs)
+            if node.is_a(*ELEMENTWISE, "Concat", "prism.activation")
+            else int(node.is_a(*_AXES_OPERAND, "Shape", "Split"))
         )
         data = [x for x in node.inputs[:count] if x is not None]
         rank = max((len(program.shape(x) or ()) for x in data), default=0)

@@ -60,7 +60,9 @@ def _packed(node: Node) -> Node | None:
         with suppress(Refusal):
             if (array := evaluate(Call.of_node(node), arrays(), _LARGEST_FOLDED)) is not None:
                 is_small = array.size <= LARGEST_INLINE_CONSTANT
-                return Builder(node).constant(array) if is_small else Builder(node).weight(Weight(result, lambda: array))
+                return (
+                    Builder(node).constant(array) if is_small else Builder(node).weight(Weight(result, lambda: array))
+                )
     return None
 
 

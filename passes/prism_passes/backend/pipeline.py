@@ -36,7 +36,6 @@ from prism_passes.transforms.sequences import ResolveSequences
 from prism_passes.transforms.shapes import FoldConstants, TakeKnownBranches
 
 
-
 @dataclass(frozen=True)
 class ConvertToNewestOpset(Pass[None], name="convert-to-newest-opset"):
     """Write each operator as the newest opset does, which is the only one that the kernels know."""

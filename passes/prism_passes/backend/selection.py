@@ -56,7 +56,9 @@ def selects(kind: str, *, cost: float, is_copy: bool = False) -> Callable[[F], F
 
     def register(function: F) -> F:
         rules, is_private = KERNEL_RULES.setdefault(kind, []), "." in kind
-        binding = PrivateBinding(function, skipped=1) if is_private else Binding(function, kind, NEWEST_OPSET, NEWEST_OPSET)
+        binding = (
+            PrivateBinding(function, skipped=1) if is_private else Binding(function, kind, NEWEST_OPSET, NEWEST_OPSET)
+        )
         rules.append(KernelRule(kind, binding, cost, is_copy))
         rules.sort(key=lambda rule: rule.cost)
         return function

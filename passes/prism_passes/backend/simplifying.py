@@ -88,7 +88,12 @@ def _absorb_pad(conv: Node) -> None:
         return
     given, rank = (*pad.inputs[1:], None, None)[:3], len(program.shape(pad.operands[0]) or ())
     pads, value = (None if x is None else program.constant(x) for x in given[:2])
-    if pads is None or pads.size != 2 * rank or given[2] is not None or (given[1] is not None and (value is None or value.any())):
+    if (
+        pads is None
+        or pads.size != 2 * rank
+        or given[2] is not None
+        or (given[1] is not None and (value is None or value.any()))
+    ):
         return
     amounts = pads.reshape(2, rank)
     if amounts.min() >= 0 and not amounts[:, :2].any() and len(conv.attribute("pads") or ()) in (0, 2 * rank - 4):

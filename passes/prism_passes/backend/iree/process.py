@@ -18,7 +18,12 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.api import ctypes_dl as api
 
-from prism_passes.backend.iree.edits import assume_no_alignment, keep_subnormals, tie_terms_to_their_loops, use_the_allocator
+from prism_passes.backend.iree.edits import (
+    assume_no_alignment,
+    keep_subnormals,
+    tie_terms_to_their_loops,
+    use_the_allocator,
+)
 
 _Spans = Mapping[str, Sequence[int]]
 _SECONDS_BETWEEN_RELEASES = 0.02

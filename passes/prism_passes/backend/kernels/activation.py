@@ -106,7 +106,12 @@ def hard_sigmoid(device: Device, x: Tensor, *, alpha: float, beta: float) -> Ten
 _x = Capture("x")
 
 
-@fusion("activation", pattern.op.Mul(_x, either(*(pattern.op[gate](_x).named("gate") for gate in ("Sigmoid", "HardSigmoid")))), domain=KERNELS, literal=True)
+@fusion(
+    "activation",
+    pattern.op.Mul(_x, either(*(pattern.op[gate](_x).named("gate") for gate in ("Sigmoid", "HardSigmoid")))),
+    domain=KERNELS,
+    literal=True,
+)
 def gated(found: Found) -> Fused:
     gate, dtype = found.node("gate"), found.reader.float_type(found[_x])
     require(dtype == types.FLOAT32 and gate.only_user, "its gate is needed, or is not in float32")

@@ -87,7 +87,9 @@ class BytePanels(Packing, name="byte_panels"):
 
     def pack(self, b: Array) -> Array:
         filled = np.pad(_signed(b), [(0, -len(b) % _TERMS_AT_ONCE), (0, 0)])
-        return products.in_panels(filled.reshape(_steps(len(b), self.instruction), -1, b.shape[1]).swapaxes(1, 2), self.columns)
+        return products.in_panels(
+            filled.reshape(_steps(len(b), self.instruction), -1, b.shape[1]).swapaxes(1, 2), self.columns
+        )
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,9 @@ class ByteColumns(Packing, name="byte_columns"):
         return Shaped(INT32, [2, b.shape[1]])
 
     def pack(self, b: Array, zero: Array | None = None) -> Array:
-        zeros = np.broadcast_to(_signed(np.zeros(1, b.dtype) if zero is None else zero.ravel()).astype(INT32), b.shape[1])
+        zeros = np.broadcast_to(
+            _signed(np.zeros(1, b.dtype) if zero is None else zero.ravel()).astype(INT32), b.shape[1]
+        )
         return np.stack([zeros, _signed(b).sum(0, INT32) - zeros * np.int32(len(b))])
 
 
@@ -177,7 +181,10 @@ class ByteMatMul(Finishing, name="byte_matmul"):
 class _Block(products.Block):
     def __init__(self, kernel: ByteMatMul, workgroup: Workgroup, columns: int) -> None:
         super().__init__(kernel, workgroup, I32, columns)
-        self.instruction, (self.words, self.panels, self.about_columns, *_) = _instruction(kernel.instruction), workgroup.inputs
+        self.instruction, (self.words, self.panels, self.about_columns, *_) = (
+            _instruction(kernel.instruction),
+            workgroup.inputs,
+        )
         self.term = Element(f"i{32 // self.instruction.terms}", 32 // self.instruction.terms)
 
     def sums(self, zeros: list[Expr], rows: Sequence[Expr], column: Expr, start: Expr, count: Expr) -> Sequence[Expr]:

@@ -169,13 +169,17 @@ class _Block:
             self.output.prefetch(place(row), self.columns)
         tiles = (self.end_pixel - self.first_pixel).steps_of(TILE_ROWS).maximum(1)
         later = (panel + self.end_panel - self.first_panel) * length  # the next workgroup's
-        prefetch = prefetcher(self.weights, later, self.columns, self.steps, (first - self.first_pixel) / TILE_ROWS, tiles)
+        prefetch = prefetcher(
+            self.weights, later, self.columns, self.steps, (first - self.first_pixel) / TILE_ROWS, tiles
+        )
 
         def add_runs(axis: int, offset: Expr, run: Expr, sums: Sequence[Expr]) -> list[Expr]:
             if axis < len(self.runs):
                 count, step = self.runs[axis]
                 return self.code.loop(
-                    (0, count, 1), sums, lambda n, *so_far: add_runs(axis + 1, offset + n * step, run * count + n, so_far)
+                    (0, count, 1),
+                    sums,
+                    lambda n, *so_far: add_runs(axis + 1, offset + n * step, run * count + n, so_far),
                 )
             return add_products(
                 sums,
@@ -186,4 +190,6 @@ class _Block:
             )
 
         self.tile.fill(height, partial(add_runs, 0, group * self.depth, panel.like(0)))
-        self.code.each((0, height, 1), lambda row: self.output.store(self.tile.row(row), place(row), channel, self.maps))
+        self.code.each(
+            (0, height, 1), lambda row: self.output.store(self.tile.row(row), place(row), channel, self.maps)
+        )

@@ -57,7 +57,9 @@ class Depthwise(ImageKernel, name="depthwise"):
         batch, *sizes, channels = image.shape
         windows = map(Window, sizes, self.taps, self.strides, self.dilations, self.before, self.after)
         channels = c.require_equal(channels, weights.shape[1], "its input's channels do not fit its weights")
-        return self.finished(c, image.with_shape([batch, *(positions(c, each) for each in windows), channels]), operands)
+        return self.finished(
+            c, image.with_shape([batch, *(positions(c, each) for each in windows), channels]), operands
+        )
 
     def work(self, result: Shaped, *_: Shaped) -> Dim:
         return result.count * math.prod(self.taps)
@@ -90,7 +92,9 @@ class _Rows:
         def write_tile(row: Expr, first: Expr, channel: Expr) -> None:
             channel = channel.minimum(self.channels - self.lanes)  # vectors that overlap need no masks
             sample, *place = row.unraveled([0, *self.counts[:-1]])
-            self.output.prefetch((row * width + first + _PIXELS) * self.channels + channel * _PIXELS, self.lanes * _PIXELS)
+            self.output.prefetch(
+                (row * width + first + _PIXELS) * self.channels + channel * _PIXELS, self.lanes * _PIXELS
+            )
             zeros = [code.constant(0, self.image.element, self.lanes)] * _PIXELS
             for pixel, total in enumerate(self._sums([*place, first], channel, sample, sample.like(0), zeros)):
                 at = (row * width + first + pixel) * self.channels + channel
@@ -116,9 +120,13 @@ class _Rows:
 
         def add(turn: Expr, *before: Expr) -> list[Expr]:
             origin, totals = place[0] * slide.stride - slide.padding_before + turn * slide.dilation, list(before)
-            weights = [self.weights.load((tap + turn + n) * self.channels + channel, self.lanes) for n in range(unrolled)]
+            weights = [
+                self.weights.load((tap + turn + n) * self.channels + channel, self.lanes) for n in range(unrolled)
+            ]
             uses = sorted(
-                (pixel * slide.stride + n * slide.dilation, pixel, n) for pixel in range(_PIXELS) for n in range(unrolled)
+                (pixel * slide.stride + n * slide.dilation, pixel, n)
+                for pixel in range(_PIXELS)
+                for n in range(unrolled)
             )
             reach = _PIXELS * slide.stride  # each vector of channels fetches a share of the next tile's pixels
             self.image.prefetch((source + origin + reach) * self.channels + channel * reach, self.lanes * reach)

@@ -126,7 +126,10 @@ def _step(node: Node, kernel: Node, reader: Reader) -> tuple[Step, list[Value]]:
     if node.is_a("Reshape") and node.operands[0] == total and not node.attribute("allowzero"):
         require(shape[-1] and (reader.shape(node.results[0]) or ())[-1:] == shape[-1:], "it changes the columns")
         require("layout" not in kernel.attributes, "its kernel needs the image's shape")
-        require(all(x.is_a("Add", "Mul", "Relu", "prism.activation") for x in node.program.users(node.results[0])), "nothing follows")
+        require(
+            all(x.is_a("Add", "Mul", "Relu", "prism.activation") for x in node.program.users(node.results[0])),
+            "nothing follows",
+        )
         return Step("reshape"), others
     require(dtype in (types.FLOAT32, types.FLOAT64), "each step would have to round")
     if step := step_of(node, total, reader):

@@ -49,7 +49,9 @@ def packed(
     require(all(x.is_constant and all(sizes_of(x)) for x in stored), "its kernel needs constant weights")
     require(bits in (2, 4, 8) and not weight_prepacked and block_of_row is None, "its kernel needs the plain layout")
     fits = block_size % _SMALLEST_BLOCK == 0 and 0 < block_size <= products.SLAB_BYTES // (columns * 4) * 4
-    require(fits and K % block_size == 0 and K // block_size * 4 <= products.SLAB_BYTES, "its kernel needs whole blocks")
+    require(
+        fits and K % block_size == 0 and K // block_size * 4 <= products.SLAB_BYTES, "its kernel needs whole blocks"
+    )
     require(types.widened(a.dtype) == FLOAT32 and a.rank >= 2, "its kernel is for matrices in float32")
     panels = [CodePanels(columns, N, K * bits // 32)(b), BlockPanels(columns, N, K // block_size)(scales)]
     if zero_points is not None:
@@ -87,7 +89,9 @@ class BlockPanels(Packing, name="block_panels"):
     def infer(self, c: Constraints, x: Shaped) -> Shaped:
         per_column = -(-self.blocks * self.bits // 8) if x.dtype == np.uint8 else self.blocks
         c.require_equal(x.count, self.width * per_column, "its scales or zero points do not fit its blocks")
-        return Shaped(x.dtype if x.dtype == np.uint8 else FLOAT32, [-(-self.width // self.columns), self.blocks, self.columns])
+        return Shaped(
+            x.dtype if x.dtype == np.uint8 else FLOAT32, [-(-self.width // self.columns), self.blocks, self.columns]
+        )
 
     def pack(self, x: Array) -> Array:
         if x.dtype == np.uint8:
@@ -144,7 +148,9 @@ class _Block(products.Block):
         at = column * (self.k / self.kernel.block_size) + block * self.columns
         self.scales.prefetch(at + _WORDS_AHEAD // 4, self.columns, level=2)
         scale = self.scales.load(at, self.columns)
-        return scale, scale.like(2 ** (self.kernel.bits - 1)) if self.zeros is None else self.zeros.load(at, self.columns).to(F32)
+        return scale, scale.like(2 ** (self.kernel.bits - 1)) if self.zeros is None else self.zeros.load(
+            at, self.columns
+        ).to(F32)
 
     def prepare(self, column: Expr, start: Expr, count: Expr) -> None:
         def dequantize(step: Expr) -> None:
@@ -170,7 +176,9 @@ class _Block(products.Block):
         zeros = code.constant(0, F32, self.columns)
 
         def add_up(block: Expr) -> None:
-            parts = [self.left.load(start + block * size + at, _SMALLEST_BLOCK) for at in range(0, size, _SMALLEST_BLOCK)]
+            parts = [
+                self.left.load(start + block * size + at, _SMALLEST_BLOCK) for at in range(0, size, _SMALLEST_BLOCK)
+            ]
             self.slab.store(functools.reduce(operator.add, parts).across_lanes("add"), block)
 
         def add_block(column: Expr, block: Expr, total: Expr) -> list[Expr]:

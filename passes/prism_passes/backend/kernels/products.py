@@ -81,7 +81,9 @@ class Block(ABC):
         """The result holds the sums of the slabs so far."""
         at, width = self.place(row, column), self.n - column
         result = self.output.buffer.of_bits(total.element)
-        total = self.code.branch(start.equals(0), lambda: total, lambda: total + result.load_first(at, width, self.columns))
+        total = self.code.branch(
+            start.equals(0), lambda: total, lambda: total + result.load_first(at, width, self.columns)
+        )
         self.code.when(
             start + count < self.k,
             lambda: result.store_first(total, at, width),

@@ -65,12 +65,23 @@ def _recurrence(
     require(is_usual and clip is None, "its kernel has only the usual activations")
     require(recurrence.is_constant and weights.type.is_static, "its kernel needs constant weights")
     size, rows = recurrence.shape[2], recurrence.shape[1]
-    is_sized = sizes_of(recurrence)[:2] == sizes_of(weights)[:2] == (count, _GATES[cell] * size) and hidden_size in (None, size)
+    is_sized = sizes_of(recurrence)[:2] == sizes_of(weights)[:2] == (count, _GATES[cell] * size) and hidden_size in (
+        None,
+        size,
+    )
     require(is_sized and 0 < size * rows <= _MOST_WEIGHTS, "its weights are too large for its kernel")
     x = x.swap(0, 1) if layout else x
-    bias, late_bias = consecutive_parts(biases, [rows] * 2) if biases is not None else (None, full([count, rows], 0, FLOAT32))
-    projected = plus(x @ weights.reshape([count * rows, weights.shape[2]]).swap(0, 1), None if bias is None else bias.reshape([count * rows]))
-    states = [full([count, x.shape[1], size], 0, FLOAT32) if each is None else each.swap(0, 1) if layout else each for each in initial]
+    bias, late_bias = (
+        consecutive_parts(biases, [rows] * 2) if biases is not None else (None, full([count, rows], 0, FLOAT32))
+    )
+    projected = plus(
+        x @ weights.reshape([count * rows, weights.shape[2]]).swap(0, 1),
+        None if bias is None else bias.reshape([count * rows]),
+    )
+    states = [
+        full([count, x.shape[1], size], 0, FLOAT32) if each is None else each.swap(0, 1) if layout else each
+        for each in initial
+    ]
     panels = GatePanels(tile_columns(device.cpu, FLOAT32), _GATES[cell])(recurrence)
     y, *last = Recurrence(cell, direction, size).outputs(projected, panels, late_bias, *states, lengths)
     return [y.transpose([2, 0, 1, 3]), *(each.swap(0, 1) for each in last)] if layout else [y, *last]
@@ -89,7 +100,9 @@ class GatePanels(Packing, name="gate_panels"):
 
     def pack(self, weights: Array) -> Array:
         gates = weights.reshape(-1, weights.shape[2], weights.shape[2])
-        return np.stack([in_panels(gate.T, self.columns) for gate in gates]).reshape(len(weights), -1, len(gates[0]), self.columns)
+        return np.stack([in_panels(gate.T, self.columns) for gate in gates]).reshape(
+            len(weights), -1, len(gates[0]), self.columns
+        )
 
 
 @dataclass(frozen=True)
@@ -122,8 +135,12 @@ class Recurrence(Kernel, name="recurrence"):
         (steps, count, batch, _), (_, panels, _, columns) = result.shape, inputs[1].shape
         groups, lanes = count * dims.steps_within(batch, TILE_ROWS), f.device.cpu.lanes(FLOAT32)
         # For each sample, the state's products and one more gate.
-        scratch = result.with_shape([groups, TILE_ROWS, panels // _GATES[self.cell] * (_GATES[self.cell] + 1) * columns])
-        return dispatch(f, self, groups, [steps, batch], inputs, [*self.infer(f, *inputs), scratch], columns, lanes)[:-1]
+        scratch = result.with_shape(
+            [groups, TILE_ROWS, panels // _GATES[self.cell] * (_GATES[self.cell] + 1) * columns]
+        )
+        return dispatch(f, self, groups, [steps, batch], inputs, [*self.infer(f, *inputs), scratch], columns, lanes)[
+            :-1
+        ]
 
     def write(self, workgroup: Workgroup, columns: int, lanes: int) -> None:
         _Samples(self, workgroup, columns, lanes).write()
@@ -164,8 +181,12 @@ class _Samples:
         def shares(row: Expr, unit: Expr, gate: int) -> tuple[Expr, Expr]:
             """Of the input, and of the state."""
             own = (self.direction * self.gates + gate) * size
-            of_input = self._load(self.projected, (time * self.batch + self.first + row) * (self.count * self.gates * size) + own, unit)
-            return of_input, self.scratch.load(self._in_scratch(row, gate) + unit, self.lanes) + self._load(self.bias, own, unit)
+            of_input = self._load(
+                self.projected, (time * self.batch + self.first + row) * (self.count * self.gates * size) + own, unit
+            )
+            return of_input, self.scratch.load(self._in_scratch(row, gate) + unit, self.lanes) + self._load(
+                self.bias, own, unit
+            )
 
         def reset(row: Expr, unit: Expr) -> None:
             seen = functions.sigmoid(_sum(shares(row, unit, 1))) * self._load(self.states[0], self._in_state(row), unit)
@@ -177,13 +198,20 @@ class _Samples:
             is_running = time < self._length(row)
             for state, value, kept in zip(self.states, new, old, strict=True):
                 self._store(state, is_running.select(value, kept), self._in_state(row), unit)
-            self._store(self.y, is_running.select(new[0], 0), time * self.batch * (self.count * size) + self._in_state(row), unit)
+            self._store(
+                self.y,
+                is_running.select(new[0], 0),
+                time * self.batch * (self.count * size) + self._in_state(row),
+                unit,
+            )
 
         late = int(self.kernel.cell == "gru")  # its candidate sees the state only through the reset gate
         self._multiply(turn, range(self.gates - late), self.states[0], self._in_state)
         if late:
             self._each_unit(reset)
-            self._multiply(turn, range(self.gates - late, self.gates), self.scratch, lambda row: self._in_scratch(row, self.gates))
+            self._multiply(
+                turn, range(self.gates - late, self.gates), self.scratch, lambda row: self._in_scratch(row, self.gates)
+            )
         self._each_unit(update)
 
     def _multiply(self, turn: Expr, gates: range, source: Buffer, start_of: Callable[[Expr], Expr]) -> None:
@@ -204,7 +232,9 @@ class _Samples:
                 )
 
             self.tile.fill(self.rows, sums)
-            self.code.each((0, self.rows, 1), lambda row: self.scratch.store(self.tile.row(row), self._in_scratch(row, 0) + column))
+            self.code.each(
+                (0, self.rows, 1), lambda row: self.scratch.store(self.tile.row(row), self._in_scratch(row, 0) + column)
+            )
 
         self.code.each((first, end, columns), write_panel)
 
@@ -212,7 +242,9 @@ class _Samples:
         return self.lengths[0].load(self.first + row).to(INDEX) if self.lengths else self.steps
 
     def _each_unit(self, body: Callable[[Expr, Expr], None]) -> None:
-        self.code.each((0, self.rows, 1), lambda row: self.code.each((0, self.size, self.lanes), lambda unit: body(row, unit)))
+        self.code.each(
+            (0, self.rows, 1), lambda row: self.code.each((0, self.size, self.lanes), lambda unit: body(row, unit))
+        )
 
     def _in_state(self, row: Expr) -> Expr:
         return (self.direction * self.batch + self.first + row) * self.size

@@ -77,7 +77,9 @@ def add_products(
     return code.loop((unrolled, steps, 1), [functools.reduce(operator.add, sums)] if spare else sums, add)
 
 
-def prefetcher(buffer: Buffer, start: Expr, step_length: int, steps: Expr, tile: Expr, tiles: Expr) -> Callable[..., None]:
+def prefetcher(
+    buffer: Buffer, start: Expr, step_length: int, steps: Expr, tile: Expr, tiles: Expr
+) -> Callable[..., None]:
     """Weights come from main memory. So while tiles work on some steps of them, each fetches a share of as many more."""
     count = max(2 * step_length * buffer.stored.bits // CACHE_LINE_BITS, 1)
     pace = (tiles + (step_length - 1)) / tiles

@@ -100,10 +100,16 @@ class _Points:
                         return image.load(((sample * height + y) * width + x) * depth + channel, lanes)
 
                     exists = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                    return load() if is_inside else code.branch(exists, load, lambda: code.constant(0, image.element, lanes))
+                    return (
+                        load()
+                        if is_inside
+                        else code.branch(exists, load, lambda: code.constant(0, image.element, lanes))
+                    )
 
                 pixels = [pixel(y + row, x + column) for row in range(_SIDE) for column in range(_SIDE)]
-                for point, value in enumerate(_along_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], pixels)):
+                for point, value in enumerate(
+                    _along_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], pixels)
+                ):
                     points.store(value, square * (depth * _POINTS + _GAP) + depth * point + channel)
 
             code.when(
@@ -124,7 +130,10 @@ class Winograd(ImageKernel, name="winograd"):
     def infer(self, c: Constraints, image: Shaped, panels: Shaped, *operands: Shaped) -> Shaped:
         batch, *sizes, channels = image.shape
         c.require_equal(channels * _POINTS, panels.shape[1], "its input's channels do not fit its weights")
-        counts = [positions(c, Window(size, 3, 1, 1, *pads)) for size, *pads in zip(sizes, self.before, self.after, strict=True)]
+        counts = [
+            positions(c, Window(size, 3, 1, 1, *pads))
+            for size, *pads in zip(sizes, self.before, self.after, strict=True)
+        ]
         return self.finished(c, image.with_shape([batch, *counts, self.maps]), operands)
 
     def work(self, result: Shaped, image: Shaped, *_: Shaped) -> Dim:
@@ -153,7 +162,9 @@ class Winograd(ImageKernel, name="winograd"):
 
         def multiply(first: Expr, column: Expr, point: Expr, zeros: list[Expr]) -> list[Expr]:
             starts = [row * (length + _GAP) + point * depth for row in tile_rows(first, end, len(zeros))]
-            prefetch = prefetcher(weights, (column + span) * length, columns, length, (first - start) / TILE_ROWS, tiles)
+            prefetch = prefetcher(
+                weights, (column + span) * length, columns, length, (first - start) / TILE_ROWS, tiles
+            )
             return add_products(
                 zeros,
                 depth,
@@ -178,9 +189,13 @@ class Winograd(ImageKernel, name="winograd"):
         def write_tile(first: Expr, column: Expr) -> None:
             count = (end - first).minimum(TILE_ROWS)
             code.each(
-                (0, _POINTS, 1), lambda point: tile.fill(count, lambda zeros: multiply(first, column, point, zeros), point)
+                (0, _POINTS, 1),
+                lambda point: tile.fill(count, lambda zeros: multiply(first, column, point, zeros), point),
             )
             code.each((0, count, 1), lambda row: write_square(first, column, row))
 
-        pixels, panels = workgroup.stack_buffer(points.element, 4 * columns), (first_column, (first_column + span).minimum(maps), columns)
+        pixels, panels = (
+            workgroup.stack_buffer(points.element, 4 * columns),
+            (first_column, (first_column + span).minimum(maps), columns),
+        )
         code.each((start, end, TILE_ROWS), lambda first: code.each(panels, lambda column: write_tile(first, column)))

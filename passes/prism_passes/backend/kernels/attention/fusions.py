@@ -47,11 +47,17 @@ def _readings(value: Value, reader: Reader, room: int = _MOST_STEPS) -> Iterator
         step, masks = step_of(node, x, reader), list[Value]()
         if step is None and node.is_a("Add"):
             step, masks = Step("add"), [node.operands[1 - index]]
-        elif index and node.is_a("Where") and (fill := exact_number(node.operands[3 - index], reader, RANK - 2)) is not None:
+        elif (
+            index
+            and node.is_a("Where")
+            and (fill := exact_number(node.operands[3 - index], reader, RANK - 2)) is not None
+        ):
             step, masks = Step("keep" if index == 1 else "hide", [fill]), node.operands[:1]
         for inner in _readings(x, reader, room - 1) if step else ():
             assert step is not None
-            yield replace(inner, steps=(*inner.steps, step), masks=(*inner.masks, *(_unexpanded(m, x, reader) for m in masks)))
+            yield replace(
+                inner, steps=(*inner.steps, step), masks=(*inner.masks, *(_unexpanded(m, x, reader) for m in masks))
+            )
 
 
 def _unexpanded(mask: Value, scores: Value, reader: Reader) -> Value:
@@ -81,13 +87,17 @@ def attention(found: Found) -> Fused:
     while steps and steps[0].function in ("times", "over") and 2**-20 < abs(steps[0].numbers[0]) < 2**20:
         step = steps.pop(0)
         scale *= step.numbers[0] ** (1 if step.function == "times" else -1)
-    (q, q_axes), (k, k_axes), (v, v_axes) = in_rows(reader.program, q), untransposed(reader.program, k), in_rows(reader.program, v)
+    (q, q_axes), (k, k_axes), (v, v_axes) = (
+        in_rows(reader.program, q),
+        untransposed(reader.program, k),
+        in_rows(reader.program, v),
+    )
     keys, values = _unrepeated(k, k_axes, reader), _unrepeated(v, v_axes, reader)
     if not scores.is_stacked and keys and values and keys[1] == values[1]:
         (k, groups), (v, _) = keys, values
     attributes = {
-        **{"q_axes": q_axes, "k_axes": k_axes, "v_axes": v_axes, "y_axes": list(range(rank))},
-        **{"groups": groups, "scale": float(np.float32(scale)), "steps": [step.function for step in steps] or None},
+        "q_axes": q_axes, "k_axes": k_axes, "v_axes": v_axes, "y_axes": list(range(rank)),
+        "groups": groups, "scale": float(np.float32(scale)), "steps": [step.function for step in steps] or None,
         "numbers": [number for step in steps for number in step.numbers] or None,
         "zeros": "for_nan" if "nan" in found.values else "where_blind" if _blind.name in found.values else None,
     }
@@ -108,7 +118,10 @@ def _unstacked(stacked: Value, product: Node, found: Found) -> tuple[Value, int]
     require(node and node.is_a("Reshape") and product.only_user, "its queries are not stacked")
     assert node is not None and product.only_user is not None
     by_head = node.operands[0], product.only_user.results[0], found["softmax"], found.nodes[0].results[0]
-    shapes = [reader.sizes(x) or () for x in (*by_head, stacked, product.results[0], found["stacked"], found.nodes[0].operands[0])]
+    shapes = [
+        reader.sizes(x) or ()
+        for x in (*by_head, stacked, product.results[0], found["stacked"], found.nodes[0].operands[0])
+    ]
     require({*map(len, shapes)} == {RANK}, "its queries are not stacked")
     heads, shared = shapes[0][1], shapes[-1][1]
     require(isinstance(heads, int) and isinstance(shared, int) and shared and heads % shared == 0, "its heads vary")
@@ -141,4 +154,6 @@ def merged_heads(found: Found) -> Fused:
     _, order = untransposed(node.program, found.nodes[0].results[0])
     require(node.only_user and order[-1] == len(order) - 1, "its result is needed as it is, or its rows would scatter")
     kept = {name: node.attribute(name) for name in node.attributes}
-    return Fused("attention", node.operands, kept | {"y_axes": [kept["y_axes"][axis] for axis in order]}, named_after=node)
+    return Fused(
+        "attention", node.operands, kept | {"y_axes": [kept["y_axes"][axis] for axis in order]}, named_after=node
+    )

@@ -126,7 +126,9 @@ class _Queries:
         self.first = block * plan.queries
         self.count = (self.rows * kernel.groups - self.first).minimum(plan.queries)
         self.depth, self.width = (math.ceil(size / plan.lanes) * plan.lanes for size in (plan.depth, plan.width))
-        self.queries, self.sums = (workgroup.stack_buffer(F32, size * plan.queries) for size in (self.depth, self.width))
+        self.queries, self.sums = (
+            workgroup.stack_buffer(F32, size * plan.queries) for size in (self.depth, self.width)
+        )
         self.scores = workgroup.stack_buffer(F32, _KEYS_PER_BLOCK * plan.columns)
         self.maxima, self.totals, self.factors = (workgroup.stack_buffer(F32, plan.queries) for _ in range(3))
         self.places = workgroup.stack_buffer(I64, 2 * plan.queries)
@@ -207,7 +209,9 @@ class _Queries:
             code.when(
                 vectors[1] > plan.columns - plan.lanes,
                 lambda: product(query, query.like(0), key, count, plan.columns, TILE_ROWS),
-                lambda: code.each(vectors, lambda lane: product(query, lane, key, count, plan.lanes, _ROWS_OF_ONE_VECTOR)),
+                lambda: code.each(
+                    vectors, lambda lane: product(query, lane, key, count, plan.lanes, _ROWS_OF_ONE_VECTOR)
+                ),
             )
 
         multiply(self._score)
@@ -216,7 +220,10 @@ class _Queries:
 
     def _score(self, query: Expr, lane: Expr, key: Expr, count: Expr, lanes: int, height: int) -> None:
         plan, (by_sample, by_head, by_feature, by_key) = self.plan, self.k_strides
-        start, first_query = self.sample * by_sample + self.head * by_head, self._at(query + lane, lane.like(0), self.depth)
+        start, first_query = (
+            self.sample * by_sample + self.head * by_head,
+            self._at(query + lane, lane.like(0), self.depth),
+        )
 
         def write_tile(first: Expr) -> None:
             starts = [start + (key + row) * by_key for row in tile_rows(first, count, height)]
@@ -259,7 +266,9 @@ class _Queries:
         for step in self.kernel.steps:
             if step in _MASKING:
                 masked = partial(_masked, step, 0 if step == "add" else numbers.pop(0))
-                self._each_mask(next(masks), query, key, count, lambda row, mask, masked=masked: change(row, partial(masked, mask)))  # type: ignore[misc]
+                self._each_mask(
+                    next(masks), query, key, count, lambda row, mask, masked=masked: change(row, partial(masked, mask))
+                )  # type: ignore[misc]
             else:
                 code.each((0, count, 1), lambda row, step=step: change(row, lambda x: applied(step, x, numbers)))  # type: ignore[misc]
 
@@ -301,7 +310,9 @@ class _Queries:
             use(row, self.factors.load(query, lanes))
 
         whole = strides[3].equals(1).select(count & -lanes, 0)
-        code.each((0, whole, lanes), lambda first: use_square(first, lambda start: mask.load(start + key + first, lanes)))
+        code.each(
+            (0, whole, lanes), lambda first: use_square(first, lambda start: mask.load(start + key + first, lanes))
+        )
         code.each((whole, count, 1), use_row)
 
     def _add_values(self, query: Expr, lane: Expr, key: Expr, count: Expr, lanes: int, height: int) -> None:
@@ -320,7 +331,11 @@ class _Queries:
 
         # Two rows alone would wait for each other, so the last two tiles share the rest.
         rest = plan.width % height
-        last = [rest] * bool(rest) if rest > 3 or not rest or plan.width < height else [(height + rest) // 2, (height + rest + 1) // 2]
+        last = (
+            [rest] * bool(rest)
+            if rest > 3 or not rest or plan.width < height
+            else [(height + rest) // 2, (height + rest + 1) // 2]
+        )
         self.code.each((0, plan.width - sum(last), height), lambda first: add_tile(first, height))
         for index, rows in enumerate(last):
             add_tile(key.like(plan.width - sum(last[index:])), rows)
