@@ -134,7 +134,7 @@ def _kernel(kind: type[Kernel], attributes: dict[str, Any]) -> Kernel:
 
 def kernel_of(node: Node) -> Kernel | None:
     kind = _KERNELS.get(node.dialect_name)
-    return kind and _kernel(kind, {name: node.attribute(name) for name in node.attributes})
+    return None if kind is None else _kernel(kind, {name: node.attribute(name) for name in node.attributes})
 
 
 class Packing(Kernel):

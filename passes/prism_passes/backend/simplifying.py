@@ -16,7 +16,7 @@ from prism_passes.transforms.passes import Pass
 
 @dataclass(frozen=True)
 class Simplify(Pass[None], name="simplify"):
-    """Read each size from the first tensor that has it, drop what changes nothing, and let a Conv do its own padding."""
+    """Read each size from the first tensor that has it, drop what changes nothing, and let a Conv pad for itself."""
 
     def apply(self, program: Program) -> None:
         analysis = analyze(program)
@@ -88,12 +88,8 @@ def _absorb_pad(conv: Node) -> None:
         return
     given, rank = (*pad.inputs[1:], None, None)[:3], len(program.shape(pad.operands[0]) or ())
     pads, value = (None if x is None else program.constant(x) for x in given[:2])
-    if (
-        pads is None
-        or pads.size != 2 * rank
-        or given[2] is not None
-        or (given[1] is not None and (value is None or value.any()))
-    ):
+    adds_zeros = given[1] is None or (value is not None and not value.any())
+    if pads is None or pads.size != 2 * rank or given[2] is not None or not adds_zeros:
         return
     amounts = pads.reshape(2, rank)
     if amounts.min() >= 0 and not amounts[:, :2].any() and len(conv.attribute("pads") or ()) in (0, 2 * rank - 4):

@@ -22,7 +22,7 @@ def onnx_fusions() -> list[Fusion]:
 
 
 def reader_of(analysis: ShapeAnalysis) -> Reader:
-    return Reader(analysis.program, analysis.values, lambda value: (x := analysis.shaped(value)) and x.shape)
+    return Reader(analysis.program, analysis.values, lambda value: x.shape if (x := analysis.shaped(value)) else None)
 
 
 def occurrences(analysis: ShapeAnalysis, fusions: Sequence[Fusion]) -> list[Occurrence]:

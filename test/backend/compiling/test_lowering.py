@@ -23,6 +23,15 @@ def test_every_lowering_is_in_a_family():
     tested_apart = {"NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", "If", "Loop", "Scan", "BitCast"}
     tested_apart |= {"LogSoftmax", "RMSNormalization"}  # in test_row_kernels.py
     tested_apart |= {"ConvTranspose", "MatMulInteger"}  # in test_image_kernels.py and test_matmul_kernel.py
+    tested_apart |= {
+        "DynamicQuantizeLinear",
+        "Gelu",
+        "GRU",
+        "HardSigmoid",
+        "LeakyRelu",
+        "LSTM",
+        "RNN",
+    }  # kernel_cases.py
     tested_apart |= {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}  # in test_random.py
     assert {kind for kind in (*lowers.bindings, *KERNEL_RULES) if "." not in kind} - covered == tested_apart
 

@@ -52,7 +52,7 @@ def test_products_of_bytes_are_exact():
 def test_weights_in_panels(dtype):
     """Each weight is stored once: in panels if one product alone reads it, and else as it is."""
     random, inner = np.random.default_rng(0), 500
-    widths = {"plain": 37, "narrow": 3, "swapped": 130, "by_gemm": 64, "shared": 20}
+    widths = {"plain": 37, "narrow": 3, "swapped": 130, "by_gemm": 64, "shared": 40}
     weights = {name: random.integers(-1, 2, (inner, width)).astype(dtype) for name, width in widths.items()}
     stored = {name: w.T.copy() if name in ("swapped", "by_gemm") else w for name, w in weights.items()}
     nodes = [

@@ -1,6 +1,6 @@
 // RUN: onnx-prism-opt --fuse-epilogues --split-input-file %s | FileCheck %s
 
-// CHECK: %[[Y:.*]] = "prism.pool"(%arg0, %arg0){{.*}}epilogue = ["add", "clip"]{{.*}}low = 0.0
+// CHECK: %[[Y:.*]] = "prism.pool"(%arg0, %arg0){{.*}}epilogue = ["add", "clip"]{{.*}}numbers = [0.0
 // CHECK-NEXT: onnx.Return %[[Y]]
 func.func @main_graph(%x: tensor<?x4x4x16xf32>) -> tensor<?x4x4x16xf32> {
   %0 = "prism.pool"(%x) {kind = "maximum", taps = [1, 1], strides = [1, 1], dilations = [1, 1], before = [0, 0], after = [0, 0]} : (tensor<?x4x4x16xf32>) -> tensor<?x4x4x16xf32>

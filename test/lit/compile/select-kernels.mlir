@@ -12,7 +12,7 @@ func.func @main_graph(%x: tensor<?x16x?x?xf32>, %w: tensor<16x16x3x3xf32>) -> te
 // -----
 
 // The cheapest kernel that takes a call gets it.
-// CHECK: "prism.pool"{{.*}}kind = "weighted_sum"
+// CHECK: "prism.depthwise"{{.*}}taps = [3, 3]
 func.func @main_graph(%x: tensor<?x16x?x?xf32>, %w: tensor<16x1x3x3xf32>) -> tensor<?x16x?x?xf32> {
   %none = "onnx.NoValue"() {value} : () -> none
   %y = "onnx.Conv"(%x, %w, %none) {group = 16 : si64} : (tensor<?x16x?x?xf32>, tensor<16x1x3x3xf32>, none) -> tensor<?x16x?x?xf32>

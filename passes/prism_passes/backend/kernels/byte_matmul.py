@@ -1,6 +1,6 @@
 """MatMulInteger with constant weights, by the processor's own dot product of small integers. It is always exact.
 
-A step takes as many neighbouring terms as that instruction packs into 32 bits. The zero points are made up for afterwards.
+A step takes as many neighbouring terms as that instruction packs into 32 bits. Zero points are made up for afterwards.
 """
 
 from collections.abc import Sequence
@@ -37,6 +37,10 @@ class _Instruction(NamedTuple):
     left: np.dtype | None = None
     """The bytes that it takes on the left, unless it takes wider numbers."""
 
+    @property
+    def term(self) -> Element:
+        return Element(f"i{32 // self.terms}", 32 // self.terms)
+
 
 # By the extension that has it, from the fastest down. x86's other product of bytes saturates.
 _INSTRUCTIONS = {
@@ -60,8 +64,7 @@ def with_weights(device: Device, a: Tensor, b: Tensor, a_zero: Tensor | None, b_
     require(b_zero is None or (b_zero.is_constant and b_zero.rank <= 1), "its kernel needs constant zero points")
     require(a_zero is None or set(sizes_of(a_zero)) <= {1}, "its kernel needs one zero point on the left")
     name = next((each for each in _INSTRUCTIONS if each in device.instructions), "plain")
-    depth, width = b.shape
-    rows = ByteRows(name, int(depth))(a, constant(0, a.dtype) if a_zero is None else a_zero)
+    rows = ByteRows(name, sizes_of(b)[0] or 0)(a, constant(0, a.dtype) if a_zero is None else a_zero)
     panels = BytePanels(name, tile_columns(device.cpu, FLOAT32))(b)
     return ByteMatMul(name)(rows, panels, ByteColumns()(b, b_zero))
 
@@ -87,9 +90,8 @@ class BytePanels(Packing, name="byte_panels"):
 
     def pack(self, b: Array) -> Array:
         filled = np.pad(_signed(b), [(0, -len(b) % _TERMS_AT_ONCE), (0, 0)])
-        return products.in_panels(
-            filled.reshape(_steps(len(b), self.instruction), -1, b.shape[1]).swapaxes(1, 2), self.columns
-        )
+        by_step = filled.reshape(_steps(len(b), self.instruction), -1, b.shape[1])
+        return products.in_panels(by_step.swapaxes(1, 2), self.columns)
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,8 @@ class ByteColumns(Packing, name="byte_columns"):
         return Shaped(INT32, [2, b.shape[1]])
 
     def pack(self, b: Array, zero: Array | None = None) -> Array:
-        zeros = np.broadcast_to(
-            _signed(np.zeros(1, b.dtype) if zero is None else zero.ravel()).astype(INT32), b.shape[1]
-        )
+        given = np.zeros(1, b.dtype) if zero is None else zero.ravel()
+        zeros = np.broadcast_to(_signed(given).astype(INT32), b.shape[1])
         return np.stack([zeros, _signed(b).sum(0, INT32) - zeros * np.int32(len(b))])
 
 
@@ -127,14 +128,13 @@ class ByteRows(Kernel, name="byte_rows"):
         instruction, steps, lanes = _instruction(self.instruction), _steps(self.depth, self.instruction), _TERMS_AT_ONCE
         shift = 0 if instruction.left is None else int(np.iinfo(instruction.left).min - np.iinfo(dtype).min)
         zero, scale = zeros.load(code.constant(0)), [each.load(code.constant(0)) for each in scales]
-        term = Element(f"i{32 // instruction.terms}", 32 // instruction.terms)
 
         def write_row(row: Expr) -> None:
             def write_terms(at: Expr, total: Expr) -> list[Expr]:
                 count = self.depth - at if self.depth % lanes else at.like(lanes)
                 values = a.load_first(row * self.depth + at, count, lanes)
                 values = (quantized(values, scale[0], zero.to(F32)) if scale else values).to(I32) + shift
-                words.store(values.to(term).regrouped(I32), row * (steps + 2) + at / instruction.terms)
+                words.store(values.to(instruction.term).regrouped(I32), row * (steps + 2) + at / instruction.terms)
                 return [total + first_lanes(code, count, lanes).select(values, 0)]
 
             (total,) = code.loop((0, self.depth, lanes), [code.constant(0, I32, lanes)], write_terms)
@@ -181,11 +181,8 @@ class ByteMatMul(Finishing, name="byte_matmul"):
 class _Block(products.Block):
     def __init__(self, kernel: ByteMatMul, workgroup: Workgroup, columns: int) -> None:
         super().__init__(kernel, workgroup, I32, columns)
-        self.instruction, (self.words, self.panels, self.about_columns, *_) = (
-            _instruction(kernel.instruction),
-            workgroup.inputs,
-        )
-        self.term = Element(f"i{32 // self.instruction.terms}", 32 // self.instruction.terms)
+        self.instruction = _instruction(kernel.instruction)
+        self.words, self.panels, self.about_columns, *_ = workgroup.inputs
 
     def sums(self, zeros: list[Expr], rows: Sequence[Expr], column: Expr, start: Expr, count: Expr) -> Sequence[Expr]:
         length = self.columns * self.instruction.terms
@@ -194,7 +191,7 @@ class _Block(products.Block):
             zeros,
             count,
             lambda row, step: self.words.load(rows[row] * (self.k + 2) + step),
-            lambda step: self.panels.load(panel + step * length, length).to(self.term),
+            lambda step: self.panels.load(panel + step * length, length).to(self.instruction.term),
             prefetcher(self.panels, panel + count * length, length, count, self.tile_number(rows[0]), self.tiles),
             self._multiply_add,
         )
@@ -209,7 +206,7 @@ class _Block(products.Block):
             text = f'llvm.call_intrinsic "{intrinsic}"({names}) : ({spellings}) -> vector<{lanes}xi32>'
             return self.code.value(text, I32, lanes)
 
-        numbers, registers = word.spread(lanes).regrouped(self.term), weights.pieces(lanes * terms)
+        numbers, registers = word.spread(lanes).regrouped(self.instruction.term), weights.pieces(lanes * terms)
         if left is None:
             return totals + joined([call(numbers, each) for each in registers])
         return joined([call(total, numbers, each) for total, each in zip(totals.pieces(lanes), registers, strict=True)])

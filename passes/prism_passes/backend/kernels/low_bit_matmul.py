@@ -49,9 +49,8 @@ def packed(
     require(all(x.is_constant and all(sizes_of(x)) for x in stored), "its kernel needs constant weights")
     require(bits in (2, 4, 8) and not weight_prepacked and block_of_row is None, "its kernel needs the plain layout")
     fits = block_size % _SMALLEST_BLOCK == 0 and 0 < block_size <= products.SLAB_BYTES // (columns * 4) * 4
-    require(
-        fits and K % block_size == 0 and K // block_size * 4 <= products.SLAB_BYTES, "its kernel needs whole blocks"
-    )
+    require(fits and K % block_size == 0, "its kernel needs whole blocks")
+    require(K // block_size * 4 <= products.SLAB_BYTES, "it has too many blocks for its kernel")
     require(types.widened(a.dtype) == FLOAT32 and a.rank >= 2, "its kernel is for matrices in float32")
     panels = [CodePanels(columns, N, K * bits // 32)(b), BlockPanels(columns, N, K // block_size)(scales)]
     if zero_points is not None:
@@ -89,9 +88,8 @@ class BlockPanels(Packing, name="block_panels"):
     def infer(self, c: Constraints, x: Shaped) -> Shaped:
         per_column = -(-self.blocks * self.bits // 8) if x.dtype == np.uint8 else self.blocks
         c.require_equal(x.count, self.width * per_column, "its scales or zero points do not fit its blocks")
-        return Shaped(
-            x.dtype if x.dtype == np.uint8 else FLOAT32, [-(-self.width // self.columns), self.blocks, self.columns]
-        )
+        shape = -(-self.width // self.columns), self.blocks, self.columns
+        return Shaped(x.dtype if x.dtype == np.uint8 else FLOAT32, shape)
 
     def pack(self, x: Array) -> Array:
         if x.dtype == np.uint8:
@@ -140,7 +138,7 @@ class _Block(products.Block):
         self.slab = workgroup.stack_buffer(F32, products.SLAB_BYTES // 4)
 
     def _word(self, column: Expr, inner: Expr) -> Expr:
-        at = column * (self.k / self.per_word) + inner * (self.columns) / self.per_word
+        at = column * (self.k / self.per_word) + inner * self.columns / self.per_word
         self.codes.prefetch(at + _WORDS_AHEAD, self.columns, level=2)
         return self.codes.load(at, self.columns)
 
@@ -148,9 +146,9 @@ class _Block(products.Block):
         at = column * (self.k / self.kernel.block_size) + block * self.columns
         self.scales.prefetch(at + _WORDS_AHEAD // 4, self.columns, level=2)
         scale = self.scales.load(at, self.columns)
-        return scale, scale.like(2 ** (self.kernel.bits - 1)) if self.zeros is None else self.zeros.load(
-            at, self.columns
-        ).to(F32)
+        if self.zeros is None:
+            return scale, scale.like(2 ** (self.kernel.bits - 1))
+        return scale, self.zeros.load(at, self.columns).to(F32)
 
     def prepare(self, column: Expr, start: Expr, count: Expr) -> None:
         def dequantize(step: Expr) -> None:
@@ -170,7 +168,7 @@ class _Block(products.Block):
         )
 
     def write_row(self, row: Expr) -> None:
-        """A code is masked out but not shifted, so each place in a half word has a sum of its own, to be scaled later."""
+        """A code is masked out but not shifted, so each place in a half word has its own sum, scaled later."""
         code, bits, size, start = self.code, self.kernel.bits, self.kernel.block_size, row * self.k
         places, blocks = min(self.per_word // 2, 4), (0, self.k / size, 1)
         zeros = code.constant(0, F32, self.columns)

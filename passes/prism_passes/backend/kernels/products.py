@@ -1,7 +1,7 @@
 """How the matrix kernels share out a product, and walk their share.
 
-A workgroup takes a block of rows, which stays in the second-level cache, and a few panels of columns. It takes a panel a
-slab at a time, which stays in the first-level cache, and runs over the rows with a tile of sums held in registers.
+A workgroup takes a block of rows, which stays in the second-level cache, and a few panels of columns. It takes a panel
+a slab at a time, which stays in the first-level cache, and runs over the rows with a tile of sums held in registers.
 """
 
 from abc import ABC, abstractmethod

@@ -65,11 +65,9 @@ def _recurrence(
     require(is_usual and clip is None, "its kernel has only the usual activations")
     require(recurrence.is_constant and weights.type.is_static, "its kernel needs constant weights")
     size, rows = recurrence.shape[2], recurrence.shape[1]
-    is_sized = sizes_of(recurrence)[:2] == sizes_of(weights)[:2] == (count, _GATES[cell] * size) and hidden_size in (
-        None,
-        size,
-    )
-    require(is_sized and 0 < size * rows <= _MOST_WEIGHTS, "its weights are too large for its kernel")
+    is_sized = sizes_of(recurrence)[:2] == sizes_of(weights)[:2] == (count, _GATES[cell] * size)
+    require(is_sized and hidden_size in (None, size), "its weights do not fit its gates")
+    require(0 < size * rows <= _MOST_WEIGHTS, "its weights are too large for its kernel")
     x = x.swap(0, 1) if layout else x
     bias, late_bias = (
         consecutive_parts(biases, [rows] * 2) if biases is not None else (None, full([count, rows], 0, FLOAT32))
@@ -100,9 +98,8 @@ class GatePanels(Packing, name="gate_panels"):
 
     def pack(self, weights: Array) -> Array:
         gates = weights.reshape(-1, weights.shape[2], weights.shape[2])
-        return np.stack([in_panels(gate.T, self.columns) for gate in gates]).reshape(
-            len(weights), -1, len(gates[0]), self.columns
-        )
+        panels = np.stack([in_panels(gate.T, self.columns) for gate in gates])
+        return panels.reshape(len(weights), -1, len(gates[0]), self.columns)
 
 
 @dataclass(frozen=True)
@@ -135,12 +132,12 @@ class Recurrence(Kernel, name="recurrence"):
         (steps, count, batch, _), (_, panels, _, columns) = result.shape, inputs[1].shape
         groups, lanes = count * dims.steps_within(batch, TILE_ROWS), f.device.cpu.lanes(FLOAT32)
         # For each sample, the state's products and one more gate.
-        scratch = result.with_shape(
-            [groups, TILE_ROWS, panels // _GATES[self.cell] * (_GATES[self.cell] + 1) * columns]
+        gates = _GATES[self.cell]
+        results = (
+            *self.infer(f, *inputs),
+            result.with_shape([groups, TILE_ROWS, panels // gates * (gates + 1) * columns]),
         )
-        return dispatch(f, self, groups, [steps, batch], inputs, [*self.infer(f, *inputs), scratch], columns, lanes)[
-            :-1
-        ]
+        return dispatch(f, self, groups, [steps, batch], inputs, results, columns, lanes)[:-1]
 
     def write(self, workgroup: Workgroup, columns: int, lanes: int) -> None:
         _Samples(self, workgroup, columns, lanes).write()
@@ -181,12 +178,9 @@ class _Samples:
         def shares(row: Expr, unit: Expr, gate: int) -> tuple[Expr, Expr]:
             """Of the input, and of the state."""
             own = (self.direction * self.gates + gate) * size
-            of_input = self._load(
-                self.projected, (time * self.batch + self.first + row) * (self.count * self.gates * size) + own, unit
-            )
-            return of_input, self.scratch.load(self._in_scratch(row, gate) + unit, self.lanes) + self._load(
-                self.bias, own, unit
-            )
+            start = (time * self.batch + self.first + row) * (self.count * self.gates * size) + own
+            of_state = self.scratch.load(self._in_scratch(row, gate) + unit, self.lanes)
+            return self._load(self.projected, start, unit), of_state + self._load(self.bias, own, unit)
 
         def reset(row: Expr, unit: Expr) -> None:
             seen = functions.sigmoid(_sum(shares(row, unit, 1))) * self._load(self.states[0], self._in_state(row), unit)
@@ -198,12 +192,8 @@ class _Samples:
             is_running = time < self._length(row)
             for state, value, kept in zip(self.states, new, old, strict=True):
                 self._store(state, is_running.select(value, kept), self._in_state(row), unit)
-            self._store(
-                self.y,
-                is_running.select(new[0], 0),
-                time * self.batch * (self.count * size) + self._in_state(row),
-                unit,
-            )
+            start = time * self.batch * (self.count * size) + self._in_state(row)
+            self._store(self.y, is_running.select(new[0], 0), start, unit)
 
         late = int(self.kernel.cell == "gru")  # its candidate sees the state only through the reset gate
         self._multiply(turn, range(self.gates - late), self.states[0], self._in_state)

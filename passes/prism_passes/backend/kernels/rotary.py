@@ -57,9 +57,8 @@ class Rotary(Kernel, name="rotary"):
         strides = [*strides_of(x, shape, self.axes)[:-1], *strides_of(cos, shape)[:-1], *strides_of(sin, shape)[:-1]]
         half, lanes = shape[-1] // 2, f.device.cpu.lanes(x.dtype)
         sizes = [rows, each, *shape[:-1], *strides]
-        return dispatch(
-            f, self, groups, sizes, inputs, [result], half, cos.shape[-1] - half, channel_lanes(half, lanes)
-        )[0]
+        fixed = half, cos.shape[-1] - half, channel_lanes(half, lanes)
+        return dispatch(f, self, groups, sizes, inputs, [result], *fixed)[0]
 
     def write(self, workgroup: Workgroup, half: int, second_in_tables: int, lanes: int) -> None:
         code, (rows, each, *sizes), (result,) = workgroup.code, workgroup.sizes, workgroup.results

@@ -80,7 +80,7 @@ def add_products(
 def prefetcher(
     buffer: Buffer, start: Expr, step_length: int, steps: Expr, tile: Expr, tiles: Expr
 ) -> Callable[..., None]:
-    """Weights come from main memory. So while tiles work on some steps of them, each fetches a share of as many more."""
+    """Weights come from main memory. So while tiles work on some steps, each fetches a share of as many more."""
     count = max(2 * step_length * buffer.stored.bits // CACHE_LINE_BITS, 1)
     pace = (tiles + (step_length - 1)) / tiles
     first, gap = start + tile * pace * steps, pace * _STEPS_UNROLLED / count

@@ -5,7 +5,7 @@ In this form each result depends on its own window alone, and rounds about as th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -82,7 +82,7 @@ class _Points:
     """The first dispatch: the image as [squares, points, depth]."""
 
     lanes: int
-    name = "winograd_points"
+    name: ClassVar[str] = "winograd_points"
 
     def write(self, workgroup: Workgroup) -> None:
         squares, each, down, across, height, width, top, left, depth = workgroup.sizes
@@ -99,17 +99,14 @@ class _Points:
                     def load() -> Expr:
                         return image.load(((sample * height + y) * width + x) * depth + channel, lanes)
 
+                    if is_inside:
+                        return load()
                     exists = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-                    return (
-                        load()
-                        if is_inside
-                        else code.branch(exists, load, lambda: code.constant(0, image.element, lanes))
-                    )
+                    return code.branch(exists, load, lambda: code.constant(0, image.element, lanes))
 
                 pixels = [pixel(y + row, x + column) for row in range(_SIDE) for column in range(_SIDE)]
-                for point, value in enumerate(
-                    _along_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], pixels)
-                ):
+                values = _along_both_axes(lambda a, b, c, d: [a - c, b + c, c - b, b - d], pixels)
+                for point, value in enumerate(values):
                     points.store(value, square * (depth * _POINTS + _GAP) + depth * point + channel)
 
             code.when(
@@ -194,8 +191,6 @@ class Winograd(ImageKernel, name="winograd"):
             )
             code.each((0, count, 1), lambda row: write_square(first, column, row))
 
-        pixels, panels = (
-            workgroup.stack_buffer(points.element, 4 * columns),
-            (first_column, (first_column + span).minimum(maps), columns),
-        )
+        pixels = workgroup.stack_buffer(points.element, 4 * columns)
+        panels = first_column, (first_column + span).minimum(maps), columns
         code.each((start, end, TILE_ROWS), lambda first: code.each(panels, lambda column: write_tile(first, column)))

@@ -47,17 +47,13 @@ def _readings(value: Value, reader: Reader, room: int = _MOST_STEPS) -> Iterator
         step, masks = step_of(node, x, reader), list[Value]()
         if step is None and node.is_a("Add"):
             step, masks = Step("add"), [node.operands[1 - index]]
-        elif (
-            index
-            and node.is_a("Where")
-            and (fill := exact_number(node.operands[3 - index], reader, RANK - 2)) is not None
-        ):
-            step, masks = Step("keep" if index == 1 else "hide", [fill]), node.operands[:1]
-        for inner in _readings(x, reader, room - 1) if step else ():
-            assert step is not None
-            yield replace(
-                inner, steps=(*inner.steps, step), masks=(*inner.masks, *(_unexpanded(m, x, reader) for m in masks))
-            )
+        elif index and node.is_a("Where"):
+            fill, masks = exact_number(node.operands[3 - index], reader, RANK - 2), node.operands[:1]
+            step = None if fill is None else Step("keep" if index == 1 else "hide", [fill])
+        if step is not None:
+            masks = [_unexpanded(mask, x, reader) for mask in masks]
+            for inner in _readings(x, reader, room - 1):
+                yield replace(inner, steps=(*inner.steps, step), masks=(*inner.masks, *masks))
 
 
 def _unexpanded(mask: Value, scores: Value, reader: Reader) -> Value:
@@ -87,17 +83,19 @@ def attention(found: Found) -> Fused:
     while steps and steps[0].function in ("times", "over") and 2**-20 < abs(steps[0].numbers[0]) < 2**20:
         step = steps.pop(0)
         scale *= step.numbers[0] ** (1 if step.function == "times" else -1)
-    (q, q_axes), (k, k_axes), (v, v_axes) = (
-        in_rows(reader.program, q),
-        untransposed(reader.program, k),
-        in_rows(reader.program, v),
-    )
+    (q, q_axes), (v, v_axes) = in_rows(reader.program, q), in_rows(reader.program, v)
+    k, k_axes = untransposed(reader.program, k)
     keys, values = _unrepeated(k, k_axes, reader), _unrepeated(v, v_axes, reader)
     if not scores.is_stacked and keys and values and keys[1] == values[1]:
         (k, groups), (v, _) = keys, values
     attributes = {
-        "q_axes": q_axes, "k_axes": k_axes, "v_axes": v_axes, "y_axes": list(range(rank)),
-        "groups": groups, "scale": float(np.float32(scale)), "steps": [step.function for step in steps] or None,
+        "q_axes": q_axes,
+        "k_axes": k_axes,
+        "v_axes": v_axes,
+        "y_axes": list(range(rank)),
+        "groups": groups,
+        "scale": float(np.float32(scale)),
+        "steps": [step.function for step in steps] or None,
         "numbers": [number for step in steps for number in step.numbers] or None,
         "zeros": "for_nan" if "nan" in found.values else "where_blind" if _blind.name in found.values else None,
     }

@@ -1,6 +1,6 @@
 """The vector lanes are queries, so keys and values are read where they lie, and the softmax needs no sum across lanes.
 
-A workgroup takes the queries of the heads that share a key, a few tiles of them. It goes through the keys in blocks, and
+A workgroup takes a few tiles of the queries of the heads that share a key. It goes through the keys in blocks, and
 rescales what it has summed whenever the largest score so far changes.
 """
 
@@ -36,7 +36,7 @@ _MASKING = ("add", "hide", "keep")
 class Attention(Kernel, name="attention"):
     """softmax(steps(q k * scale)) v. Then come a mask for each step that has one, and the rows that are blind.
 
-    The axes are the permutations that give q, k and v from what is stored, and that give what is stored from the result.
+    The axes are the permutations that give q, k and v from what is stored, and what is stored from the result.
     """
 
     q_axes: tuple[int, ...] = field(compare=False)
@@ -220,10 +220,8 @@ class _Queries:
 
     def _score(self, query: Expr, lane: Expr, key: Expr, count: Expr, lanes: int, height: int) -> None:
         plan, (by_sample, by_head, by_feature, by_key) = self.plan, self.k_strides
-        start, first_query = (
-            self.sample * by_sample + self.head * by_head,
-            self._at(query + lane, lane.like(0), self.depth),
-        )
+        start = self.sample * by_sample + self.head * by_head
+        first_query = self._at(query + lane, lane.like(0), self.depth)
 
         def write_tile(first: Expr) -> None:
             starts = [start + (key + row) * by_key for row in tile_rows(first, count, height)]
@@ -260,17 +258,18 @@ class _Queries:
         def at(row: Expr) -> Expr:
             return row * self.plan.columns + lane
 
-        def change(row: Expr, function: Callable[[Expr], Expr]) -> None:
-            self.scores.store(function(self.scores.load(at(row), lanes)), at(row))
+        def mask_row(step: str, fill: float, row: Expr, mask: Expr) -> None:
+            self.scores.store(_masked(step, fill, mask, self.scores.load(at(row), lanes)), at(row))
+
+        def activate_row(step: str, row: Expr) -> None:
+            self.scores.store(applied(step, self.scores.load(at(row), lanes), numbers), at(row))
 
         for step in self.kernel.steps:
             if step in _MASKING:
-                masked = partial(_masked, step, 0 if step == "add" else numbers.pop(0))
-                self._each_mask(
-                    next(masks), query, key, count, lambda row, mask, masked=masked: change(row, partial(masked, mask))
-                )  # type: ignore[misc]
+                fill = 0 if step == "add" else numbers.pop(0)
+                self._each_mask(next(masks), query, key, count, partial(mask_row, step, fill))
             else:
-                code.each((0, count, 1), lambda row, step=step: change(row, lambda x: applied(step, x, numbers)))  # type: ignore[misc]
+                code.each((0, count, 1), partial(activate_row, step))
 
         def greater(row: Expr, *best: Expr) -> list[Expr]:
             scores = [self.scores.load(at(each), lanes) for each in tile_rows(row, count, len(best))]
@@ -331,11 +330,8 @@ class _Queries:
 
         # Two rows alone would wait for each other, so the last two tiles share the rest.
         rest = plan.width % height
-        last = (
-            [rest] * bool(rest)
-            if rest > 3 or not rest or plan.width < height
-            else [(height + rest) // 2, (height + rest + 1) // 2]
-        )
+        is_shared = 0 < rest <= 3 and plan.width > height
+        last = [(height + rest) // 2, (height + rest + 1) // 2] if is_shared else [rest] * bool(rest)
         self.code.each((0, plan.width - sum(last), height), lambda first: add_tile(first, height))
         for index, rows in enumerate(last):
             add_tile(key.like(plan.width - sum(last[index:])), rows)
