@@ -4,6 +4,7 @@ Equal expressions prove equal sizes, which lets a broadcast be an indexing map a
 integer too, 0 or 1.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -13,6 +14,8 @@ from prism_passes.analysis.polynomials import Polynomial, atom, exact_quotient, 
 MOST_ELEMENTS = 2**48
 """Of one tensor. No machine has the memory, and sums of such sizes in bytes stay far from overflowing."""
 _BEYOND_ANY_SIZE = 2**62
+_remembered = functools.lru_cache(2**14, typed=True)
+"""Layers that repeat ask the same questions."""
 
 
 def is_static(dim: Dim) -> bool:
@@ -27,6 +30,7 @@ def product(dims: Iterable[Dim]) -> Dim:
     return math.prod(map(plain, dims))
 
 
+@_remembered
 def less(a: Dim, b: Dim) -> Dim:
     if is_nonnegative(b - a - 1):
         return 1
@@ -39,6 +43,7 @@ def less(a: Dim, b: Dim) -> Dim:
     return atom("less", a, b)
 
 
+@_remembered
 def equal(a: Dim, b: Dim) -> Dim:
     if a == b:
         return 1
@@ -94,18 +99,21 @@ def _in_order(a: Dim, b: Dim) -> tuple[Dim, Dim] | None:
     return (plain(b), plain(a)) if at_most(b, a) == 1 else None
 
 
+@_remembered
 def minimum(a: Dim, b: Dim) -> Dim:
     if in_order := _in_order(a, b):
         return in_order[0]
     return atom("minimum", a, b, is_nonnegative=is_nonnegative(a) and is_nonnegative(b))
 
 
+@_remembered
 def maximum(a: Dim, b: Dim) -> Dim:
     if in_order := _in_order(a, b):
         return in_order[1]
     return atom("maximum", a, b, is_nonnegative=is_nonnegative(a) or is_nonnegative(b))
 
 
+@_remembered
 def quotient(a: Dim, b: Dim) -> Dim:
     """Rounded towards zero. Division by zero gives some number rather than a crash, so check for it separately."""
     if b == 0:
@@ -117,6 +125,7 @@ def quotient(a: Dim, b: Dim) -> Dim:
     return atom("quotient", a, b, is_nonnegative=is_nonnegative(a) and is_nonnegative(b))
 
 
+@_remembered
 def steps_within(distance: Dim, step: Dim) -> Dim:
     """`len(range(0, distance, step))`"""
     backwards = less(step, 0)

@@ -70,6 +70,8 @@ class Polynomial:
         return _sum((*self.terms, *_terms(other)))
 
     def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, Polynomial):  # the terms keep their order
+            return Polynomial((factors, a * int(other)) for factors, a in self.terms) if other else 0
         return _sum(
             (tuple(sorted(first + second, key=hash, reverse=True)), a * b)
             for first, a in self.terms

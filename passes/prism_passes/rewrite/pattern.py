@@ -98,6 +98,10 @@ class Pattern(ABC):
     def match(self, value: Value, found: Found) -> Iterator[Found]:
         """Each way in which the value is this formula."""
 
+    def may_end_in(self, kind: str) -> bool:
+        """False only if a node of this kind cannot be its last."""
+        return True
+
     def downstream_of(self, found: Found) -> Value | None:
         """Where the graph computes this from what was found, if it does."""
         return None
@@ -215,6 +219,9 @@ class _Either(Pattern):
         for spelling in self.spellings:
             yield from spelling.match(value, found)
 
+    def may_end_in(self, kind: str) -> bool:
+        return any(spelling.may_end_in(kind) for spelling in self.spellings)
+
 
 @dataclass(frozen=True)
 class _Anything(Pattern):
@@ -252,6 +259,9 @@ class _Named(Pattern):
         else:
             yield from self.inner.match(value, replace(found, values={**found.values, self.name: (value,)}))
 
+    def may_end_in(self, kind: str) -> bool:
+        return self.inner.may_end_in(kind)
+
     def downstream_of(self, found: Found) -> Value | None:
         if self.name in found.values:
             return found[self.name]
@@ -282,6 +292,9 @@ class _Node(Pattern):
             for given, start in starts:
                 for each in self._with_attributes(node, start):
                     yield from _in_turn(list(itertools.zip_longest(self.operands, given)), each)
+
+    def may_end_in(self, kind: str) -> bool:
+        return kind in (self.kind, "Cast", "CastLike", "Identity")
 
     def _with_attributes(self, node: Node, found: Found) -> Iterator[Found]:
         rank = len(node.program.shape(node.operands[0]) or ()) if node.is_a("LogSoftmax", "Softmax") else 0

@@ -9,6 +9,7 @@ from onnx import helper
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze
 from prism_passes.dialect import operators, types
 from prism_passes.dialect.builder import Builder, with_outputs
+from prism_passes.dialect.caching import Memo
 from prism_passes.dialect.program import Node, Program, Value
 from prism_passes.dialect.types import DType, TensorType
 from prism_passes.rewrite.algebra import Reader
@@ -28,8 +29,9 @@ def reader_of(analysis: ShapeAnalysis) -> Reader:
 def occurrences(analysis: ShapeAnalysis, fusions: Sequence[Fusion]) -> list[Occurrence]:
     """Those that do not overlap, in order. Of two that do, the one that ends later has the other inside it."""
     reader, taken, found = reader_of(analysis), set[Node](), []
+    ending_in = Memo[str, list[Fusion]](lambda kind: [each for each in fusions if each.pattern.may_end_in(kind)])
     for node in reversed(list(analysis.program.walk())):
-        matches = () if node in taken else (fusion.match(node, reader) for fusion in fusions)
+        matches = () if node in taken else (fusion.match(node, reader) for fusion in ending_in[str(node.operator)])
         if occurrence := next(filter(None, matches), None):
             taken.update(occurrence.found.nodes)
             found.append(occurrence)

@@ -1,6 +1,7 @@
 """`compile`."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal, overload
 
 from onnx_prism.api.results import Shapes, Verification
@@ -103,9 +104,14 @@ def lowered(source: Source, pipeline: CompilePipeline, listener: Listener | None
 
 
 def built(source: Source, pipeline: CompilePipeline, listener: Listener | None) -> Compiled:
-    text = lowered(source, pipeline, listener)
-    with progress(f"compiling {text.file} for {text.device}"):
-        module, remarks = compile_module(text)
+    with ExitStack() as shown:
+
+        def lower() -> Lowered:
+            text = lowered(source, pipeline, listener)
+            shown.enter_context(progress(f"compiling {source.file} for {pipeline.hardware}"))
+            return text
+
+        module, remarks = compile_module(source.file, pipeline.hardware, lower)
     if listener:
         listener.warn(remarks)
-    return Compiled(module, text.file)
+    return Compiled(module, source.file)

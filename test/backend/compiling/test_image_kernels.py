@@ -69,7 +69,7 @@ def test_dynamic_sizes():
     empty = check(PLANES, 2).run({"x": np.zeros((0, 6, 5, 5), "f4")})
     assert [y.shape[:2] for y in empty] == [(0, 19), (0, 19), (0, 19), (0, 6), (0, 6), (0, 3)]
     text = lowered_text(model_with_weights(PLANES, 2))
-    assert [text.count(f"flow.dispatch @{name}") > 1 for name in ("convolution", "pool")] == [True, True]
+    assert [text.count(f"flow.dispatch @kernels::@{name}") > 1 for name in ("convolution", "pool")] == [True, True]
     assert '"reduction"' not in text  # no window is left to plain loops
 
 

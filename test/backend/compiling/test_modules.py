@@ -75,7 +75,7 @@ def test_another_version_of_iree(tmp_path):
 
 def test_the_lowered_ir(prism):
     status, text, _ = prism("compile", CLASSIFIER, "--emit", "linalg")
-    assert status == 0 and "func.func @main" in text and "flow.dispatch @cross_entropy" in text
+    assert status == 0 and "func.func @main" in text and "flow.dispatch @kernels::@cross_entropy" in text
     assert prism("compile", CLASSIFIER, "--emit", "linalg", "--device", "cuda", "-o", "ir.mlir")[0] == 0
     with open("ir.mlir") as file:
         assert "linalg.generic" in (text := file.read()) and "flow.dispatch" not in text

@@ -35,7 +35,7 @@ def test_normalizations(element, dtype):
         a = LayerNormalization(x, s)  b = LayerNormalization<axis = 1>(x, scale, bias)  c = RMSNormalization(x, s)
     }}"""
     model = parse(text, 23)
-    assert lowered_text(model).count("flow.dispatch @normalization") == 3
+    assert lowered_text(model).count("flow.dispatch @kernels::@normalization") == 3
     random = np.random.default_rng(0)
     for batch in 1, 1000, 0:
         feeds = {"x": random.normal(100, 2, (batch, 2, 35)), "s": random.normal(size=35)}
@@ -49,7 +49,7 @@ def test_normalizations(element, dtype):
 
 
 def check_gradient(model, shape, dtype, reduction, output="x_grad"):
-    assert "flow.dispatch @cross_entropy_gradient" in lowered_text(model)
+    assert "flow.dispatch @kernels::@cross_entropy_gradient" in lowered_text(model)
     random = np.random.default_rng(0)
     for batch in 5, 1, 0:
         sizes = [batch, *shape[1:]]

@@ -100,7 +100,7 @@ def test_compile_blocks_many_classes_by_itself():
     classes = 8200
     model = onnx_prism.grad(language_model("gemm", classes, attributes=', reduction = "sum"'), wrt="*")
     assert "scf.while" in lowered_text(model)
-    assert "flow.dispatch @cross_entropy_gradient" in lowered_text(model)
+    assert "flow.dispatch @kernels::@cross_entropy_gradient" in lowered_text(model)
     for batch, length in (7, 151), (1, 3):
         feeds = feeds_for(batch, length, classes)
         for actual, expected in zip(compiled(model).run(feeds), run_onnxruntime(model, feeds), strict=True):

@@ -47,5 +47,5 @@ def test_compiled(name):
 @pytest.mark.parametrize("name", WITHOUT_CONVOLUTIONS)
 def test_either_form_reaches_the_kernel(name, form):
     original = lowered_text(MODELS / f"{name}.onnx")
-    assert "flow.dispatch @cross_entropy" in original
+    assert "flow.dispatch @kernels::@cross_entropy" in original
     assert lowered_text(onnx_prism.decompose(MODELS / f"{name}.onnx", loss_form=form)) == original

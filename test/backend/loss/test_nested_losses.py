@@ -62,7 +62,7 @@ def test_functions_stay_functions():
     names = {function.name for function in decomposed.functions}
     assert names == {"Loss", "Loss_2", "Loss_3", "Loss_4", "Outer", "Twice"}
     assert model.functions[2] in decomposed.functions
-    assert lowered_text(decomposed).count("flow.dispatch @cross_entropy") == 4
+    assert lowered_text(decomposed).count("flow.dispatch @kernels::@cross_entropy") == 4
 
 
 def test_functions_survive_text():

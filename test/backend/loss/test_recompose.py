@@ -96,7 +96,7 @@ def test_labels_that_are_computed_from_the_log_probabilities():
         t = ArgMax<axis=1, keepdims=0>(log_prob)
         loss = NegativeLogLikelihoodLoss(log_prob, t)
     }""")
-    assert "flow.dispatch @cross_entropy" in lowered_text(model)
+    assert "flow.dispatch @kernels::@cross_entropy" in lowered_text(model)
     check_compiled(model, {"x": FEEDS["x"]}, kernels=1)
 
 
@@ -109,7 +109,7 @@ def test_a_log_softmax_over_more_than_the_classes_is_not_fused(opset, axis):
         }}""",
         opset,
     )
-    assert "flow.dispatch @softmax" in lowered_text(model)
+    assert "flow.dispatch @kernels::@softmax" in lowered_text(model)
     check_compiled(model, {"x": FEEDS["x"].reshape(2, 5, 3), "t": abs(FEEDS["t"].reshape(2, 3)) % 5}, kernels=1)
 
 
@@ -119,7 +119,7 @@ def test_shapes_that_became_known_after_decomposing(form, shape):
     model = onnx_prism.decompose(loss_model(shape, weighted=True, ignore_index=-100), loss_form=form)
     for info, known in zip(model.graph.input, loss_model([6, 5], weighted=True).graph.input, strict=True):
         info.CopyFrom(known)
-    assert "flow.dispatch @cross_entropy" in lowered_text(model)
+    assert "flow.dispatch @kernels::@cross_entropy" in lowered_text(model)
 
 
 def test_log_probabilities_are_stored_only_if_they_are_used():

@@ -1,6 +1,6 @@
 """What a kernel is written for: a processor, flat buffers, and an executable that bypasses IREE's own tiling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from prism_passes.backend.codegen.expressions import I1, I32, INDEX, Code, Element, Expr, spell
@@ -23,6 +23,7 @@ AVX512, AVX2, SSE, NEON = Processor(64, 32), Processor(32, 16), Processor(16, 16
 
 BITS16 = Element("i16", 16, is_signed=False)
 """How bfloat16 is stored."""
+EXECUTABLE = "kernels"
 CACHE_LINE_BITS = 512
 STACK_BYTES = 64 * 1024
 """For the buffers of a workgroup. IREE's threads have twice as much."""
@@ -158,19 +159,19 @@ class Workgroup:
         return Buffer(self.code, name, element, element)
 
 
-def executable(symbol: str, workgroup: Workgroup) -> str:
-    layout, body = workgroup.layout, "\n".join(workgroup.code.lines)
-    return f"""hal.executable.source private @{symbol} {{
-  hal.executable.export public @{symbol} ordinal(0) layout({layout})
-      count(%device: !hal.device, %workgroups: index) -> (index, index, index) {{
-    %one = arith.constant 1 : index
-    hal.return %workgroups, %one, %one : index, index, index
-  }}
-  builtin.module {{
-    func.func @{symbol}() attributes {{
-        translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
-{body}
-      return
-    }}
-  }}
-}}"""
+def executable(workgroups: Mapping[str, Workgroup], *, with_bodies: bool = True) -> str:
+    """With an entry point for each symbol."""
+    exports, functions = "", ""
+    for ordinal, (symbol, workgroup) in enumerate(workgroups.items()):
+        body = "\n".join(workgroup.code.lines) if with_bodies else ""
+        exports += f"""hal.executable.export public @{symbol} ordinal({ordinal}) layout({workgroup.layout})
+            count(%device: !hal.device, %workgroups: index) -> (index, index, index) {{
+          %one = arith.constant 1 : index
+          hal.return %workgroups, %one, %one : index, index, index
+        }}\n"""
+        functions += f"""func.func @{symbol}() attributes {{
+            translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
+          {body}
+          return
+        }}\n"""
+    return f"hal.executable.source @{EXECUTABLE} {{\n{exports}builtin.module {{\n{functions}}}\n}}\n" * bool(workgroups)

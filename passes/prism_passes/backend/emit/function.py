@@ -9,7 +9,7 @@ import numpy as np
 from prism_passes.analysis import Dim, Shaped, dims
 from prism_passes.analysis.polynomials import plain
 from prism_passes.backend.codegen.expressions import I32, INDEX, Element, Expr, beyond_32_bits, is_small, quoted
-from prism_passes.backend.codegen.workgroup import Workgroup, executable
+from prism_passes.backend.codegen.workgroup import EXECUTABLE, Workgroup
 from prism_passes.backend.emit.host import Host
 from prism_passes.backend.iree.devices import Device
 from prism_passes.dialect import types
@@ -96,6 +96,7 @@ class FunctionBuilder(Host):
         self.code.lacks = frozenset(Element.of(dtype) for dtype in device.lacks & {types.INT64, types.FLOAT64})
         self.globals: list[str] = []
         self.kernels: dict[object, str] = {}
+        self.workgroups: dict[str, Workgroup] = {}
         self.weights: dict[str, Callable[[], Array]] = {}
         """The contents of globals, which the text only names."""
         self.work: Dim = 0
@@ -298,7 +299,7 @@ def dispatch(
     if (key := (body, signature, *fixed)) not in f.kernels:
         f.kernels[key] = f"{body.name}_{len(f.kernels)}"
         body.write(workgroup := Workgroup(*signature), *fixed)
-        f.globals.append(executable(f.kernels[key], workgroup))
+        f.workgroups[f.kernels[key]] = workgroup
     for result in results:
         f.require_room(result.shape)
     for size in (workgroups, *sizes):
@@ -312,7 +313,7 @@ def dispatch(
     result_types = [f.shaped_type(x.dtype, x.shape) for x in outputs]
     symbol = f.kernels[key]
     text = (
-        f"flow.dispatch @{symbol}::@{symbol}[{f.scalar(workgroups).name}]({operands}) "
+        f"flow.dispatch @{EXECUTABLE}::@{symbol}[{f.scalar(workgroups).name}]({operands}) "
         f": ({', '.join(operand_types)}) -> ({', '.join(result_types)})"
     )
     return [

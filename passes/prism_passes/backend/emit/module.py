@@ -112,7 +112,7 @@ class _EntryFunction:
         ]
         signature = Signature(ports, output_ports, self._program.frozen_inputs, types.INT64 in self._f.device.lacks)
         text = self._module_text(views, [*map(self._result, main.result_names, outputs)], signature)
-        return Lowered(self._program.file, text, self._f.weights, self._f.device)
+        return Lowered(text, self._f.workgroups, self._f.weights)
 
     def _input_port(self, argument: Value) -> Port:
         program = self._program

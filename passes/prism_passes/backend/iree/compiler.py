@@ -7,7 +7,9 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -16,6 +18,7 @@ import numpy as np
 from iree.compiler import ir
 from iree.compiler.version import VERSION as IREE_VERSION
 
+from prism_passes.backend.codegen.workgroup import EXECUTABLE, Workgroup, executable
 from prism_passes.backend.iree import instructions
 from prism_passes.backend.iree.devices import Device
 from prism_passes.dialect.types import Array
@@ -29,6 +32,7 @@ _FLAGS = (
     "--iree-input-demote-f64-to-f32=false",
     # It would make several copies of the weights. What depends on constants alone is computed on loading instead.
     "--iree-opt-const-eval=false",
+    "--iree-vm-emit-polyglot-zip=false",  # its checksums take longer than the writing
 )
 _FAST = (
     "--iree-opt-level=O3",
@@ -41,58 +45,79 @@ _PLAIN = ("--iree-opt-level=O0",)
 
 @dataclass(frozen=True)
 class Lowered:
-    file: str
-    text: str
+    host: str
+    workgroups: Mapping[str, Workgroup]
     weights: Mapping[str, Callable[[], Array]]
-    device: Device
+
+    @property
+    def text(self) -> str:
+        return executable(self.workgroups) + self.host
 
     def readable_text(self) -> str:
         """As MLIR prints it."""
         return str(ir.Module.parse(self.text, ir.Context()))
 
 
-def compile_module(lowered: Lowered) -> tuple[Module, list[Diagnostic]]:
-    """And a warning, if it is not optimised."""
+def compile_module(file: str, device: Device, lower: Callable[[], Lowered]) -> tuple[Module, list[Diagnostic]]:
+    """And a warning, if it is not optimised. IREE starts up during `lower`."""
     try:
         with tempfile.TemporaryDirectory(prefix="onnx-prism-", ignore_cleanup_errors=True) as folder:
-            return _compile_in(Path(folder), lowered)
+            return _compile_in(Path(folder), file, device, lower)
     except OSError as error:
         problem = f"cannot compile in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
         raise UsageError(printable(problem)) from None
 
 
-def _compile_in(folder: Path, lowered: Lowered) -> tuple[Module, list[Diagnostic]]:
-    source, archive, output, job = (folder / name for name in ("model.mlir", "model.irpa", "model.vmfb", "job.json"))
-    device = lowered.device
-    source.write_text(lowered.text)
-    with archive.open("wb") as file:
-        spans = _write_archive(file, lowered.weights)
-    embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
-    paths = {"source": str(source), "archive": str(archive), "output": str(output)}
-    guard = instructions.guard(device.instructions)
-    edits = {"embedded": spans if embeds else {}, "machine": device.machine, "guard": guard}
-    job.write_text(json.dumps(paths | edits))
-    problem = _run(job, *_FLAGS, *device.flags, *_FAST)
-    if problem and (fatal := _run(job, *_FLAGS, *device.flags, *_PLAIN)):
-        problem = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(fatal)}"
-        raise ModelError.about(lowered.file, problem)
+def _compile_in(
+    folder: Path, file: str, device: Device, lower: Callable[[], Lowered]
+) -> tuple[Module, list[Diagnostic]]:
+    source, kernels, archive, output = (folder / f"model.{suffix}" for suffix in ("mlir", "kernels", "irpa", "vmfb"))
+    with _started(folder, *_FLAGS, *device.flags, *_FAST) as process:
+        lowered = lower()
+        kernels.write_text(executable(lowered.workgroups))
+        first = {"kernels": {EXECUTABLE: str(kernels)} if lowered.workgroups else {}, "machine": device.machine}
+        _send(process, first)
+        source.write_text(executable(lowered.workgroups, with_bodies=False) + lowered.host)
+        with archive.open("wb") as stream:
+            spans = _write_archive(stream, lowered.weights)
+        embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
+        paths = {"source": str(source), "archive": str(archive), "output": str(output)}
+        second = paths | {"embedded": spans if embeds else {}, "guard": instructions.guard(device.instructions)}
+        problem = _problem(process, second)
+    if problem:
+        with _started(folder, *_FLAGS, *device.flags, *_PLAIN) as process:
+            if fatal := _problem(process, first, second):
+                bug = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(fatal)}"
+                raise ModelError.about(file, bug)
     slow = f"IREE's optimising pipeline failed ({first_line(problem)}), so the module is not optimised and is slower"
     origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
     module = Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
-    return module, [Diagnostic(Place(lowered.file), slow, "warning")] if problem else []
+    return module, [Diagnostic(Place(file), slow, "warning")] if problem else []
 
 
-def _run(job: Path, *flags: str) -> str:
-    """What went wrong, if anything."""
-    command = [sys.executable, "-P", "-m", f"{__package__}.process", str(job), *flags]
+@contextmanager
+def _started(folder: Path, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
+    command = [sys.executable, "-P", "-m", f"{__package__}.process", str(folder), *flags]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    reading, writing = os.pipe()  # the process ends itself once nobody holds the end for writing
-    with open(reading) as lifeline, open(writing, "w"):
-        finished = subprocess.run(command, stdin=lifeline, capture_output=True, env=environment, check=False)
-    if finished.returncode == 0:
-        return ""
-    reason = re.search(r"error: (.*)", finished.stderr.decode(errors="replace"))
-    return reason[1] if reason else f"it ended with status {finished.returncode}"
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, 0, env=environment, **streams) as process:  # type: ignore[call-overload]
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def _send(process: subprocess.Popen[bytes], *parts: object) -> None:
+    with suppress(BrokenPipeError), open(os.dup(process.stdin.fileno()), "w") as pipe:  # type: ignore[union-attr]
+        pipe.writelines(json.dumps(part) + "\n" for part in parts)
+
+
+def _problem(process: subprocess.Popen[bytes], *parts: object) -> str:
+    """What went wrong, if anything, once it has the rest of its job."""
+    assert process.stdout is not None
+    threading.Thread(target=_send, args=(process, *parts)).start()  # it may wait to be heard before it reads
+    reason = re.search(r"error: (.*)", process.stdout.read().decode(errors="replace"))
+    return "" if process.wait() == 0 else reason[1] if reason else f"it ended with status {process.returncode}"
 
 
 _HEADER = struct.Struct("<4sHHQQQ Q QQ QQ QQ 8x")
