@@ -12,6 +12,8 @@ from prism_passes.dialect.types import Array, DType
 FORMAT_VERSION = 1
 ENTRY_FUNCTION = "main"
 REFLECTION_KEY = "onnx-prism"
+LEDGER_KEY, BATCHES_KEY = "onnx-prism.ledger", "onnx-prism.batches"
+"""What each node has to do; and each command buffer's dispatches, as a symbol and the numbers of its nodes."""
 POLL_FUNCTION = "onnx_prism.poll"
 """An import that a runtime need not provide. It tells a loop after how many turns to call it again, or 0 to stop."""
 PARAMETER_SCOPE = "model"

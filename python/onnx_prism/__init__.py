@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from onnx_prism.api.compiling import compile
     from onnx_prism.api.gradients import attach_loss, grad
     from onnx_prism.api.probing import probe
+    from onnx_prism.api.profiling import profile
     from onnx_prism.api.results import save, verify
     from onnx_prism.api.rewriting import check, decompose
     from onnx_prism.runtime import Compiled, load
@@ -33,6 +34,7 @@ __all__ = [
     "grad",
     "load",
     "probe",
+    "profile",
     "rules",
     "save",
     "verify",
@@ -44,6 +46,7 @@ _HOMES = {
     **dict.fromkeys(("save", "verify"), "api.results"),
     "compile": "api.compiling",
     "probe": "api.probing",
+    "profile": "api.profiling",
     **dict.fromkeys(("attach_loss", "grad"), "api.gradients"),
     "check_grad": "training.checker",
     "Trainer": "training.trainer",

@@ -37,6 +37,7 @@ def onnxruntime_session(
     optimized: bool = False,
     threads: int = 0,
     settings: Mapping[str, str] | None = None,
+    profile: os.PathLike[str] | None = None,
 ) -> Any:
     """Unless it is optimised, it runs the model's very nodes, and holds on to as little memory as it can."""
     onnxruntime = import_onnxruntime()
@@ -45,6 +46,8 @@ def onnxruntime_session(
             raise Error(f"its Python interface has no {tensor.dtype}")
     options, entries = onnxruntime.SessionOptions(), dict(settings or {})
     options.log_severity_level, options.intra_op_num_threads = 4, threads
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, os.fspath(profile)
     if not optimized:
         onnxruntime.set_default_logger_severity(4)  # some kernels warn past the session's own log
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL

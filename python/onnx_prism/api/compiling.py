@@ -9,7 +9,7 @@ from onnx_prism.io import files
 from onnx_prism.io.model_files import ModelLike, Source
 from onnx_prism.io.module_files import archive_of
 from onnx_prism.progress import Listener, progress
-from onnx_prism.runtime import Compiled
+from onnx_prism.runtime import Compiled, checked_threads
 from onnx_prism.verification.original import Inputs
 from onnx_prism.verification.verifier import Candidate
 from prism_passes.backend.emit.module import emit
@@ -31,6 +31,7 @@ def compile(  # type: ignore[misc]
     device: str = "cpu",
     arch: str | None = None,
     block_logits: bool = True,
+    threads: int | None = None,
     input_shapes: Shapes | None = None,
     input_values: Mapping[str, Any] | None = None,
     outputs: Sequence[str] | None = None,
@@ -45,12 +46,15 @@ def compile(  # type: ignore[misc]
 
     Without `arch`, that is this machine's processor, or the device's usual architecture. With `block_logits`, a
     language model's logits exist only a block of rows at a time. `emit="linalg"` gives the text that IREE would get.
+    `threads` is as for `load`, and is not saved.
     """
     if emit not in ("module", "linalg"):
         raise UsageError(f"emit is {emit!r}, but must be 'module' or 'linalg'")
     pipeline, verification = CompilePipeline(device, arch, block_logits), Verification(verify, inputs, rtol, atol)
     part = Specialize(input_shapes or {}, input_values or {}, outputs)
-    return (compiled if emit == "module" else linalg_text)(model, pipeline, part, output, verification, Listener())
+    if emit == "linalg":
+        return linalg_text(model, pipeline, part, output, verification, Listener())
+    return compiled(model, pipeline, part, output, verification, Listener(), checked_threads(threads))
 
 
 def compiled(
@@ -60,11 +64,12 @@ def compiled(
     output: PathLike | None,
     verification: Verification,
     listener: Listener,
+    threads: int | None = None,
 ) -> Compiled:
     written = [] if output is None else [files.MODULE.check(output), archive_of(output)]
     source = Source.open(model, in_place=True).specialized(part)
     files.spare([source.file, *source.data_files(), verification.file], *written)
-    module = built(source, pipeline, listener)
+    module = built(source, pipeline, listener, threads)
     listener.record(model=source.file, device=module._module.origin.device, arch=module._module.origin.arch)
     if verification.verify:
         candidate = Candidate(module, source.file, lambda model: built(Source(source.file, model), pipeline, None))
@@ -103,7 +108,7 @@ def lowered(source: Source, pipeline: CompilePipeline, listener: Listener | None
     return text
 
 
-def built(source: Source, pipeline: CompilePipeline, listener: Listener | None) -> Compiled:
+def built(source: Source, pipeline: CompilePipeline, listener: Listener | None, threads: int | None = None) -> Compiled:
     with ExitStack() as shown:
 
         def lower() -> Lowered:
@@ -114,4 +119,4 @@ def built(source: Source, pipeline: CompilePipeline, listener: Listener | None) 
         module, remarks = compile_module(source.file, pipeline.hardware, lower)
     if listener:
         listener.warn(remarks)
-    return Compiled(module, source.file)
+    return Compiled(module, source.file, threads)

@@ -144,11 +144,11 @@ def run(options: Namespace, console: Console) -> int:
         from prism_passes.backend.pipeline import CompilePipeline
 
         files.spare((source := Source.open(options.file)).data_files(), *written)
-        compiled = compiling.built(source, _given(CompilePipeline, options), console)
+        compiled = compiling.built(source, _given(CompilePipeline, options), console, options.threads)
     elif options.device or options.arch:
         raise UsageError("--device and --arch are for a model; a module runs on the device that it was compiled for")
     else:
-        compiled = runtime.load(options.file)
+        compiled = runtime.load(options.file, threads=options.threads)
     results = dict(zip(compiled.output_names, compiled.run(compiled._feeds_among(arrays)), strict=True))
     if options.output:
         npz.write(options.output, results)
@@ -159,6 +159,16 @@ def run(options: Namespace, console: Console) -> int:
             console.show(f"{printable(name)}: {array.dtype} {[*array.shape]} = {array[()]!s}")
     if options.json:
         console.record(outputs={name: _array_as_json(x, with_values=not options.output) for name, x in results.items()})
+    return DONE
+
+
+def profile(options: Namespace, console: Console) -> int:
+    from onnx_prism.api.profiling import profiled
+    from onnx_prism.cli import timings
+
+    result = profiled(options.file, options.inputs, options.against, options.threads, console)
+    console.show(timings.as_table(result))
+    console.record(**asdict(result))
     return DONE
 
 

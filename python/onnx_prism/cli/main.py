@@ -34,6 +34,7 @@ _EXAMPLES = {
     "grad": ["model.onnx -o step.onnx --loss cross-entropy --optimizer adamw", "loss.onnx -o step.onnx --wrt 'head.*'"],
     "compile": ["model.onnx -o model.vmfb --verify", "model.onnx -o model.vmfb --device cuda --arch sm_80"],
     "run": ["model.vmfb --inputs batch.npz -o results.npz", "model.onnx --inputs batch.npz --json"],
+    "profile": ["model.onnx --inputs batch.npz --against onnxruntime", "model.vmfb --threads 1 --json"],
     "targets": ["--json"],
     "completion": [
         "bash > ~/.local/share/bash-completion/completions/onnx-prism",
@@ -69,7 +70,8 @@ def make_parser() -> Parser:
     command("grad", "add gradients to a model", _model, _model_output, _gradients, _input_shapes, _json)
     compiling = _model, _module_output, _device, _part, _verify_first, _json
     command("compile", "compile a model ahead of time", *compiling)
-    command("run", "run a compiled module", _running, _device, _json)
+    command("run", "run a compiled module", _running, _results, _device, _json)
+    command("profile", "time each kernel of a compiled model", _running, _against, _json)
     command("targets", "list the targets that --target knows by name", _json)
     command("completion", "print a script that completes these commands in a shell", _shell)
     return parser
@@ -191,6 +193,14 @@ def _gradients(command: ArgumentParser) -> None:
 def _running(command: ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a .vmfb, or a model to compile first")
     command.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
+    command.add_argument("--threads", metavar="N", type=parsing.count, help="on a CPU (default: one for each core)")
+
+
+def _against(command: ArgumentParser) -> None:
+    command.add_argument("--against", choices=["onnxruntime"], help="show its time beside each of ours")
+
+
+def _results(command: ArgumentParser) -> None:
     command.add_argument("-o", "--output", metavar="FILE.npz", help="store the outputs by name (default: print them)")
 
 

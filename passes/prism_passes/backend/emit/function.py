@@ -11,6 +11,7 @@ from prism_passes.analysis.polynomials import plain
 from prism_passes.backend.codegen.expressions import I32, INDEX, Element, Expr, beyond_32_bits, is_small, quoted
 from prism_passes.backend.codegen.workgroup import EXECUTABLE, Workgroup
 from prism_passes.backend.emit.host import Host
+from prism_passes.backend.emit.ledger import Ledger
 from prism_passes.backend.iree.devices import Device
 from prism_passes.dialect import types
 from prism_passes.dialect.operators import NEWEST_OPSET
@@ -101,6 +102,7 @@ class FunctionBuilder(Host):
         """The contents of globals, which the text only names."""
         self.work: Dim = 0
         """The multiply-adds of the node that is being written."""
+        self.ledger = Ledger()
         self._symbols: dict[Callable[[], Array], str] = {}
         self._read_back: dict[object, Dim] = {}
 
@@ -170,7 +172,7 @@ class FunctionBuilder(Host):
 
     def begin(self, subject: str) -> None:
         """The work on a node."""
-        self.subject = subject
+        self.subject, self.work = subject, 0
         self._read_back.clear()
 
     def element_of(self, x: Shaped, position: Sequence[int]) -> Dim:

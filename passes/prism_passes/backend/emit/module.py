@@ -14,7 +14,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.operators import without_trailing_none
 from prism_passes.dialect.program import Graph, Node, Program, Value
 from prism_passes.errors import Misfit, ModelError, Refusal
-from prism_passes.module_format import ENTRY_FUNCTION, REFLECTION_KEY, Port, Signature
+from prism_passes.module_format import ENTRY_FUNCTION, LEDGER_KEY, REFLECTION_KEY, Port, Signature
 from prism_passes.rewrite.call import Call, Operand
 
 _signature = cache(inspect.signature)
@@ -63,7 +63,11 @@ class GraphWriter:
         inputs = [None if value is None else self._tensors[value] for value in node.inputs]
         operands = [None if x is None else Operand(x.static_type) for x in inputs]
         call = Call.of(node.operator, node.attributes.values(), operands, [y is not None for y in node.outputs])
-        return self._lower(call, inputs, {name: partial(self.write, graph) for name, graph in node.regions.items()})
+        f, graphs = self._f, {name: partial(self.write, graph) for name, graph in node.regions.items()}
+        f.body.append(f"// node {(number := f.ledger.open(node))}")
+        results = self._lower(call, inputs, graphs)
+        f.ledger.close(number, 0 if graphs else f.work, [x for x in inputs if x is not None], results)
+        return results
 
     def _lower(
         self, call: Call, inputs: list[TensorValue | None], subgraphs: Mapping[str, object]
@@ -130,6 +134,7 @@ class _EntryFunction:
             size = declared
             if not isinstance(declared, int):
                 size = f.input_size(size_of_view(view, axis))
+                f.ledger.add_input(size, port.name, axis)
             if isinstance(declared, str):
                 first = self._named_sizes.setdefault(declared, size)
                 size = f.require_equal(first, size, f"its size '{declared}' differs from an earlier input's")
@@ -147,7 +152,8 @@ class _EntryFunction:
         f = self._f
         output_types = ", ".join(output.type for output in outputs)
         returned = f"return {', '.join(output.name for output in outputs)} : {output_types}" if outputs else "return"
-        reflection = f"iree.reflection = {{{quoted(REFLECTION_KEY)} = {quoted(signature.to_json())}}}"
+        records = {REFLECTION_KEY: signature.to_json(), LEDGER_KEY: f.ledger.to_json()}
+        reflection = f"iree.reflection = {{{', '.join(f'{quoted(key)} = {quoted(x)}' for key, x in records.items())}}}"
         parameters = ", ".join(f"{view}: {BUFFER_VIEW}" for view in views)
         header = f"func.func @{ENTRY_FUNCTION}({parameters}) -> ({output_types}) attributes {{{reflection}}} {{"
         function = [header, *f.prologue, *f.body, *f.epilogue, returned, "}"]

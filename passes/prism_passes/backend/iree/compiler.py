@@ -23,7 +23,7 @@ from prism_passes.backend.iree import instructions
 from prism_passes.backend.iree.devices import Device
 from prism_passes.dialect.types import Array
 from prism_passes.errors import Diagnostic, ModelError, Place, UsageError, first_line, printable
-from prism_passes.module_format import Module, Origin, read_aligned
+from prism_passes.module_format import BATCHES_KEY, ENTRY_FUNCTION, Module, Origin, read_aligned
 
 LARGEST_EMBEDDED_BYTES = 2 * 10**9
 """More weights than this stay in a parameter archive."""
@@ -82,7 +82,11 @@ def _compile_in(
             spans = _write_archive(stream, lowered.weights)
         embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
         paths = {"source": str(source), "archive": str(archive), "output": str(output)}
-        second = paths | {"embedded": spans if embeds else {}, "guard": instructions.guard(device.instructions)}
+        second: dict[str, object] = paths | {
+            "embedded": spans if embeds else {},
+            "guard": instructions.guard(device.instructions),
+        }
+        second |= {"entry": ENTRY_FUNCTION, "batches_key": BATCHES_KEY}
         problem = _problem(process, second)
     if problem:
         with _started(folder, *_FLAGS, *device.flags, *_PLAIN) as process:

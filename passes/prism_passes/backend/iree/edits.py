@@ -1,14 +1,39 @@
-"""Making a module take its memory from the device's allocator, where the runtime can keep it between calls.
+"""What we change in a module between IREE's stages."""
 
-Left alone, IREE maps every block of over 64 MiB afresh in each call, and the page faults take longer than the work.
-"""
+import json
+import re
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, linalg, stream
 
 
+def record_batches(function: ir.Operation, source: str, key: str) -> None:
+    """Edits IREE's `stream` stage. Locations lead to the lines of the source, where comments number the nodes."""
+    node_of_line, batches = [-1, -1], list[list[object]]()
+    for line in source.split("\n"):
+        node_of_line.append(int(line.split()[-1]) if line.startswith("// node ") else node_of_line[-1])
+
+    def record(operation: ir.Operation) -> ir.WalkResult:
+        if operation.name == "stream.cmd.execute":
+            batches.append([])
+        elif operation.name == "stream.cmd.dispatch":
+            nodes = {node_of_line[int(line)] for line in re.findall(r'mlir":(\d+):', str(operation.location))}
+            batches[-1].append([operation.attributes["entry_points"][0].value[-1], sorted(nodes - {-1})])
+        return ir.WalkResult.ADVANCE
+
+    function.walk(record, ir.WalkOrder.PRE_ORDER)
+    with function.context:
+        records = {each.name: each.attr for each in function.attributes["iree.reflection"]}
+        function.attributes["iree.reflection"] = ir.DictAttr.get(
+            records | {key: ir.StringAttr.get(json.dumps(batches))}
+        )
+
+
 def use_the_allocator(module: ir.Operation) -> None:
-    """Edits IREE's `stream` stage. In a loop the host waits for each turn, so the next reuses its blocks."""
+    """Edits IREE's `stream` stage, so that the runtime can keep the memory between calls and between a loop's turns.
+
+    Left alone, IREE maps every block of over 64 MiB afresh in each call, and the page faults take longer than the work.
+    """
     allocations: list[stream.ResourceAllocaOp] = []
 
     def collect(operation: ir.Operation) -> ir.WalkResult:

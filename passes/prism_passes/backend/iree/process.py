@@ -19,6 +19,7 @@ import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from iree.compiler import ir
@@ -172,6 +173,8 @@ def _compile(
     output: str,
     embedded: _Spans,
     guard: str,
+    entry: str,
+    batches_key: str,
 ) -> None:
     """`codes` has the machine code for each executable that lacks its bodies."""
     program = _Compilation(source)
@@ -181,6 +184,7 @@ def _compile(
     program.run(_REGIONS_TO_BLOCKS)
     program.advance_to("stream")
     if machine:
+        edits.record_batches(ir.SymbolTable(module)[entry].operation, Path(source).read_text(), batches_key)
         _add_guard(module, guard)
         edits.use_the_allocator(module)
     program.advance_to_llvm(machine)

@@ -1,0 +1,1 @@
+"""Where a compiled module spends its time."""
