@@ -1,6 +1,6 @@
 """Time onnx-prism beside its peers, and write the tables and the chart of docs/performance.md.
 
-Needs the `benchmark` extra, a C++ compiler for torch.compile, and 10 GB of memory. It downloads distilgpt2.
+Needs the `benchmark` extra, a C++ compiler for torch.compile, and 10 GB of memory. It downloads the models.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import matplotlib
 import torch
-from benchmarks import kernels, language_model, memory, rewriting
+from benchmarks import kernels, language_model, memory, rewriting, whole_models
 from benchmarks.timing import CORES, Comparison
 from matplotlib.figure import Figure
 
@@ -23,6 +23,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
     part.__name__: part
     for part in (
+        whole_models.models,
+        whole_models.compiling,
         kernels.losses,
         kernels.gradient,
         kernels.softmaxes,
@@ -35,6 +37,7 @@ PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
 
 def row(each: Comparison) -> str:
     ours, theirs = (f"{x:.{2 if x < 3 else 1 if x < 100 else 0}f} {each.unit}" for x in (each.ours, each.theirs))
+    ours, theirs = (ours, theirs) if each.peer else ("", "")
     return f"| {each.work} | {ours} | {each.peer} | {theirs} | **{each.ratio:.2f}** |"
 
 
@@ -45,7 +48,9 @@ def table(comparisons: Sequence[Comparison]) -> str:
 def machine() -> str:
     info = Path("/proc/cpuinfo")
     names = re.findall(r"model name\s*: (.*)", info.read_text()) if info.exists() else []
-    versions = [f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnxruntime", "onnxscript")]
+    versions = [
+        f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnxruntime", "openvino", "onnxscript")
+    ]
     vectors = torch.backends.cpu.get_cpu_capability()
     return (
         f"Measured on {CORES} cores of an {(names or [platform.machine()])[0]} ({vectors}), with {', '.join(versions)}."
@@ -53,7 +58,7 @@ def machine() -> str:
 
 
 def draw(comparisons: Sequence[Comparison], path: Path) -> None:
-    figure = Figure(figsize=(9, 0.34 * len(comparisons) + 0.8), layout="constrained")
+    figure = Figure(figsize=(9, 0.3 * len(comparisons) + 0.8), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([each.work.replace("`", "") for each in comparisons], [each.ratio for each in comparisons])
     axes.bar_label(bars, [f"{each.ratio:.2f} of {each.peer}" for each in comparisons], padding=3, fontsize=9)
@@ -73,7 +78,7 @@ def write_page(comparisons: Sequence[Comparison]) -> None:
 
     page = DOCS / "performance.md"
     page.write_text(re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", contents, page.read_text(), flags=re.DOTALL))
-    draw([each for each in comparisons if each.table == "peers"], DOCS / "performance.svg")
+    draw([each for each in comparisons if each.table in ("models", "peers") and each.peer], DOCS / "performance.svg")
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
 """The loss, its gradient and the softmax kernels, beside their peers and beside reading their input once."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +17,7 @@ import onnx_prism
 IGNORE_INDEX = -100
 LARGEST = 2048, 50257
 SHAPES = LARGEST, (16384, 1000), (8, 21, 512, 512)
+SHORT_ROWS = (100000, 128), (400000, 21)
 ELEMENTS = {torch.float32: TensorProto.FLOAT, torch.float16: TensorProto.FLOAT16, torch.bfloat16: TensorProto.BFLOAT16}
 READ, COMPILED_PEER = "one read", "torch.compile"
 
@@ -52,20 +55,17 @@ class Batch:
 
 def losses(rounds: int) -> Iterator[Comparison]:
     for shape in SHAPES:
-        yield from _loss(Batch(shape), rounds, from_numpy=shape == LARGEST)
+        yield from _loss(Batch(shape), rounds)
     for dtype in torch.float16, torch.bfloat16:
-        yield from _loss(Batch(LARGEST, dtype), rounds, from_numpy=False)
+        yield from _loss(Batch(LARGEST, dtype), rounds)
 
 
-def _loss(batch: Batch, rounds: int, *, from_numpy: bool) -> Iterator[Comparison]:
+def _loss(batch: Batch, rounds: int) -> Iterator[Comparison]:
     compiled, peer = onnx_prism.compile(batch.loss), torch.compile(torch.nn.functional.cross_entropy)
     runs = {
         "ours": lambda: compiled.run(batch.feeds)[0],
         COMPILED_PEER: lambda: peer(batch.scores, batch.labels).float(),
     }
-    if from_numpy:
-        copies = {name: array.copy() for name, array in batch.feeds.items()}
-        runs["numpy"] = lambda: compiled.run(copies)[0]
     if is_single := batch.scores.dtype == torch.float32:
         forms = {form: onnx_prism.decompose(batch.loss, loss_form=form) for form in ("gather", "onehot")}
         for name, model in {"original": batch.loss, **forms}.items():
@@ -75,10 +75,6 @@ def _loss(batch: Batch, rounds: int, *, from_numpy: bool) -> Iterator[Comparison
         np.testing.assert_allclose(float(run()), expected, rtol=1e-4 if is_single else 1e-2, err_msg=name)
     times = milliseconds(runs | {READ: batch.read}, rounds)
     yield Comparison("peers", f"loss, {batch.name}", times["ours"], COMPILED_PEER, times[COMPILED_PEER])
-    if from_numpy:
-        yield Comparison(
-            "peers", "the same from unaligned NumPy arrays", times["numpy"], COMPILED_PEER, times[COMPILED_PEER]
-        )
     yield Comparison("limit", f"loss, {batch.name}", times["ours"], READ, times[READ])
     for form in ("gather", "onehot") if is_single else ():
         yield Comparison("forms", f"`{form}`, {batch.name}", times[form], "the original node", times["original"])
@@ -100,12 +96,12 @@ def gradient(rounds: int) -> Iterator[Comparison]:
 
 
 def softmaxes(rounds: int) -> Iterator[Comparison]:
-    batch = Batch(LARGEST)
-    feeds = {"scores": batch.feeds["scores"]}
-    for kind in "Softmax", "LogSoftmax":
-        compiled, session = onnx_prism.compile(model := one_node(kind, LARGEST)), session_of(model)
-        runs = {"ours": lambda c=compiled: c.run(feeds)[0], "onnxruntime": lambda s=session: s.run(None, feeds)[0]}
-        np.testing.assert_allclose(*(run()[::64] for run in runs.values()), rtol=1e-4)
+    for shape, kind in itertools.product((LARGEST, *SHORT_ROWS), ("Softmax", "LogSoftmax")):
+        feeds = {"scores": (batch := Batch(shape)).feeds["scores"]}
+        compiled, session = onnx_prism.compile(model := one_node(kind, shape)), session_of(model)
+        runs = {"ours": partial(compiled.run, feeds), "onnxruntime": partial(session.run, None, feeds)}
+        np.testing.assert_allclose(*(run()[0][::64] for run in runs.values()), rtol=1e-4)
         times, work = milliseconds(runs | {READ: batch.read}, rounds), f"{kind}, {batch.name}"
         yield Comparison("peers", work, times["ours"], "onnxruntime", times["onnxruntime"])
-        yield Comparison("limit", work, times["ours"], READ, times[READ])
+        if shape == LARGEST:
+            yield Comparison("limit", work, times["ours"], READ, times[READ])

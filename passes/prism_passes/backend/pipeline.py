@@ -120,4 +120,4 @@ class CompilePipeline(Pipeline[None], DevicePass, name="compile-pipeline"):
             yield BlockLogits(MOST_ROWS_PER_WORKGROUP, _FEWEST_CLASSES_WORTH_BLOCKS)
         yield from (LegalizeForDevice(*device), FoldConstants(), Simplify(), SelectKernels(*device))
         yield from (AssignLayouts(), FuseEpilogues(), PackWeights(), FoldConstants())
-        yield SelectKernels(*device, copies=True)
+        yield from (SelectKernels(*device, copies=True), FuseEpilogues())

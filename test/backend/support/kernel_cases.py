@@ -129,13 +129,14 @@ EPILOGUES = Case(
 )
 
 IMAGES = Case(
-    {"winograd": 2, "depthwise": 2},
+    {"winograd": 2, "depthwise": 2, "activation": 0},
     {"x": ["B", 35, "H", "W"]},
     _sizes("B H W", (1, 3, 3), (2, 7, 18), (1, 24, 15)),
     """a = Conv<pads=[1,1,1,1]>(x, w35_35_3_3, w35)  c = Add(a, x)  y0 = Relu(c)
     y1 = Conv<pads=[0,2,0,1]>(y0, w19_35_3_3)
     d = Conv<group=35, pads=[1,1,1,1], strides=[2,2]>(x, w35_1_3_3, w35)  y2 = Clip(d, n0, n1_5)
-    e = Pad(y0, i0_0_2_11_0_0_2_1)  y3 = Conv<group=35, dilations=[2,1]>(e, w35_1_2_11)""",
+    e = Pad(y0, i0_0_2_11_0_0_2_1)  y3 = Conv<group=35, dilations=[2,1]>(e, w35_1_2_11)
+    f = LeakyRelu(y0)  y4 = Conv<pads=[1,0,2,1]>(f, w9_35_2_2)""",
 )
 
 

@@ -232,9 +232,10 @@ class Expr:
         return self.code.value(f"vector.bitcast {self.name} : {self.type} to {spell(target, lanes)}", target, lanes)
 
     def across_lanes(self, kind: str) -> Expr:
+        """No lane of a maximum may be NaN."""
         if self.lanes is None:
             return self
-        any_order = " fastmath<reassoc>" if self.element.is_float else ""
+        any_order = f" fastmath<{'nnan' if kind == 'maxnumf' else 'reassoc'}>" if self.element.is_float else ""
         text = f"vector.reduction <{kind}>, {self.name}{any_order} : {self.type} into {self.element.spelling}"
         return self.code.value(text, self.element)
 

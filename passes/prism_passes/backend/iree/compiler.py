@@ -1,5 +1,6 @@
 """From lowered text to an IREE module. The weights go by way of a file, so that no process holds them twice."""
 
+import functools
 import json
 import os
 import re
@@ -7,12 +8,12 @@ import struct
 import subprocess
 import sys
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from subprocess import PIPE, STDOUT
+from typing import Any, BinaryIO
 
 import numpy as np
 from iree.compiler import ir
@@ -60,68 +61,83 @@ class Lowered:
 
 def compile_module(file: str, device: Device, lower: Callable[[], Lowered]) -> tuple[Module, list[Diagnostic]]:
     """And a warning, if it is not optimised. IREE starts up during `lower`."""
+    lower = functools.cache(lower)
     try:
-        with tempfile.TemporaryDirectory(prefix="onnx-prism-", ignore_cleanup_errors=True) as folder:
-            return _compile_in(Path(folder), file, device, lower)
+        return _compile(device, lower, _FAST), []
+    except _Failure as failure:
+        slow = f"IREE's optimising pipeline failed ({failure}), so the module is not optimised and is slower"
+    try:
+        return _compile(device, lower, _PLAIN), [Diagnostic(Place(file), slow, "warning")]
+    except _Failure as failure:
+        bug = f"IREE could not compile this model for {device}, which is a bug to report: {failure}"
+        raise ModelError.about(file, bug) from None
+
+
+class _Failure(Exception):
+    """Of IREE."""
+
+
+def _compile(device: Device, lower: Callable[[], Lowered], level: Sequence[str]) -> Module:
+    try:
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnx-prism-", ignore_cleanup_errors=True))
+            flags = *_FLAGS, *device.flags, *level
+            jobs = [stack.enter_context(_Process(folder, job, *flags)) for job in ("program", "kernels")]
+            return _compile_in(Path(folder), device, lower(), *jobs)
     except OSError as error:
         problem = f"cannot compile in {tempfile.gettempdir()}: {error.strerror}; set TMPDIR to another folder"
         raise UsageError(printable(problem)) from None
 
 
-def _compile_in(
-    folder: Path, file: str, device: Device, lower: Callable[[], Lowered]
-) -> tuple[Module, list[Diagnostic]]:
-    source, kernels, archive, output = (folder / f"model.{suffix}" for suffix in ("mlir", "kernels", "irpa", "vmfb"))
-    with _started(folder, *_FLAGS, *device.flags, *_FAST) as process:
-        lowered = lower()
-        kernels.write_text(executable(lowered.workgroups))
-        first = {"kernels": {EXECUTABLE: str(kernels)} if lowered.workgroups else {}, "machine": device.machine}
-        _send(process, first)
-        source.write_text(executable(lowered.workgroups, with_bodies=False) + lowered.host)
-        with archive.open("wb") as stream:
-            spans = _write_archive(stream, lowered.weights)
-        embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
-        paths = {"source": str(source), "archive": str(archive), "output": str(output)}
-        second: dict[str, object] = paths | {
-            "embedded": spans if embeds else {},
-            "guard": instructions.guard(device.instructions),
-        }
-        second |= {"entry": ENTRY_FUNCTION, "batches_key": BATCHES_KEY}
-        problem = _problem(process, second)
-    if problem:
-        with _started(folder, *_FLAGS, *device.flags, *_PLAIN) as process:
-            if fatal := _problem(process, first, second):
-                bug = f"IREE could not compile this model for {device}, which is a bug to report: {first_line(fatal)}"
-                raise ModelError.about(file, bug)
-    slow = f"IREE's optimising pipeline failed ({first_line(problem)}), so the module is not optimised and is slower"
+def _compile_in(folder: Path, device: Device, lowered: Lowered, program: "_Process", kernels: "_Process") -> Module:
+    """Most of IREE's passes take one core, and walk all the code that there is. So the kernels are compiled apart."""
+    names = "model.mlir", "model.irpa", "model.vmfb", "kernels.mlir", "kernels.bin"
+    source, archive, output, bodies, binary = (folder / name for name in names)
+    if symbol := EXECUTABLE if lowered.workgroups else None:
+        bodies.write_text(executable(lowered.workgroups))
+        kernels.send(source=bodies, output=binary, symbol=symbol, machine=device.machine)
+    source.write_text(executable(lowered.workgroups, with_bodies=False) + lowered.host)
+    with archive.open("wb") as file:
+        spans = _write_archive(file, lowered.weights)
+    embeds = archive.stat().st_size <= LARGEST_EMBEDDED_BYTES
+    program.send(
+        source=source,
+        archive=archive,
+        output=output,
+        symbol=symbol,
+        machine=device.machine,
+        embedded=spans if embeds else {},
+        guard=instructions.guard(device.instructions),
+        batches=(ENTRY_FUNCTION, BATCHES_KEY),
+    )
+    if symbol:
+        kernels.finish()
+        program.send(binary=binary)
+    program.finish()
     origin = Origin(IREE_VERSION, device.name, device.arch, device.machine, [*device.instructions])
-    module = Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
-    return module, [Diagnostic(Place(file), slow, "warning")] if problem else []
+    return Module(origin, read_aligned(output), None if embeds else np.memmap(archive, np.uint8, "r"))
 
 
-@contextmanager
-def _started(folder: Path, *flags: str) -> Iterator[subprocess.Popen[bytes]]:
-    command = [sys.executable, "-P", "-m", f"{__package__}.process", str(folder), *flags]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, 0, env=environment, **streams) as process:  # type: ignore[call-overload]
-        try:
-            yield process
-        finally:
-            process.kill()
+class _Process(subprocess.Popen[bytes]):
+    def __init__(self, *arguments: str) -> None:
+        command = [sys.executable, "-P", "-m", f"{__package__}.process", *arguments]
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        super().__init__(command, 0, stdin=PIPE, stdout=PIPE, stderr=STDOUT, env=environment)
 
+    def send(self, **fields: object) -> None:
+        assert self.stdin is not None
+        with suppress(BrokenPipeError), open(self.stdin.fileno(), "w", closefd=False) as pipe:  # `finish` tells why
+            print(json.dumps(fields, default=str), file=pipe)
 
-def _send(process: subprocess.Popen[bytes], *parts: object) -> None:
-    with suppress(BrokenPipeError), open(os.dup(process.stdin.fileno()), "w") as pipe:  # type: ignore[union-attr]
-        pipe.writelines(json.dumps(part) + "\n" for part in parts)
+    def finish(self) -> None:
+        assert self.stdout is not None
+        reason = re.search(r"error: (.*)", self.stdout.read().decode(errors="replace"))
+        if self.wait():
+            raise _Failure(first_line(reason[1]) if reason else f"it ended with status {self.returncode}")
 
-
-def _problem(process: subprocess.Popen[bytes], *parts: object) -> str:
-    """What went wrong, if anything, once it has the rest of its job."""
-    assert process.stdout is not None
-    threading.Thread(target=_send, args=(process, *parts)).start()  # it may wait to be heard before it reads
-    reason = re.search(r"error: (.*)", process.stdout.read().decode(errors="replace"))
-    return "" if process.wait() == 0 else reason[1] if reason else f"it ended with status {process.returncode}"
+    def __exit__(self, *error: Any) -> None:
+        self.kill()
+        super().__exit__(*error)
 
 
 _HEADER = struct.Struct("<4sHHQQQ Q QQ QQ QQ 8x")

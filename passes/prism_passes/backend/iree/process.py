@@ -1,12 +1,8 @@
-"""`iree-compile`, with our edits before and between its stages. Arguments: the job's folder, and the flags.
+"""`iree-compile`, with our edits before and between its stages. Arguments: a folder, "program" or "kernels", and flags.
 
-The job comes on standard input, as two lines of JSON, so that work can start before all of it is known.
-
-It runs in a process of its own, so that a crash is an error that we can report. The stages cannot be separate runs of
+The job comes later, on standard input, in lines of JSON. It runs in a process of its own, so that a crash is an error
+that we can report; and two jobs in one would race to register LLVM's targets. The stages cannot be separate runs of
 `iree-compile` itself, because the bytecode between them loses the weights.
-
-Most of IREE's passes take one core, and walk all the code that there is. So the module has kernels without bodies, and
-gets their machine code at the end, from a second thread.
 """
 
 import ctypes
@@ -17,9 +13,9 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any
 
 from iree.compiler import ir
@@ -28,25 +24,27 @@ from iree.compiler.api import ctypes_dl as api
 from prism_passes.backend.iree import edits
 
 _Spans = Mapping[str, Sequence[int]]
+_messages = SimpleQueue[Any]()
 _SECONDS_BETWEEN_RELEASES = 0.02
 _REGIONS_TO_BLOCKS = "util.func(convert-scf-to-cf)"
 """IREE's scheduler does not wait for a tensor that only a nested region reads, and then drops the work on it."""
 
 
-class _Failed(Exception):
-    """IREE has printed why."""
+def _require(has_succeeded: bool) -> None:
+    if not has_succeeded:
+        raise RuntimeError("a pass failed")
 
 
 class _Compilation:
     """A module on its way through IREE's pipeline."""
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, *flags: str) -> None:
+        api._initializeGlobalCL("iree-compile", *flags)
         self._session, self.phase = api.Session(), ""
         self._session.context  # noqa: B018  (the bindings must own the context before they are handed a module of it)
         self._invocations = [parser := self._session.invocation()]
         parser.enable_console_diagnostics()
-        if not parser.parse_source(api.Source.open_file(self._session, source)):
-            raise _Failed
+        _require(parser.parse_source(api.Source.open_file(self._session, source)))
         self.module: ir.Operation = parser.export_module()
 
     def _invocation(self) -> api.Invocation:
@@ -62,12 +60,10 @@ class _Compilation:
             _call("SetCompileFromPhase", invocation, self.phase.encode())
         _call("SetCompileToPhase", invocation, phase.encode())
         self.phase = phase
-        if not invocation.execute():
-            raise _Failed
+        _require(invocation.execute())
 
     def run(self, passes: str) -> None:
-        if not self._invocation().execute_text_pass_pipeline(passes):
-            raise _Failed
+        _require(self._invocation().execute_text_pass_pipeline(passes))
 
     def advance_to_llvm(self, machine: str | None) -> None:
         self.advance_to("executable-targets")
@@ -75,13 +71,11 @@ class _Compilation:
             edits.keep_subnormals(self.module, machine)
             edits.assume_no_alignment(self.module)
 
-    def link_all_but(self, symbols: Collection[str]) -> None:
-        invocation, body = self._invocation(), self.module.regions[0].blocks[0]
-        apart = [ir.SymbolTable(self.module)[symbol].detach_from_parent() for symbol in symbols]
-        if not invocation.execute_text_pass_pipeline("iree-llvmcpu-link-executables{target=llvm-cpu}"):
-            raise _Failed
-        for executable in apart:
-            body.append(executable)
+    def link_all_but(self, symbol: str) -> None:
+        """The linker takes every executable that it finds."""
+        invocation, apart = self._invocation(), ir.SymbolTable(self.module)[symbol].detach_from_parent()
+        _require(invocation.execute_text_pass_pipeline("iree-llvmcpu-link-executables{target=llvm-cpu}"))
+        self.module.regions[0].blocks[0].append(apart)
         self.run("hal.executable(hal.executable.variant(iree-llvmcpu-assign-constant-ordinals))")
 
     def write(self, path: str) -> None:
@@ -135,73 +129,68 @@ def _add_guard(module: ir.Operation, guard: str) -> None:
         parsed.body.operations[0].move_after(device)
 
 
-def _first_binary(executable: ir.Operation) -> ir.Operation:
-    return next(each.operation for each in executable.regions[0].blocks[0] if each.operation.name.endswith(".binary"))
+def _binary(module: ir.Operation, symbol: str) -> ir.Operation:
+    parts = (each.operation for each in ir.SymbolTable(module)[symbol].regions[0].blocks[0])
+    return next(part for part in parts if part.name == "hal.executable.binary")
 
 
-def _machine_code(source: str, symbol: str, machine: str | None) -> bytes:
-    kernels = _Compilation(source)
+def _compile_kernels(flags: Sequence[str], *, source: str, output: str, symbol: str, machine: str) -> None:
+    kernels = _Compilation(source, *flags)
     kernels.advance_to("abi")
     kernels.phase = "stream"  # the phases between are for the host's code
     kernels.advance_to_llvm(machine)
     kernels.advance_to("hal")
-    return bytes(_first_binary(ir.SymbolTable(kernels.module)[symbol]).attributes["data"])
+    Path(output).write_bytes(bytes(_binary(kernels.module, symbol).attributes["data"]))
 
 
-def main(folder: str, *flags: str) -> None:
-    def next_part() -> Any:
-        if not (line := sys.stdin.readline()):  # the parent holds this open, and the system closes it however that dies
-            shutil.rmtree(folder, ignore_errors=True)
-            os._exit(1)
-        return json.loads(line)
-
-    first, threads = next_part(), ThreadPoolExecutor()
-    kernels, machine = first["kernels"], first["machine"]
-    api._initializeGlobalCL("iree-compile", *flags, *["--iree-hal-link-executables=false"] * bool(kernels))
-    codes = {symbol: threads.submit(_machine_code, path, symbol, machine) for symbol, path in kernels.items()}
-    second = next_part()
-    threading.Thread(target=next_part, daemon=True).start()
-    _compile(codes, machine, **second)
-
-
-def _compile(
-    codes: Mapping[str, Future[bytes]],
-    machine: str | None,
+def _compile_program(
+    flags: Sequence[str],
     *,
     source: str,
     archive: str,
     output: str,
+    symbol: str | None,
+    machine: str | None,
     embedded: _Spans,
     guard: str,
-    entry: str,
-    batches_key: str,
+    batches: tuple[str, str],
 ) -> None:
-    """`codes` has the machine code for each executable that lacks its bodies."""
-    program = _Compilation(source)
+    """The executable with this symbol lacks its bodies, and gets their machine code from the next message."""
+    program = _Compilation(source, *flags, *["--iree-hal-link-executables=false"] * bool(symbol))
     _embed(module := program.module, archive, embedded)
     program.advance_to("flow")
     edits.tie_terms_to_their_loops(module)
     program.run(_REGIONS_TO_BLOCKS)
     program.advance_to("stream")
     if machine:
-        edits.record_batches(ir.SymbolTable(module)[entry].operation, Path(source).read_text(), batches_key)
+        edits.record_batches(ir.SymbolTable(module)[batches[0]].operation, Path(source).read_text(), batches[1])
         _add_guard(module, guard)
         edits.use_the_allocator(module)
     program.advance_to_llvm(machine)
-    if codes:
-        program.link_all_but(codes)
+    if symbol:
+        program.link_all_but(symbol)
     program.advance_to("hal")
-    for symbol, code in codes.items():
-        binary = _first_binary(ir.SymbolTable(module)[symbol])
-        spelled = f'dense<"0x{code.result().hex()}"> : vector<{len(code.result())}xi8>'
-        binary.attributes["data"] = ir.Attribute.parse(spelled, module.context)
+    if symbol:
+        code = Path(_messages.get()["binary"]).read_bytes()
+        spelled = f'dense<"0x{code.hex()}"> : vector<{len(code)}xi8>'
+        _binary(module, symbol).attributes["data"] = ir.Attribute.parse(spelled, module.context)
     program.advance_to("end")
     program.write(output)
 
 
+def _listen(folder: str) -> None:
+    """The parent holds our standard input open, and the system closes that however the parent dies."""
+    for line in sys.stdin:
+        _messages.put(json.loads(line))
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_listen, args=sys.argv[1:2], daemon=True).start()
     try:
-        main(*sys.argv[1:])
-    except _Failed:
+        (_compile_kernels if sys.argv[2] == "kernels" else _compile_program)(sys.argv[3:], **_messages.get())
+    except Exception as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)  # after IREE's own, if it has any
         os._exit(1)
     os._exit(0)  # freeing it all would take a while

@@ -15,6 +15,7 @@ from prism_passes.analysis import Dim, dims
 from prism_passes.backend.codegen.expressions import I32, INDEX, Code, Expr, Like
 from prism_passes.backend.codegen.workgroup import Buffer, Workgroup, first_lanes
 from prism_passes.backend.emit.function import FunctionBuilder, shared_out
+from prism_passes.backend.kernels.vector_math import exp
 from prism_passes.dialect.types import DType
 
 Terms: TypeAlias = Callable[[Expr], Sequence[Expr]]
@@ -25,7 +26,9 @@ _STEPS_PER_PARTIAL_SUM = 128
 """Sums have two levels, so that their rounding error hardly grows with the class count."""
 _VECTORS_IN_FLIGHT = 4
 _VECTORS_IN_A_LONG_ROW = 128
-_PAGE_BITS = 4096 * 8
+_LARGEST_PLAIN_SCORE = 40
+_TASKS_IN_A_RUN = 8
+_PAGE_BITS, _BITS_WRITTEN_AHEAD = 4096 * 8, 512 * 8
 _MOST_CLASSES_SCANNED = 64
 """Up to here, comparing the labels with every class is faster than the processor's gather."""
 
@@ -40,10 +43,10 @@ class ClassAxis:
 
     @property
     def lanes(self) -> int:
-        is_short_row = (
-            self.is_last and self.classes is not None and self.classes < _VECTORS_IN_A_LONG_ROW * self.register_lanes
-        )
-        return self.register_lanes * (1 if is_short_row else _VECTORS_IN_FLIGHT)
+        vectors = self.classes // self.register_lanes if self.is_last and self.classes is not None else math.inf
+        if vectors >= _VECTORS_IN_A_LONG_ROW:
+            return self.register_lanes * _VECTORS_IN_FLIGHT
+        return self.register_lanes * (2 if vectors >= _VECTORS_IN_FLIGHT else 1)
 
     @property
     def positions_per_task(self) -> int:
@@ -101,10 +104,14 @@ class Task(ABC):
         """The sums over all classes of `count` terms of the score. A score of minus infinity must add nothing."""
 
     @abstractmethod
-    def sum_except(self, label: Expr, term: Callable[[Expr], Expr]) -> Expr: ...
+    def odds_against(self, label: Expr, mask: Expr) -> Expr:
+        """The other classes' probability over the label's, in one pass. It is not finite where that cannot be done."""
 
     @abstractmethod
     def store_scores(self, buffer: Buffer, transform: Transform) -> None: ...
+
+    def _exp(self, x: Expr) -> Expr:
+        return exp(x, is_coarse=self.scores.stored != self.scores.element)
 
     def _constant(self, value: float) -> Expr:
         return self.code.constant(value, self.scores.element, self.lanes)
@@ -134,6 +141,8 @@ class Row(Task):
         self._position = position
         self._start = position * classes
         self._stop = self._start + classes
+        # The last vector overlaps the one before, since masked stores are slow.
+        self._last, self._rest = (self._stop - lanes).maximum(self._start), self._start + (classes - 1 & -lanes)
 
     def load_own(self, buffer: Buffer) -> Expr:
         return buffer.load(self._position)
@@ -148,65 +157,83 @@ class Row(Task):
         return self.scores.gather(self._start + label, mask)
 
     def maximum(self) -> Expr:
-        whole, _, tail = self._split(self._start, self._stop)
-        best = _greater(tail, self._constant(-math.inf))
-        return self._running_maximum((self._start, whole, self.lanes), self._load_ahead, best).across_lanes("maxnumf")
+        best = _greater(self._load_last(-math.inf), self._constant(-math.inf))
+        return self._running_maximum((self._start, self._rest, self.lanes), self._load_ahead, best).across_lanes(
+            "maxnumf"
+        )
 
     def sums(self, terms: Terms, count: int) -> Sequence[Expr]:
-        return [total.across_lanes("add") for total in self._sums_between(self._start, self._stop, terms)]
+        last = terms(self._is_new().select(self._load_last(-math.inf), -math.inf))
+        totals = self._add_up(self._start, self._rest, self.lanes, lambda at: terms(self._load_again(at)), last)
+        return [total.across_lanes("add") for total in totals]
 
-    def sum_except(self, label: Expr, term: Callable[[Expr], Expr]) -> Expr:
+    def odds_against(self, label: Expr, mask: Expr) -> Expr:
+        """Shifting by the label's own score needs no search for the maximum."""
+        own = self.score_of(label, mask)
         spans = (self._start, self._start + label), (self._start + label + 1, self._stop)
-        (before,), (after,) = (self._sums_between(*span, lambda score: [term(score)]) for span in spans)
-        return (before + after).across_lanes("add")
+        (before,), (after,) = (self._sums_between(*span, lambda score: [self._exp(score - own)]) for span in spans)
+        return (before + after).across_lanes("add") + (own - own)
 
     def store_scores(self, buffer: Buffer, transform: Transform) -> None:
         lane = self.code.value(
             f"arith.constant dense<{list(range(self.lanes))}> : vector<{self.lanes}xi32>", I32, self.lanes
         )
 
-        def store(scores: Expr, at: Expr, mask: Expr | None = None) -> None:
-            buffer.store(transform(scores, lane + (at - self._start).to(I32)), at, mask)
-
-        whole, mask, tail = self._split(self._start, self._stop)
-        self.code.each((self._start, whole, self.lanes), lambda at: store(self._load(at), at))
-        store(tail, whole, mask)
+        self._store_all(buffer, lambda scores, at: transform(scores, lane + (at - self._start).to(I32)))
 
     def store_and_sum(self, buffer: Buffer, term: Callable[[Expr], Expr]) -> tuple["Row", Expr]:
         """The row of terms in the buffer, and their sum. A score of minus infinity must add nothing."""
 
-        def stored(scores: Expr, at: Expr, mask: Expr | None = None) -> list[Expr]:
-            buffer.store(value := term(scores), at, mask)
+        def stored(at: Expr) -> list[Expr]:
+            self._store(buffer, value := term(self._load_again(at)), at)
             return [value]
 
-        def stored_ahead(at: Expr) -> list[Expr]:
-            # The next row arrives while this one is computed on.
-            self.scores.prefetch(at + self.classes, self.lanes, level=2)
-            return stored(self._load(at), at)
-
-        whole, mask, tail = self._split(self._start, self._stop)
-        (total,) = self._add_up(self._start, whole, self.lanes, stored_ahead, stored(tail, whole, mask))
+        buffer.store_first(last := term(self._load_last(-math.inf)), self._last, self.classes)
+        (total,) = self._add_up(self._start, self._rest, self.lanes, stored, [self._is_new().select(last, 0)])
         return Row(buffer, self.classes, self.lanes, self._position), total.across_lanes("add")
 
     def total(self, term: Callable[[Expr], Expr]) -> Expr:
         """Unlike `sums`, for any term."""
-        whole, mask, tail = self._split(self._start, self._stop)
-        rest = [mask.select(term(tail), 0)]
-        (total,) = self._add_up(self._start, whole, self.lanes, lambda at: [term(self._load_ahead(at))], rest)
+        counts = self._is_new() & first_lanes(self.code, self.classes, self.lanes)
+        last = [counts.select(term(self._load_last(0)), 0)]
+        (total,) = self._add_up(self._start, self._rest, self.lanes, lambda at: [term(self._load_ahead(at))], last)
         return total.across_lanes("add")
 
     def store_with_columns(self, buffer: Buffer, transform: Callable[[Expr, Callable[[Buffer], Expr]], Expr]) -> None:
         """The transform also gets a way to load the same columns from a buffer of one row."""
 
-        def store(at: Expr) -> None:
-            buffer.store(transform(self._load(at), lambda row: row.load(at - self._start, self.lanes)), at)
+        def of_vector(scores: Expr, at: Expr) -> Expr:
+            return transform(scores, lambda row: row.load_first(at - self._start, self.classes, self.lanes))
 
-        whole, mask, tail = self._split(self._start, self._stop)
-        self.code.each((self._start, whole, self.lanes), store)
-        buffer.store(transform(tail, lambda row: row.load_masked(whole - self._start, mask, 0)), whole, mask)
+        self._store_all(buffer, of_vector)
+
+    def _store_all(self, buffer: Buffer, transform: Callable[[Expr, Expr], Expr]) -> None:
+        """Of scores and their place. The buffer may be that of the scores."""
+        last = self._load_last(-math.inf)
+        self.code.each(
+            (self._start, self._rest, self.lanes), lambda at: self._store(buffer, transform(self._load(at), at), at)
+        )
+        buffer.store_first(transform(last, self._last), self._last, self.classes)
+
+    def _store(self, buffer: Buffer, values: Expr, at: Expr) -> None:
+        buffer.prefetch(at + _BITS_WRITTEN_AHEAD // buffer.stored.bits, self.lanes, use="write")
+        buffer.store(values, at)
+
+    def _load_again(self, at: Expr) -> Expr:
+        """The next row arrives while this one is computed on."""
+        self.scores.prefetch(at + self.classes, self.lanes, level=2)
+        return self._load(at)
+
+    def _load_last(self, otherwise: float) -> Expr:
+        return self.scores.load_first(self._last, self.classes, self.lanes, otherwise)
+
+    def _is_new(self) -> Expr:
+        """The lanes of the last vector that no other one has."""
+        return ~first_lanes(self.code, self._rest - self._last, self.lanes)
 
     def _sums_between(self, start: Expr, stop: Expr, terms: Terms) -> list[Expr]:
-        whole, _, tail = self._split(start, stop)
+        whole = stop - (rest := stop - start & self.lanes - 1)
+        tail = self.scores.load_masked(whole, first_lanes(self.code, rest, self.lanes), -math.inf)
         return self._add_up(start, whole, self.lanes, lambda at: terms(self._load_ahead(at)), terms(tail))
 
     def _load_ahead(self, at: Expr) -> Expr:
@@ -217,28 +244,23 @@ class Row(Task):
     def _load(self, at: Expr) -> Expr:
         return self.scores.load(at, self.lanes)
 
-    def _split(self, start: Expr, stop: Expr) -> tuple[Expr, Expr, Expr]:
-        """Where the whole vectors end; and the mask and scores of the rest, padded with minus infinity."""
-        rest = (stop - start) & (self.lanes - 1)
-        mask = first_lanes(self.code, rest, self.lanes)
-        return stop - rest, mask, self.scores.load_masked(stop - rest, mask, -math.inf)
-
 
 class Columns(Task):
     def __init__(self, scores: Buffer, classes: Expr, lanes: int, inner: Expr, number: Expr) -> None:
         super().__init__(scores, classes, lanes)
         runs_per_sample = inner.steps_of(lanes)
         sample, offset = number / runs_per_sample, number % runs_per_sample * lanes
-        self._inner = inner
+        self._inner, self._turn = inner, number % runs_per_sample
         self._position = sample * inner + offset
         self._start = sample * classes * inner + offset
-        self._mask = first_lanes(self.code, (inner - offset).minimum(lanes), lanes)
+        self._count = (inner - offset).minimum(lanes)
+        self._mask = first_lanes(self.code, self._count, lanes)
 
     def load_own(self, buffer: Buffer) -> Expr:
-        return buffer.load_masked(self._position, self._mask, 0)
+        return buffer.load_first(self._position, self._count, self.lanes)
 
     def store_own(self, buffer: Buffer, value: Expr) -> None:
-        buffer.store(value, self._position, self._mask)
+        buffer.store_first(value, self._position, self._count)
 
     def only_own(self, condition: Expr) -> Expr:
         return condition & self._mask
@@ -265,17 +287,21 @@ class Columns(Task):
         zeros = [self._constant(0)] * count
         return self._add_up(self.code.constant(0), self.classes, 1, lambda label: terms(self._load(label)), zeros)
 
-    def sum_except(self, label: Expr, term: Callable[[Expr], Expr]) -> Expr:
+    def odds_against(self, label: Expr, mask: Expr) -> Expr:
+        """Without a shift, since finding the label's score first would take a second pass."""
         sought = label.to(I32)
 
         def terms(each: Expr) -> list[Expr]:
-            return [sought.equals(each.to(I32)).select(0, term(self._load_ahead(each)))]
+            is_own, score = sought.equals(each.to(I32)), self._load_ahead(each)
+            return [is_own.select(0, self._exp(score)), is_own.select(score, 0)]
 
-        return self._add_up(self.code.constant(0), self.classes, 1, terms, [self._constant(0)])[0]
+        others, own = self._add_up(self.code.constant(0), self.classes, 1, terms, [self._constant(0)] * 2)
+        is_in_range = (abs(own) < _LARGEST_PLAIN_SCORE) & (others > math.exp(-_LARGEST_PLAIN_SCORE))
+        return is_in_range.select(others * self._exp(-own), math.inf)
 
     def store_scores(self, buffer: Buffer, transform: Transform) -> None:
         def store(label: Expr) -> None:
-            buffer.store(transform(self._load(label), label.to(I32)), self._at(label), self._mask)
+            buffer.store_first(transform(self._load(label), label.to(I32)), self._at(label), self._count)
 
         self.code.each((0, self.classes, 1), store)
 
@@ -283,9 +309,11 @@ class Columns(Task):
         return label * self._inner + self._start
 
     def _load_ahead(self, label: Expr) -> Expr:
-        """Also fetches the next task's scores: one stream per class is more than the processor follows by itself."""
-        self.scores.prefetch(self._at(label) + self.lanes, self.lanes)
+        """Also fetches later tasks' scores, a class at a time: memory is slow to serve many streams at once."""
+        turn, run = self._turn & _TASKS_IN_A_RUN - 1, _TASKS_IN_A_RUN
+        step, first = turn * self.classes + label, self._start + (run - turn) * self.lanes
+        self.scores.prefetch(first + step / run * self._inner + (step & run - 1) * self.lanes, self.lanes, level=2)
         return self._load(label)
 
     def _load(self, label: Expr) -> Expr:
-        return self.scores.load_masked(self._at(label), self._mask, 0)
+        return self.scores.load_first(self._at(label), self._count, self.lanes)

@@ -17,7 +17,7 @@ from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dis
 from prism_passes.backend.iree.devices import Device
 from prism_passes.backend.kernels.class_axis import ClassAxis, Task, along_axis
 from prism_passes.backend.kernels.softmax import log_sum_exp
-from prism_passes.backend.kernels.vector_math import exp, log1p
+from prism_passes.backend.kernels.vector_math import log1p
 from prism_passes.backend.selection import Kernel, selects
 from prism_passes.dialect import types
 from prism_passes.dialect.operators import CROSS_ENTROPY, LIKELIHOOD
@@ -137,30 +137,20 @@ class CrossEntropy(Kernel, name="cross_entropy"):
 
     def _unweighted_loss(self, task: Task, label: Expr, counted: Expr, log_prob: Buffer | None) -> Expr:
         """Meaningless where the position is not counted."""
-        score = task.score_of(label, counted)
         if not self.normalize:
-            return -score
+            return -task.score_of(label, counted)
+
+        def in_two_passes() -> Expr:
+            maximum, log_sum = log_sum_exp(task)
+            if log_prob is not None:
+                task.store_scores(log_prob, lambda other, _: (other - maximum) - log_sum)
+            return (maximum - task.score_of(label, counted)) + log_sum
+
+        def in_one_pass() -> Expr:
+            odds = task.odds_against(label, counted)
+            overflows = (counted & ~(odds < _LARGEST_SAFE_SUM)).across_lanes("or")
+            return task.code.branch(overflows, in_two_passes, lambda: log1p(odds))
+
         if log_prob is not None:
-            return _loss_in_two_passes(task, score, log_prob)
-        return task.code.branch(
-            _in_any_lane(counted), lambda: _loss_in_one_pass(task, label, score, counted), lambda: score
-        )
-
-
-def _in_any_lane(condition: Expr) -> Expr:
-    return condition.across_lanes("or")
-
-
-def _loss_in_one_pass(task: Task, label: Expr, score: Expr, counted: Expr) -> Expr:
-    """Shift by the label's own score, which needs no search for the maximum, unless that overflows."""
-    nan_unless_finite = score - score
-    others = task.sum_except(label, lambda other: exp(other - score)) + nan_unless_finite
-    overflows = _in_any_lane(counted & ~(others < _LARGEST_SAFE_SUM))
-    return task.code.branch(overflows, lambda: _loss_in_two_passes(task, score), lambda: log1p(others))
-
-
-def _loss_in_two_passes(task: Task, score: Expr, log_prob: Buffer | None = None) -> Expr:
-    maximum, log_sum = log_sum_exp(task)
-    if log_prob is not None:
-        task.store_scores(log_prob, lambda other, _: (other - maximum) - log_sum)
-    return (maximum - score) + log_sum
+            return in_two_passes()
+        return task.code.branch(counted.across_lanes("or"), in_one_pass, lambda: counted.to(task.scores.element))

@@ -13,11 +13,15 @@ from prism_passes.backend.codegen.expressions import Expr
 from prism_passes.backend.codegen.workgroup import Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch, shared_out
 from prism_passes.backend.iree.devices import Device
-from prism_passes.backend.kernels.epilogue import Finishing, Output
+from prism_passes.backend.kernels.activation import step_of
+from prism_passes.backend.kernels.epilogue import EPILOGUE, Finishing, Output
 from prism_passes.backend.linalg.windows import pool_windows
 from prism_passes.backend.selection import selects, sizes_of
 from prism_passes.dialect import types
+from prism_passes.dialect.operators import KERNELS
 from prism_passes.rewrite import Tensor, require
+from prism_passes.rewrite.fusion import Fused, fusion
+from prism_passes.rewrite.pattern import Capture, Found, either, op
 from prism_passes.rules.spatial.windows import Window
 
 Kind: TypeAlias = Literal["copy", "maximum", "overlap"]
@@ -84,6 +88,21 @@ def frame(device: Device, x: Tensor, pads: Tensor, value: Tensor | None, axes: T
     require(amounts.min() >= 0 and not amounts[:, [0, -1]].any(), "it pads more than the spatial axes")
     windows = [Window(1, 1, before=before, after=after) for before, after in amounts.T[1:-1].tolist()]
     return pooled("copy", x, windows) if amounts.any() else x
+
+
+_x = Capture("x")
+
+
+@fusion(EPILOGUE, op["prism.pool"](either(op["prism.activation"](_x), op.Relu(_x))), domain=KERNELS, literal=True)
+def rectified_in_its_frame(found: Found) -> Fused:
+    """A rectifier leaves the zeros as they are, so the copy can apply it."""
+    copy, rectifier = found.nodes
+    step = step_of(rectifier, found[_x], found.reader)
+    require(copy.attribute("kind") == "copy" and found.reader.float_type(found[_x]) == types.FLOAT32, "it is no copy")
+    require(step and step.function in ("clip", "leaky_relu") and not copy.attribute("epilogue"), "it is no rectifier")
+    assert step is not None
+    kept = {name: copy.attribute(name) for name in copy.attributes}
+    return Fused("pool", [_x], kept | {"epilogue": [step.function], "numbers": step.numbers})
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ def log_sum_exp(task: Task) -> tuple[Expr, Expr]:
     def terms(other: Expr) -> tuple[Expr, Expr]:
         shifted = other - maximum
         is_maximum = shifted.equals(0)
-        return is_maximum.select(0, exp(shifted)), is_maximum.select(shifted.like(1), 0)
+        return is_maximum.select(0, exp(shifted, is_at_most_zero=True)), is_maximum.select(shifted.like(1), 0)
 
     below_maximum, maxima = task.sums(terms, 2)
     return maximum, log1p(below_maximum + (maxima - 1))
@@ -43,7 +43,7 @@ def store_from_probabilities(task: Task, result: Buffer, transform: Transform) -
 
     def exponential(score: Expr) -> Expr:
         """The scale cancels. With it, a probability that is subnormal comes from an exponential that is not."""
-        return exp(score - maximum, scale=score.element.bits)
+        return exp(score - maximum, scale=score.element.bits, is_at_most_zero=True)
 
     if isinstance(task, Row) and result.stored == result.element:  # it can hold the exponentials meanwhile
         exponentials, total = task.store_and_sum(result, exponential)

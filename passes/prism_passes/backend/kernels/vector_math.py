@@ -16,10 +16,11 @@ def _fma(a: Expr, b: Expr | float, c: Expr | float) -> Expr:
     return a.apply("math.fma", b, c)
 
 
-def exp(x: Expr, scale: int = 0, *, is_at_most_zero: bool = False) -> Expr:
+def exp(x: Expr, scale: int = 0, *, is_at_most_zero: bool = False, is_coarse: bool = False) -> Expr:
     """exp(x) * 2^scale, as 2^n * exp(r).
 
-    Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf.
+    Results below the smallest normal number are 0, those within a factor of 1.5 of the largest inf. One that
+    `is_coarse` is within 1e-4, for a sum that ends in half precision.
     """
     integer, fraction_bits, bias = FLOAT_LAYOUTS[x.element]
     low, high = (-bias - scale) * math.log(2), (bias + 1 - scale) * math.log(2)
@@ -29,17 +30,23 @@ def exp(x: Expr, scale: int = 0, *, is_at_most_zero: bool = False) -> Expr:
     rounder = 1.5 * 2**fraction_bits + bias + scale
     rounded = _fma(x, 1 / math.log(2), rounder)
     n = rounded - rounder
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
+    # float32 is within 2e-9 of ln 2, so one part does.
+    r = _fma(n, -math.log(2), x) if x.element == F32 else _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
     two_to_the_n = (rounded.reinterpreted(integer) << fraction_bits).reinterpreted(x.element)
-    return polynomial(r, _exp_coefficients(x.element), fused=True) * two_to_the_n
+    # In pairs of terms, since the time goes to waiting for each step.
+    coefficients, square = _exp_coefficients(x.element, is_coarse), r * r
+    *pairs, total = (_fma(r, odd, even) for even, odd in zip(coefficients[::2], coefficients[1::2], strict=True))
+    for pair in reversed(pairs):
+        total = _fma(total, square, pair)
+    return total * two_to_the_n
 
 
-def _exp_coefficients(element: Element) -> Sequence[float]:
+def _exp_coefficients(element: Element, is_coarse: bool) -> Sequence[float]:
     if element != F32:
         return [1 / math.factorial(power) for power in range(14)]
     # Interpolating at Chebyshev points does with degree 5 what Taylor's series needs 7 for.
-    points = np.polynomial.chebyshev.chebpts1(6) * math.log(2) / 2
-    return [float(coefficient) for coefficient in np.polynomial.polynomial.polyfit(points, np.exp(points), 5)]
+    points = np.polynomial.chebyshev.chebpts1(4 if is_coarse else 6) * math.log(2) / 2
+    return list(map(float, np.polynomial.polynomial.polyfit(points, np.exp(points), len(points) - 1)))
 
 
 def log1p(x: Expr) -> Expr:

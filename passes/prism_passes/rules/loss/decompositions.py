@@ -10,7 +10,7 @@ from prism_passes.dialect.types import BOOL, INT64
 from prism_passes.rewrite import Tensor, decomposition, op, require
 
 
-@decomposition(CROSS_ENTROPY, widen=True)
+@decomposition(CROSS_ENTROPY, widen=True, loss_form="onehot")
 def likelihood_of_log_softmax(
     scores: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
 ) -> tuple[Tensor, Tensor]:
@@ -63,6 +63,20 @@ def reduced(losses: Tensor, weight: Tensor, reduction: str) -> Tensor:
         return losses
     total = losses.sum(keepdims=False)
     return total if reduction == "sum" else total / weight.sum(keepdims=False)
+
+
+@decomposition(CROSS_ENTROPY, widen=True, loss_form="gather")
+def likelihood_along_any_axis(
+    scores: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
+) -> tuple[Tensor, Tensor]:
+    """Off the last axis, onnxruntime's LogSoftmax takes many times as long as its parts."""
+    if scores.type.rank in (None, 2):
+        log_prob = scores.log_softmax(axis=1)
+    else:
+        shifted = scores - scores.max(1)
+        log_prob = shifted - op.Log(op.Exp(shifted).sum(1))
+    loss = op.NegativeLogLikelihoodLoss(log_prob, labels, weights, reduction=reduction, ignore_index=ignore_index)
+    return loss, log_prob
 
 
 @decomposition(LIKELIHOOD, widen=True, loss_form="gather")

@@ -31,7 +31,11 @@ def likelihood_from_either_form(found: Found) -> Fused:
     return as_its_rule_writes(found, LIKELIHOOD, [log_prob, labels, weights], attributes, dynamic_axis=1)
 
 
-_log_softmax = either(op.LogSoftmax(scores), op.Transpose(op.LogSoftmax(op.Transpose(scores))))
+_log_softmax = either(
+    op.LogSoftmax(scores),
+    op.Transpose(op.LogSoftmax(op.Transpose(scores))),
+    op.Sub(op.Sub(scores, op.ReduceMax(ANY, ...)), op.Log(ANY)),
+)
 _likelihood = op.NegativeLogLikelihoodLoss(_log_softmax, labels, weights.optional()).named("loss")
 
 
