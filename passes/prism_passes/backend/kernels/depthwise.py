@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from prism_passes.analysis import Constraints, Dim, Shaped, dims
@@ -51,7 +52,7 @@ class Depthwise(ImageKernel, name="depthwise"):
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     before: tuple[int, ...]
-    after: tuple[int, ...] = field(compare=False)
+    after: tuple[int, ...]
 
     def infer(self, c: Constraints, image: Shaped, weights: Shaped, *operands: Shaped) -> Shaped:
         batch, *sizes, channels = image.shape
@@ -82,28 +83,35 @@ class _Rows:
     def __init__(self, kernel: Depthwise, workgroup: Workgroup, lanes: int) -> None:
         self.code, self.lanes, rank = workgroup.code, lanes, len(kernel.taps)
         self.slides = list(map(Slide, kernel.taps, kernel.strides, kernel.dilations, kernel.before))
+        self.padding_after = kernel.after[-1]
         rows, rows_per_group, self.channels, *sizes = workgroup.sizes
         self.rows, self.sizes, self.counts = workgroup.share_of(rows, rows_per_group), sizes[:rank], sizes[rank:]
         (self.image, self.weights, *_), self.output = workgroup.inputs, Output(kernel, workgroup)
 
     def write(self) -> None:
+        self.code.when(
+            self.counts[-1] >= _PIXELS, lambda: self._write_in_tiles(_PIXELS), lambda: self._write_in_tiles(1)
+        )
+
+    def _write_in_tiles(self, pixels: int) -> None:
+        """Tiles overlap at the end of a row, and vectors at the last channel, which needs no masks."""
         code, width = self.code, self.counts[-1]
 
-        def write_tile(row: Expr, first: Expr, channel: Expr) -> None:
-            channel = channel.minimum(self.channels - self.lanes)  # vectors that overlap need no masks
+        def write_row(row: Expr) -> None:
             sample, *place = row.unraveled([0, *self.counts[:-1]])
-            self.output.prefetch(
-                (row * width + first + _PIXELS) * self.channels + channel * _PIXELS, self.lanes * _PIXELS
-            )
-            zeros = [code.constant(0, self.image.element, self.lanes)] * _PIXELS
-            for pixel, total in enumerate(self._sums([*place, first], channel, sample, sample.like(0), zeros)):
-                at = (row * width + first + pixel) * self.channels + channel
-                code.when(first + pixel < width, lambda total=total, at=at: self.output.store(total, at, channel))  # type: ignore[misc]
 
-        def write_pixels(row: Expr, first: Expr) -> None:
-            code.each((0, self.channels, self.lanes), lambda channel: write_tile(row, first, channel))
+            def write_tile(first: Expr, channel: Expr) -> None:
+                first, channel = first.minimum(width - pixels), channel.minimum(self.channels - self.lanes)
+                start = (row * width + first) * self.channels
+                self.output.prefetch(start + (self.channels + channel) * pixels, self.lanes * pixels)
+                zeros = [code.constant(0, self.image.element, self.lanes)] * pixels
+                for pixel, total in enumerate(self._sums([*place, first], channel, sample, sample.like(0), zeros)):
+                    self.output.store(total, start + self.channels * pixel + channel, channel)
 
-        code.each(self.rows, lambda row: code.each((0, width, _PIXELS), lambda first: write_pixels(row, first)))
+            channels = 0, self.channels, self.lanes
+            code.each((0, width, pixels), lambda first: code.each(channels, partial(write_tile, first)))
+
+        code.each(self.rows, write_row)
 
     def _sums(self, place: Sequence[Expr], channel: Expr, source: Expr, tap: Expr, sums: Sequence[Expr]) -> list[Expr]:
         """Over the last axes, which `place` is on. `source` and `tap` count through the axes before them."""
@@ -125,22 +133,28 @@ class _Rows:
             ]
             uses = sorted(
                 (pixel * slide.stride + n * slide.dilation, pixel, n)
-                for pixel in range(_PIXELS)
+                for pixel in range(len(sums))
                 for n in range(unrolled)
             )
-            reach = _PIXELS * slide.stride  # each vector of channels fetches a share of the next tile's pixels
+            reach = len(sums) * slide.stride  # each vector of channels fetches a share of the next tile's pixels
             self.image.prefetch((source + origin + reach) * self.channels + channel * reach, self.lanes * reach)
             values: dict[int, Expr] = {}
             for offset, pixel, n in uses:
                 if offset not in values:
-                    values[offset] = self._padded(source, origin + offset, channel)
+                    is_inside = (
+                        unrolled == slide.taps and slide.padding_before <= offset <= uses[-1][0] - self.padding_after
+                    )
+                    values[offset] = (self._load if is_inside else self._padded)(source, origin + offset, channel)
                 totals[pixel] = fused(values[offset], weights[n], totals[pixel])
             return totals
 
         return self.code.loop((0, slide.taps, unrolled), sums, add)
 
+    def _load(self, start: Expr, x: Expr, channel: Expr) -> Expr:
+        return self.image.load(start * self.channels + channel + x * self.channels, self.lanes)
+
     def _padded(self, start: Expr, x: Expr, channel: Expr) -> Expr:
         """Zeros outside the row, by a mask: small images are mostly edges, and branches would be slow there."""
         inside, (word, _, _) = x.minimum(self.sizes[-1] - 1).maximum(0), FLOAT_LAYOUTS[self.image.element]
-        values = self.image.load(start * self.channels + channel + inside * self.channels, self.lanes)
+        values = self._load(start, inside, channel)
         return (values.reinterpreted(word) & -inside.equals(x).to(word)).reinterpreted(self.image.element)
