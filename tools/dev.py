@@ -37,6 +37,7 @@ TASKS: dict[str, tuple[str | None, list[list[str]]]] = {
     "classical": ("test,classical", [[*PYTEST, "test/classical"]]),
     "example": ("onnxruntime,torch", [["python", "examples/distilgpt2.py"]]),
     "finetune": ("onnxruntime,torch", [["python", "examples/finetune_distilgpt2.py"]]),
+    "lora": ("onnxruntime", [["python", "examples/finetune_lora.py"]]),
     "models": ("onnxruntime,torch", [["python", "tools/models.py"]]),
     "toolchains": ("onnxruntime,benchmark", [["python", "tools/toolchains.py"]]),
     "docs": (None, [["python", "tools/operator_table.py"]]),

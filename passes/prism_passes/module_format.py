@@ -44,6 +44,8 @@ class Signature:
     """Inputs of the model that were compiled as their default values."""
     narrows_int64: bool
     """Whether the module takes and gives int32 where a port says int64."""
+    training: str | None = None
+    """A training step's metadata of that name."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))

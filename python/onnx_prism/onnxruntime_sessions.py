@@ -32,20 +32,23 @@ def import_onnxruntime() -> Any:
 
 def onnxruntime_session(
     model: Model,
-    providers: Sequence[str] = ("CPUExecutionProvider",),
+    providers: Sequence[Any] = ("CPUExecutionProvider",),
     *,
     optimized: bool = False,
     threads: int = 0,
     settings: Mapping[str, str] | None = None,
     profile: os.PathLike[str] | None = None,
+    options: Any = None,
 ) -> Any:
     """Unless it is optimised, it runs the model's very nodes, and holds on to as little memory as it can."""
     onnxruntime = import_onnxruntime()
     for info in model.proto.graph.input:
         if (tensor := types.tensor_type_of(info.type)) and tensor.dtype.isbuiltin != 1:
             raise Error(f"its Python interface has no {tensor.dtype}")
-    options, entries = onnxruntime.SessionOptions(), dict(settings or {})
-    options.log_severity_level, options.intra_op_num_threads = 4, threads
+    entries = dict(settings or {})
+    if options is None:
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
     if profile:
         options.enable_profiling, options.profile_file_prefix = True, os.fspath(profile)
     if not optimized:
@@ -56,7 +59,10 @@ def onnxruntime_session(
     if model.data_files():
         model, entries["session.model_external_initializers_file_folder_path"] = _without_links(model)
     for key, value in entries.items():
-        options.add_session_config_entry(key, value)
+        try:
+            options.get_session_config_entry(key)  # the caller's own stays
+        except RuntimeError:
+            options.add_session_config_entry(key, value)
     session = onnxruntime.InferenceSession(_serialized(model.proto), options, list(providers))
     for output in session.get_outputs():  # it would return the bits of a float8 as integers
         if odd := re.search(r"bfloat16|float[468]\w+|u?int[24]\b", output.type):

@@ -27,7 +27,8 @@ def varied_values(graph: Graph, parameters: Collection[Value]) -> set[Value]:
         sources = [value for value in read if value in varied]
         if sources and not is_stop(node) and not node.is_a(*READING_ONLY_THE_SHAPE):
             is_encoded = _is_encoding(node) or any(is_discrete(program, value) for value in sources)
-            varied.update(x for x in node.outputs if x is not None and (is_encoded or not is_discrete(program, x)))
+            outputs = node.outputs[:1] if node.is_a("DynamicQuantizeLinear") else node.outputs  # its range is fixed
+            varied.update(x for x in outputs if x is not None and (is_encoded or not is_discrete(program, x)))
     return varied
 
 

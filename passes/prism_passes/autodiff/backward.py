@@ -2,11 +2,12 @@
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from prism_passes.analysis.activity import ENCODING, READING_ONLY_THE_SHAPE, is_discrete, varied_values
+from prism_passes.analysis.activity import ENCODING, READING_ONLY_THE_SHAPE, active_nodes, is_discrete, varied_values
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze, check_shapes
+from prism_passes.autodiff.control_flow import Regions, Tape, as_loop, with_tape
 from prism_passes.autodiff.embeddings import gradient_of_node
 from prism_passes.autodiff.emission import Emitter
 from prism_passes.dialect import types
@@ -24,6 +25,10 @@ from prism_passes.transforms.passes import Pass
 
 # Rules feed these with sizes and settings. One that a gradient does reach is refused by name.
 _FED_WITH_SETTINGS = ("OneHot", "Range")
+_TAKING_CODES = (
+    *("Cast", "ConvInteger", "DequantizeLinear", "MatMulInteger"),
+    *("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"),
+)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,10 +55,8 @@ class _Differentiable(Target):
         return True
 
     def objection(self, call: Call) -> str | None:
-        if _has_rule(call) or call.operator.kind in (*READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS):
+        if _has_rule(call) or call.operator.kind in (*READING_ONLY_THE_SHAPE, *_FED_WITH_SETTINGS, "Loop"):
             return None
-        if call.operator.kind == "Loop":  # its body may read what varies, whatever its operands
-            return "has no gradient rule"
         may_vary = any(x and x.type.dtype in types.FLOATS and not x.is_constant for x in call.operands)
         is_float = not call.operator.schema or any(x and x.dtype in types.FLOATS for x in call.result_types())
         return "has no gradient rule" if may_vary and (is_float or call.operator.kind in ENCODING) else None
@@ -62,20 +65,53 @@ class _Differentiable(Target):
         return 1
 
 
-def make_differentiable(program: Program, nodes: Collection[Node], varied: Collection[Value]) -> dict[Node, Refusal]:
-    """Decompose the nodes that have no gradient rule. Returns why, for those that have to stay."""
-    planner, analysis, blockers = Planner(_Differentiable(), program.opsets[""], "gather"), analyze(program), {}
-    for node in nodes:
-        if node.erased:
-            continue
-        try:
-            if node.is_a(*ENCODING) or any(is_discrete(program, x) for x in node.operands if x in varied):
-                raise Refusal("it works on quantized values", "differentiate the model before it is quantized")
+@dataclass(frozen=True)
+class Prepared:
+    blockers: dict[Node, Refusal] = field(default_factory=dict)
+    """Why a node could not be made differentiable."""
+    tapes: dict[Node, Tape] = field(default_factory=dict)
+
+
+def prepare(
+    graph: Graph, ends: Callable[[], tuple[Collection[Value], Collection[Value]]], emitter: Emitter
+) -> Prepared:
+    """Decompose what has no gradient rule between the parameters and the results, which `ends` gives afresh."""
+    program, prepared = graph.program, Prepared()
+    planner = Planner(_Differentiable(), program.opsets[""], "gather")
+
+    def decompose(node: Node, varied: Collection[Value], analysis: ShapeAnalysis) -> None:
+        if node.is_a("Scan"):
+            as_loop(node, emitter)
+        elif not node.region_count:
+            _require_plain_numbers(node, varied)
             if not _has_rule(call := varying_call(node, varied, analysis)):
                 replace_node(node, planner.plan(call), analysis=analysis)
-        except Refusal as refusal:
-            blockers[node] = refusal
-    return blockers
+
+    def complete(node: Node, varied: Collection[Value], analysis: ShapeAnalysis) -> None:
+        if node.is_a("Loop"):
+            prepared.tapes.update([with_tape(node, analysis, emitter)])
+        else:
+            complete_outputs([node])
+
+    for step in decompose, complete:
+        (parameters, results), analysis = ends(), analyze(program)
+        varied = varied_values(graph, parameters)
+        nodes = active_nodes(graph, varied, results)
+        for node in nodes if step is decompose else nodes[::-1]:
+            try:
+                if not node.erased:
+                    step(node, varied, analysis)
+            except Refusal as refusal:
+                prepared.blockers[node] = refusal
+    return prepared
+
+
+def _require_plain_numbers(node: Node, varied: Collection[Value]) -> None:
+    program = node.program
+    coded = [x for x in node.operands if x in varied and (t := program.tensor_type(x)) and t.dtype not in types.FLOATS]
+    is_rounded = node.is_a("BitCast") or (node.is_a("Cast") and is_discrete(program, node.results[0]))
+    if is_rounded or (coded and not node.is_a(*_TAKING_CODES)):
+        raise Refusal("it works on quantized values", "quantize the model in the QDQ format, or after training it")
 
 
 def varying_call(node: Node, varied: Collection[Value], analysis: ShapeAnalysis) -> Call:
@@ -117,21 +153,25 @@ def vjp(
     parameters: Collection[Value],
     seeds: Mapping[Value, Value],
     emitter: Emitter,
-    blockers: Mapping[Node, Refusal] = {},
+    prepared: Prepared | None = None,
 ) -> dict[Value, Value]:
     """The vector-Jacobian product of any region: from the gradients of some values, those of all that they reach.
 
-    The parameters may lie outside the region. `blockers` says why a node could not be made differentiable.
+    The parameters may lie outside the region.
     """
-    return _Sweep(graph, parameters, emitter, blockers).run(seeds)
+    return _Sweep(graph, parameters, emitter, prepared or Prepared()).run(seeds)
+
+
+def _region_vjp(
+    graph: Graph, parameters: Collection[Value], seeds: Mapping[Value, Value], emitter: Emitter
+) -> dict[Value, Value]:
+    return vjp(graph, parameters, seeds, emitter, prepare(graph, lambda: (parameters, seeds), emitter))
 
 
 class _Sweep:
-    def __init__(
-        self, graph: Graph, parameters: Collection[Value], emitter: Emitter, blockers: Mapping[Node, Refusal]
-    ) -> None:
+    def __init__(self, graph: Graph, parameters: Collection[Value], emitter: Emitter, prepared: Prepared) -> None:
         self._emitter, self._program = emitter, graph.program
-        self._blockers = blockers
+        self._prepared = prepared
         self._analysis = analyze(self._program)
         self._varied = varied_values(graph, parameters)
         self._nodes = dict.fromkeys(graph.nodes())
@@ -151,8 +191,15 @@ class _Sweep:
         return self._gradients
 
     def _step(self, node: Node) -> None:
+        if node.is_a("If") or node in self._prepared.tapes:
+            seeds = [self._gradients.get(value) for value in node.results]
+            regions = Regions(node, seeds, self._varied, self._emitter, _region_vjp)
+            for value, gradient in regions.of_if() if node.is_a("If") else regions.of_loop(self._prepared.tapes[node]):
+                self._accumulate(value, gradient, f"{node.name or node.operator.kind}_grad")
+            return
+        _require_plain_numbers(node, self._varied)
         if (rule := gradient_of_node(node)) is None:
-            if (blocker := self._blockers.get(node)) is None or isinstance(blocker, NoRule):
+            if (blocker := self._prepared.blockers.get(node)) is None or isinstance(blocker, NoRule):
                 raise Refusal("it has no gradient rule")
             raise Refusal(f"it has no gradient rule, and {blocker.reason}", blocker.remedy)
         outputs, inputs = self._outputs_to_read(node), node.inputs
@@ -164,9 +211,6 @@ class _Sweep:
             tuple(value is not None and value in self._varied for value in inputs),
             self._numbered_sizes([*node.outputs, *inputs]),
         )
-        for operand, is_varied in zip(use.call.operands, use.varied, strict=True):
-            if is_varied and operand and operand.type.dtype not in types.FLOATS:
-                raise Refusal(f"it works on {operand.type.dtype}", "differentiate the model before it is quantized")
         if (rule, use) not in self._plans:
             self._plans[rule, use] = self._emitter.plan(rule.trace(use, self._emitter.opset))
         name = f"{node.name or node.operator.kind}_grad"

@@ -1,5 +1,7 @@
 """Adding to a graph: formulas, inputs and outputs."""
 
+import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,6 +35,18 @@ class Emitter:
         self._any_route = Planner(EVERYTHING, self.opset)
         self._written: Written = {}
 
+    def at(self, before: Node) -> "Emitter":
+        """One for another place, which shares the routes and the caveats."""
+        other = copy.copy(self)
+        other._before, other._written = before, {}
+        return other
+
+    @property
+    def place(self) -> Node:
+        place = self._before or self.program.main.body.terminator
+        assert place is not None
+        return place
+
     def plan(self, trace: Trace) -> Plan:
         if self._preferred:
             with suppress(Refusal):
@@ -41,9 +55,7 @@ class Emitter:
 
     def write(self, plan: Plan, inputs: Sequence[Value | None], name: str) -> list[Value | None]:
         self.caveats.update(dict.fromkeys(plan.caveats))
-        place = self._before or self.program.main.body.terminator
-        assert place is not None
-        return emit_plan(plan, inputs, Builder(place), name, shared=self._written)
+        return emit_plan(plan, inputs, Builder(self.place), name, shared=self._written)
 
     def apply(
         self, formula: Callable[..., Tensor | Sequence[Tensor]], inputs: Sequence[Value], name: str
@@ -125,6 +137,12 @@ class Ports:
     def is_taken(self, name: str) -> bool:
         names = self._program.names
         return name in self._main.result_names or any(names[x] == name for x in self._main.body.arguments)
+
+    def free_name(self, wish: str) -> str:
+        """With a number from 2 up, if it is taken."""
+        return next(
+            name for number in itertools.count(1) if not self.is_taken(name := wish + str(number) * (number > 1))
+        )
 
     def add_input(self, name: str, tensor: TensorType, dim_names: Mapping[int, str] | None = None) -> Value:
         """Exporters invent names for an output's sizes, even one name for unequal sizes. Those are not kept."""

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from prism_passes.analysis.propagation import analyze
+from prism_passes.autodiff import ctc
 from prism_passes.autodiff import options as option_handling
 from prism_passes.autodiff.activations import Scores, before_activation
 from prism_passes.autodiff.emission import Emitter, Ports, float_value
@@ -19,7 +20,7 @@ from prism_passes.dialect import types
 from prism_passes.dialect.program import Program
 from prism_passes.dialect.types import TensorType
 from prism_passes.errors import ModelError, UsageError
-from prism_passes.rewrite import Tensor, constant, op, widened
+from prism_passes.rewrite import Tensor, concat, constant, full, op, widened
 from prism_passes.rules.loss.decompositions import Mask, reduced
 from prism_passes.transforms.local_functions import InlineFunctions
 from prism_passes.transforms.passes import Pass
@@ -33,6 +34,8 @@ class _Loss:
     function: Callable[..., Tensor]
     class_labels: bool
     undoes: str | None
+    inputs: Callable[..., dict[str, TensorType]] | None = None
+    """From the options to the new inputs, unless it takes only labels that are shaped like the prediction."""
 
 
 _LOSSES: dict[str, _Loss] = {}
@@ -54,23 +57,23 @@ def loss(name: str, *, class_labels: bool = False, undoes: str | None = None) ->
 
 
 @dataclass(frozen=True)
-class AttachLoss(Pass[tuple[str, str]], name="attach-loss"):
+class AttachLoss(Pass[tuple[list[str], str]], name="attach-loss"):
     """Add an input for the labels, and an output for the loss of a value. Reports their names."""
 
     loss: str = "cross-entropy"
     of: str | None = None
     loss_options: Mapping[str, Any] = field(default_factory=dict)
 
-    def apply(self, program: Program) -> tuple[str, str]:
+    def apply(self, program: Program) -> tuple[list[str], str]:
         return _attach(program, self.loss, self.of, self.loss_options)
 
 
-def _attach(program: Program, kind: str, of: str | None, given: Mapping[str, Any]) -> tuple[str, str]:
+def _attach(program: Program, kind: str, of: str | None, given: Mapping[str, Any]) -> tuple[list[str], str]:
     entry = option_handling.chosen(_LOSSES, kind, "loss")
     has_axis = "axis" in inspect.signature(entry.function).parameters
     own = {key: value for key, value in given.items() if key != "axis" or has_axis or not entry.class_labels}
     options = option_handling.with_defaults(entry.function, own, f"the loss '{entry.name}'")
-    if options.get("reduction", "mean") not in ("none", "sum", "mean"):
+    if options.get("reduction", "mean") not in ("none", "sum", "mean", *["batchmean"] * (entry.name == "kl-div")):
         raise UsageError(f"reduction is {options['reduction']!r}, but must be 'none', 'sum' or 'mean'")
     if entry.undoes:  # one of them may hold the activation
         InlineFunctions().run(program)
@@ -88,18 +91,21 @@ def _attach(program: Program, kind: str, of: str | None, given: Mapping[str, Any
     named = program.main.dim_names.get(name, {})
     dim_names = {new: named[old] for new, old in enumerate(axes) if old in named}
 
-    def formula(scores: Tensor, labels: Tensor) -> Tensor:
-        if not label_type.is_static:  # or too few labels would be broadcast, and give a plausible loss
+    def formula(scores: Tensor, labels: Tensor, *others: Tensor) -> Tensor:
+        if not (
+            label_type.is_static or entry.inputs
+        ):  # or too few labels would be broadcast, and give a plausible loss
             labels = op.Reshape(labels, op.Gather(op.Shape(scores), axes)).sized([scores.shape[axis] for axis in axes])
-        return entry.function(*widened([scores, labels]), **options).cast(tensor.dtype)
+        return entry.function(*widened([scores, labels, *others]), **options).cast(tensor.dtype)
 
     ports = Ports(program)
-    labels_name, loss_name = (f"{name}_{port}" if ports.is_taken(port) else port for port in ("labels", "loss"))
-    labels = ports.add_input(labels_name, label_type, dim_names)
-    (result,) = Emitter(program).apply(formula, [scores.value, labels], loss_name)
+    inputs, dim_names = (entry.inputs(tensor, **options), {}) if entry.inputs else ({"labels": label_type}, dim_names)
+    *names, loss_name = (f"{name}_{port}" if ports.is_taken(port) else port for port in (*inputs, "loss"))
+    labels = [ports.add_input(port, typed, dim_names) for port, typed in zip(names, inputs.values(), strict=True)]
+    (result,) = Emitter(program).apply(formula, [scores.value, *labels], loss_name)
     is_per_label = (found := program.tensor_type(result)) is not None and found.rank == label_type.rank
     ports.add_output(loss_name, result, dim_names if is_per_label else None)
-    return labels_name, loss_name
+    return names, loss_name
 
 
 def _class_axis(program: Program, name: str, tensor: TensorType, axis: Any, scores: Scores) -> int:
@@ -132,9 +138,11 @@ def cross_entropy(
     weight: Any = None,
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
+    shift: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
     require_fraction("label_smoothing", label_smoothing, may_be_one=True)
+    labels = _next_tokens(labels, ignore_index) if shift else labels
     weights = _class_weights(weight, scores, axis)
 
     def of_rows(scores: Tensor, labels: Tensor) -> Tensor:
@@ -158,8 +166,10 @@ def negative_log_likelihood(
     axis: Any = None,
     weight: Any = None,
     ignore_index: int | None = -100,
+    shift: bool = False,
     reduction: str = "mean",
 ) -> Tensor:
+    labels = _next_tokens(labels, ignore_index) if shift else labels
     weights = _class_weights(weight, log_prob, axis)
 
     def of_rows(log_prob: Tensor, labels: Tensor) -> Tensor:
@@ -201,6 +211,28 @@ def mean_absolute_error(prediction: Tensor, labels: Tensor, *, reduction: str = 
 def binary_cross_entropy(logits: Tensor, labels: Tensor, *, pos_weight: Any = None, reduction: str = "mean") -> Tensor:
     positive = labels if pos_weight is None else labels * constant(_numbers("pos_weight", pos_weight), labels.dtype)
     return _by_element(positive * softplus(-logits) + (1 - labels) * softplus(logits), reduction)
+
+
+@loss("kl-div", undoes="Softmax")
+def divergence(log_prob: Tensor, labels: Tensor, *, log_target: bool = False, reduction: str = "mean") -> Tensor:
+    target = op.Exp(labels) if log_target else labels
+    log_ratio = (labels if log_target else op.Log(labels)) - log_prob
+    terms = target * op.Where(op.Equal(target, 0), 0, log_ratio)
+    if reduction == "batchmean":
+        return terms.sum(keepdims=False) / terms.size(0).cast(terms.dtype)
+    return _by_element(terms, reduction)
+
+
+_LOSSES["ctc"] = _Loss("ctc", ctc.loss, False, "Softmax", ctc.inputs)
+
+
+def _next_tokens(labels: Tensor, ignore_index: int | None) -> Tensor:
+    """The last position has none. The scores stay whole, which spares a copy."""
+    if ignore_index is None or labels.rank < 2:
+        raise UsageError("shift needs labels of [batch, sequence], and an ignore_index")
+    return (
+        concat([labels, full([*labels.shape[:-1], 1], ignore_index, labels.dtype)], -1).slice(-1, 1).sized(labels.shape)
+    )
 
 
 def _by_element(losses: Tensor, reduction: str) -> Tensor:

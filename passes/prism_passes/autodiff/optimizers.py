@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ml_dtypes
 
 from prism_passes.autodiff import options as option_handling
 from prism_passes.autodiff.emission import Emitter, Ports
-from prism_passes.autodiff.options import require_fraction
+from prism_passes.autodiff.options import require_count, require_fraction
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.program import Program, Value
@@ -18,7 +20,7 @@ from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite import Tensor, constant, op
 
 LEARNING_RATE, STEP, SKIPPED = "learning_rate", "optimizer.step", "optimizer.skipped"
-MASTER = "master"
+MASTER, _ACCUMULATED = "master", "accumulated"
 
 _Update = Callable[..., Sequence[Tensor]]
 """From the learning rate, the step's number, a weight, its gradient and its state to the new weight and state."""
@@ -66,13 +68,49 @@ def _bias(beta: float, step: Tensor) -> Tensor:
 _OPTIMIZERS: dict[str, Callable[..., _Optimizer]] = {"sgd": sgd, "adamw": adamw}
 
 
-def configured(kind: str, options: Mapping[str, Any]) -> _Optimizer:
-    make = option_handling.chosen(_OPTIMIZERS, kind, "optimizer")
-    if {"lr", LEARNING_RATE} & options.keys():
-        raise UsageError(f"the learning rate is no option, but the input '{LEARNING_RATE}', so that it can change")
-    if None in options.values():
-        raise UsageError("an optimizer's options must be numbers")
-    return make(**option_handling.with_defaults(make, options, f"the optimizer '{kind}'"))
+def _of_a_step(*, max_grad_norm: float = math.inf, accumulate: int = 1) -> None: ...
+def _of_a_group(*, lr_scale: float = 1.0) -> None: ...
+
+
+@dataclass(frozen=True)
+class Settings:
+    kind: str
+    options: Mapping[str, Any]
+    groups: Sequence[Mapping[str, Any]]
+    max_grad_norm: float
+    accumulate: int
+
+    def of_weight(self, groups: Iterable[Mapping[str, Any]]) -> tuple[_Optimizer, float]:
+        """And the factor for its learning rate. A later group overrides an earlier one."""
+        make, merged = option_handling.chosen(_OPTIMIZERS, self.kind, "optimizer"), dict(self.options)
+        for group in groups:
+            merged |= group
+        if {"lr", LEARNING_RATE} & merged.keys():
+            problem = f"the learning rate is no option, but the input '{LEARNING_RATE}', so that it can change"
+            raise UsageError(f"{problem}; a group may scale it with lr_scale")
+        if None in merged.values():
+            raise UsageError("an optimizer's options must be numbers")
+        factor = _taken(_of_a_group, merged)["lr_scale"]
+        return make(**option_handling.with_defaults(make, merged, f"the optimizer '{self.kind}'")), factor
+
+
+def _taken(function: Callable[..., None], options: dict[str, Any]) -> dict[str, Any]:
+    """The function's own options, which leave the others."""
+    own = {name: options.pop(name) for name in function.__kwdefaults__ or () if options.get(name) is not None}
+    return option_handling.with_defaults(function, own, "the optimizer")
+
+
+def configured(kind: str, options: Mapping[str, Any], groups: Mapping[str, Mapping[str, Any]]) -> Settings:
+    if not all(isinstance(group, Mapping) for group in groups.values()):
+        raise UsageError("each of optimizer_groups must be a dict of options")
+    own = dict(options)
+    settings = Settings(kind, own, [*groups.values()], **_taken(_of_a_step, own))
+    require_count("accumulate", settings.accumulate)
+    if not settings.max_grad_norm > 0:
+        raise UsageError(f"max_grad_norm is {settings.max_grad_norm!r}, but must be above 0")
+    for group in {}, *settings.groups:
+        settings.of_weight([group])
+    return settings
 
 
 def as_input(program: Program, value: Value) -> Value:
@@ -82,14 +120,22 @@ def as_input(program: Program, value: Value) -> Value:
         return value
     if not node.is_initializer:
         raise ModelError(node.diagnostic("an optimizer cannot update its result; give --wrt initializers or inputs"))
+    if load := program.loader(value):
+        program.loaders[program.names[value]] = load
     argument = program.main.add_argument(program.spelling(value), program.names[value])
     node.replace_with([argument])
     return argument
 
 
-def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Value, Value], loss: Value | None) -> None:
-    """A step that is not finite returns all of its state as it was given."""
-    program, (slots, update) = emitter.program, optimizer
+def add_updates(
+    emitter: Emitter,
+    settings: Settings,
+    gradients: Mapping[Value, Value],
+    loss: Value | None,
+    members: Sequence[Collection[str]],
+) -> None:
+    """`members` has the weights of each group. A step that is not finite returns all of its state as it was given."""
+    program, period = emitter.program, settings.accumulate
     ports, main = Ports(program), program.main
     outputs = {
         name.removesuffix(UPDATED): index for index, name in enumerate(main.result_names) if name.endswith(UPDATED)
@@ -100,18 +146,40 @@ def add_updates(emitter: Emitter, optimizer: _Optimizer, gradients: Mapping[Valu
     count = ports.add_input(STEP, TensorType(types.INT64, ()))
     (step,) = emitter.apply(lambda count: count + 1, [count], STEP)
     updates = {STEP: (count, step)}
-    for weight, gradient in gradients.items():
+
+    def add_state(weight: Value, slot: str) -> Value:
         name, tensor = program.names[weight], program.tensor_type(weight)
         assert tensor is not None
         wide = TensorType(types.widened(tensor.dtype), tensor.shape)
-        names = [f"{name}.{slot}" for slot in ([*slots, MASTER] if tensor.dtype in types.HALVES else slots)]
-        state = [ports.add_input(each, wide, main.dim_names.get(name)) for each in names]
-        formula = functools.partial(_in_full_precision, update)
-        results = emitter.apply(formula, [rate, step, weight, gradient, *state], f"{name}_update")
-        updates |= zip([name, *names], zip([weight, *state], results, strict=True), strict=True)
-        changes += [(weight, results[0])] if tensor.dtype in types.HALVES else []
+        return ports.add_input(f"{name}.{slot}", wide, main.dim_names.get(name))
 
-    checks = [emitter.apply(_check_of_gradient, [gradient, rate], SKIPPED)[0] for gradient in gradients.values()]
+    gradients, waits = dict(gradients), list[Value]()
+    if period > 1:
+        step, *waits = emitter.apply(lambda x: [(x + (period - 1)) // period, op.Mod(x, period) > 0], [step], STEP)
+        for weight, gradient in gradients.items():
+            given = [*waits, so_far := add_state(weight, _ACCUMULATED), gradient]
+            gradients[weight], rest = emitter.apply(functools.partial(_accumulated, period), given, _ACCUMULATED)
+            updates[program.names[so_far]] = so_far, rest
+    squares = [emitter.apply(_sum_of_squares, [gradient], "gradient_norm")[0] for gradient in gradients.values()]
+    (square,) = emitter.apply(op.Sum, squares, "gradient_norm")
+    if settings.max_grad_norm < math.inf:
+        (share,) = emitter.apply(lambda x: op.Min(settings.max_grad_norm / (op.Sqrt(x) + 1e-6), 1), [square], "clip")
+        gradients = {x: emitter.apply(_clipped, [gradient, share], "clip")[0] for x, gradient in gradients.items()}
+    for weight, gradient in gradients.items():
+        name, is_half = program.names[weight], program.tensor_type(weight).dtype in types.HALVES  # type: ignore[union-attr]
+        (slots, update), factor = settings.of_weight(
+            x for x, y in zip(settings.groups, members, strict=True) if name in y
+        )
+        old = [weight, *(add_state(weight, slot) for slot in ([*slots, MASTER] if is_half else slots))]
+        (own_rate,) = [rate] if factor == 1 else emitter.apply(functools.partial(operator.mul, factor), [rate], name)
+        formula = functools.partial(_in_full_precision, update)
+        new = emitter.apply(formula, [own_rate, step, weight, gradient, *old[1:]], f"{name}_update")
+        if waits:
+            new = [emitter.apply(_unless, [*waits, *pair], _ACCUMULATED)[0] for pair in zip(old, new, strict=True)]
+        updates |= {program.names[pair[0]]: pair for pair in zip(old, new, strict=True)}
+        changes += [(weight, new[0])] if is_half else []
+
+    checks = emitter.apply(lambda square, rate: square * (rate * rate), [square, rate], SKIPPED)
     checks += [emitter.apply(_check_of_change, pair, SKIPPED)[0] for pair in changes]
     checks += [] if loss is None else emitter.apply(lambda loss: op.Abs(loss.cast(types.FLOAT32)), [loss], SKIPPED)
     (skipped,) = emitter.apply(lambda *checks: ~(op.Sum(*checks) < math.inf), checks, SKIPPED)
@@ -139,10 +207,19 @@ def _in_full_precision(update: _Update, rate: Tensor, step: Tensor, weight: Tens
     return master.cast(weight.dtype), *state, master
 
 
-def _check_of_gradient(gradient: Tensor, rate: Tensor) -> Tensor:
-    """Finite if the squares of the gradient and of the change are."""
-    wide = gradient.cast(types.widened(gradient.dtype))
-    return (op.ReduceSumSquare(wide, keepdims=0) * (rate * rate).cast(wide.dtype)).cast(types.FLOAT32)
+def _accumulated(period: int, waits: Tensor, so_far: Tensor, gradient: Tensor) -> list[Tensor]:
+    """The mean gradient, and what is kept of it for the next step."""
+    total = so_far + gradient.cast(so_far.dtype) / period
+    return [total, op.Where(waits, total, 0)]
+
+
+def _sum_of_squares(gradient: Tensor) -> Tensor:
+    return op.ReduceSumSquare(gradient.cast(types.widened(gradient.dtype)), keepdims=0).cast(types.FLOAT32)
+
+
+def _clipped(gradient: Tensor, share: Tensor) -> Tensor:
+    wide = types.widened(gradient.dtype)
+    return gradient.cast(wide) * share.cast(wide)
 
 
 def _check_of_change(old: Tensor, new: Tensor) -> Tensor:

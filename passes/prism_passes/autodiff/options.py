@@ -38,6 +38,11 @@ def with_defaults(function: Callable[..., object], given: Mapping[str, Any], own
     return defaults | dict(given)
 
 
+def require_count(name: str, value: Any, *, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) < 2**31:
+        raise UsageError(f"{name} is {value!r}, but must be a whole number from {least} up")
+
+
 def require_fraction(name: str, value: Any, *, may_be_one: bool = False) -> None:
     if not isinstance(value, Real) or not (0 <= float(value) < 1 or (may_be_one and value == 1)):
         raise UsageError(f"{name} is {value!r}, but must be from 0 to {'1' if may_be_one else 'below 1'}")

@@ -14,8 +14,13 @@ from prism_passes.dialect.program import Program, Value, Weight
 from prism_passes.dialect.types import FLOATS, TensorType
 from prism_passes.errors import ModelError, UsageError, suggestion
 
-_FIRST_SETTING = {"BatchNormalization": 3, "Resize": 1, "Upsample": 1, **dict.fromkeys(LOSSES, 2)}
-"""From these positions on, the inputs are running statistics, scales and class weights."""
+_SETTINGS = {
+    "BatchNormalization": (3, 4),
+    "MatMulNBits": (2, 3),
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear", "Resize", "Upsample"), (1, 2)),
+    **dict.fromkeys(LOSSES, (2,)),
+}
+"""At these positions, the inputs are running statistics, scales and class weights."""
 
 
 def initializers(program: Program) -> dict[str, Value]:
@@ -45,7 +50,7 @@ def settings(program: Program, *, as_stored: bool = False) -> set[str]:
     def is_setting(value: Value) -> bool:
         kind = "constant" if program.names[value] in constants else "parameter"
         return all(
-            index >= _FIRST_SETTING.get(node.operator.kind, index + 1) or traced.get((node, index), kind)[:1] != "p"
+            index in _SETTINGS.get(node.operator.kind, ()) or traced.get((node, index), kind)[:1] != "p"
             for node, index in final_reads(program, value, ("Cast", "Identity"))
         )
 

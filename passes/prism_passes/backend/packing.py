@@ -48,8 +48,7 @@ def _packed(node: Node) -> Node | None:
     result = program.tensor_type(node.results[0]) if node.results else None
     if len(stored) < len(sources) or result is None or not result.is_static:
         return None
-    loads = iter([x.weight.load if x.weight else partial(np.asarray, x.constant) for x in stored])
-    operands = [None if x is None else next(loads) for x in node.inputs]
+    operands = [None if x is None else program.loader(x) for x in node.inputs]
 
     def arrays() -> list[Array | None]:
         return [load and load() for load in operands]

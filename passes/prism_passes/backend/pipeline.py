@@ -9,6 +9,7 @@ import prism_passes.backend.linalg  # noqa: F401
 from prism_passes.analysis.propagation import analyze
 from prism_passes.autodiff.blocked_loss import BlockLogits
 from prism_passes.backend.checks import CheckCompilable, InsertChecks, ReinferShapes
+from prism_passes.backend.dequantizing import KeepWeightsQuantized
 from prism_passes.backend.kernels.epilogue import EPILOGUE
 from prism_passes.backend.kernels.products import MOST_ROWS_PER_WORKGROUP
 from prism_passes.backend.layouts import AssignLayouts
@@ -116,6 +117,7 @@ class CompilePipeline(Pipeline[None], DevicePass, name="compile-pipeline"):
         yield from (TakeKnownBranches(), Recompose(LOSSES), Canonicalize(), CheckCompilable(*device))
         yield from (InsertChecks(), ConvertToNewestOpset())
         yield Recompose([fusion.kind for fusion in onnx_fusions() if not fusion.domain and not fusion.is_literal])
+        yield KeepWeightsQuantized(*device)
         if self.block_logits and self.hardware.processor:
             yield BlockLogits(MOST_ROWS_PER_WORKGROUP, _FEWEST_CLASSES_WORTH_BLOCKS)
         yield from (LegalizeForDevice(*device), FoldConstants(), Simplify(), SelectKernels(*device))

@@ -26,6 +26,8 @@ EVALUATION = f"{PREFIX}eval"
 """On a model in training mode: the `packed` model for evaluation, less the weights, or "" if that is the same."""
 NO_EVALUATION = "failed"
 """In place of that model, if the module cannot be exported in evaluation mode."""
+TRAINING = f"{PREFIX}training"
+"""On a training step: JSON with the options of `grad` that added a loss, adapters or a head to the model."""
 UPDATED = ".updated"
 """Not metadata, but the end of an output's name: it is the next value of the input or initializer so named."""
 

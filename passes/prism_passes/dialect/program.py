@@ -123,6 +123,8 @@ class Function:
         """The local function's name and attributes, without its nodes."""
         self.result_names: list[str] = []
         self.dropped_inputs: list[str] = []
+        self.retyped_results: set[str] = set()
+        """Those whose declarations no longer hold."""
         self.dim_names: dict[str, dict[int, str]] = {}
         """Symbolic dimensions, by the name of an input or output and by axis."""
 
@@ -563,6 +565,12 @@ class Program:
         """The value's contents, if it is a constant in the IR. Weights are not loaded."""
         producer = self.producer(value)
         return producer.constant if producer else None
+
+    def loader(self, value: Value) -> Callable[[], Array] | None:
+        """For a constant or a weight."""
+        if (node := self.producer(value)) and (weight := node.weight):
+            return weight.load
+        return None if (array := self.constant(value)) is None else array.copy
 
     def replace(self, old: Value, new: Value) -> None:
         for user in self.users(old):

@@ -181,7 +181,10 @@ class Gradient:
         if self.outputs is not None and any(use.seeded[self.outputs :]):
             raise Refusal("a gradient reaches one of its further outputs")
         results = [Operand(result) if result else None for result in use.results]
-        seeds = [result if is_seeded else None for result, is_seeded in zip(results, use.seeded, strict=True)]
+        seeds = [
+            Operand(_of_gradient(x)) if x and seeded else None
+            for x, seeded in zip(use.results, use.seeded, strict=True)
+        ]
         with Trace(opset, [*seeds, *results, *call.operands]).active() as trace:
             tensors = widened(trace.inputs) if self.widen else trace.inputs
             for tensor, names in zip(tensors[count:], use.size_names, strict=False):
@@ -192,7 +195,7 @@ class Gradient:
             returned = self.binding.function(dy, y, *inputs, **self.binding.keywords(call))
             gradients = [*([returned] if isinstance(returned, Tensor) else returned), *[None] * len(use.varied)]
             wanted = [is_varied and x is not None for is_varied, x in zip(use.varied, gradients, strict=False)]
-            trace.finish(gradients, [operand.type if operand else None for operand in call.operands], wanted)
+            trace.finish(gradients, [_of_gradient(x.type) if x else None for x in call.operands], wanted)
         return trace
 
     def _as_declared(self, tensors: Sequence[Tensor | None]) -> Any:
@@ -202,6 +205,11 @@ class Gradient:
 
     def __str__(self) -> str:
         return f"{self.kind}.{self.binding.function.__name__}"
+
+
+def _of_gradient(tensor: TensorType) -> TensorType:
+    """That of a quantised value is in float32."""
+    return tensor if tensor.dtype in types.FLOATS else TensorType(types.FLOAT32, tensor.shape)
 
 
 _GRADIENTS: dict[str, Gradient] = {}

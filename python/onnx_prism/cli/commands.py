@@ -95,10 +95,12 @@ def grad(options: Namespace, console: Console) -> int:
     from onnx_prism.cli import report
     from prism_passes.autodiff.differentiate import Grad
 
-    _, program, outcome = with_gradients(options.model, options.output, console, **_keywords(Grad, options))
+    _, program, outcome = with_gradients(
+        options.model, options.output, console, options.initial_state, **_keywords(Grad, options)
+    )
     console.show("\n".join(map(printable, outcome.parameters)))
     console.record(model=options.model, output=options.output, of=outcome.of, parameters=outcome.parameters)
-    console.record(new_inputs=outcome.new_inputs, caveats=outcome.notes)
+    console.record(gradients=outcome.gradients, new_inputs=outcome.new_inputs, caveats=outcome.notes)
     for line in report.gradient_summary(program, outcome, options.output, has_optimizer=bool(options.optimizer)):
         console.say(line)
     return DONE
@@ -121,7 +123,8 @@ def compile(options: Namespace, console: Console) -> int:
         _given(results.Verification, options),
     )
     if not is_linalg:
-        archive = None if compiling.compiled(*job, console)._module.archive is None else str(archive_of(options.output))
+        module = compiling.compiled(*job, console, runtime.checked_threads(options.threads))
+        archive = None if module._module.archive is None else str(archive_of(options.output))
         console.record(weights=archive)
     elif (text := compiling.linalg_text(*job, console)) and output is None:
         console.show(text.removesuffix("\n"))

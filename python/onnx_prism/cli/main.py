@@ -68,10 +68,10 @@ def make_parser() -> Parser:
     command("verify", "run two models and compare their outputs", _two_models, _part, _comparing, _reproducing, _json)
     command("probe", "learn what a toolchain takes, and write it as a target", _probing, _json)
     command("grad", "add gradients to a model", _model, _model_output, _gradients, _input_shapes, _json)
-    compiling = _model, _module_output, _device, _part, _verify_first, _json
+    compiling = _model, _module_output, _device, _threads, _part, _verify_first, _json
     command("compile", "compile a model ahead of time", *compiling)
-    command("run", "run a compiled module", _running, _results, _device, _json)
-    command("profile", "time each kernel of a compiled model", _running, _against, _json)
+    command("run", "run a compiled module", _running, _results, _threads, _device, _json)
+    command("profile", "time each kernel of a compiled model", _running, _threads, _against, _json)
     command("targets", "list the targets that --target knows by name", _json)
     command("completion", "print a script that completes these commands in a shell", _shell)
     return parser
@@ -178,12 +178,26 @@ def _gradients(command: ArgumentParser) -> None:
     _repeated(command, "--frozen", "GLOB,...", parsing.names, "those to leave out")
     as_stored = "take each initializer for one parameter: tie, part and restore none"
     command.add_argument("--weights-as-stored", action="store_true", help=as_stored)
-    losses = "first attach a loss: cross-entropy, nll, soft-cross-entropy, mse, l1 or bce-with-logits"
+    losses = "first attach a loss: cross-entropy, nll, soft-cross-entropy, kl-div, ctc, mse, l1 or bce-with-logits"
     command.add_argument("--loss", metavar="KIND", help=losses)
-    of_loss = "such as axis=-1, ignore_index=0, weight=[1,3,1] or label_smoothing=0.1"
+    of_loss = "such as axis=-1, ignore_index=0, shift=true or label_smoothing=0.1"
     _repeated(command, "--loss-option", "NAME=VALUE", parsing.setting, of_loss)
     command.add_argument("--optimizer", metavar="KIND", help="also update the weights: sgd or adamw")
-    _repeated(command, "--optimizer-option", "NAME=VALUE", parsing.setting, "such as momentum=0.9 or weight_decay=0.1")
+    _repeated(
+        command,
+        "--optimizer-option",
+        "NAME=VALUE",
+        parsing.setting,
+        "such as momentum=0.9, max_grad_norm=1 or accumulate=4",
+    )
+    of_group = "options for some weights, as in '*.bias:weight_decay=0,lr_scale=2'"
+    _repeated(command, "--optimizer-group", "GLOB:NAME=VALUE,...", parsing.group, of_group)
+    command.add_argument(
+        "--initial-state", metavar="FILE.onnx", help="also write a model whose outputs are the first state"
+    )
+    _repeated(command, "--lora", "GLOB,...", parsing.names, "train only low-rank adapters beside these layers")
+    _repeated(command, "--lora-option", "NAME=VALUE", parsing.setting, "rank (default: 8), alpha (the rank) or seed")
+    _repeated(command, "--head", "NAME=VALUE", parsing.setting, "replace the last layer, as in classes=3")
     _repeated(command, "--padding-idx", "TABLE=I", parsing.rows, "row I of an embedding table gets no gradient")
     _repeated(command, "--mask-padding", "TABLE", parsing.names, "also look the padding row up as zeros")
     by_frequency = "divide a row's gradient by how often it is looked up"
@@ -193,7 +207,11 @@ def _gradients(command: ArgumentParser) -> None:
 def _running(command: ArgumentParser) -> None:
     command.add_argument("file", metavar="FILE", help="a .vmfb, or a model to compile first")
     command.add_argument("--inputs", metavar="FILE.npz", help="arrays named after the model's inputs")
-    command.add_argument("--threads", metavar="N", type=parsing.count, help="on a CPU (default: one for each core)")
+
+
+def _threads(command: ArgumentParser) -> None:
+    summary = "that the module runs on now, which it does not store (default: one for each core)"
+    command.add_argument("--threads", metavar="N", type=parsing.count, help=summary)
 
 
 def _against(command: ArgumentParser) -> None:
@@ -224,7 +242,7 @@ def _repeated(command: ArgumentParser, flag: str, metavar: str, parse: Callable[
     if parse is parsing.names:
         command.add_argument(flag, metavar=metavar, type=parse, action="extend", help=summary)
     else:
-        keyword = flag[2:].replace("-", "_") + "s" * (parse is not parsing.rows)
+        keyword = flag[2:].replace("-", "_") + "s" * (flag not in ("--padding-idx", "--head"))
         command.add_argument(flag, dest=keyword, metavar=metavar, type=parse, action=_Merge, help=summary)
 
 

@@ -125,6 +125,13 @@ def setting(text: str) -> list[tuple[str, Any]]:
     return [(name.replace("-", "_"), each) for name, each in value(text, str.partition)]
 
 
+def group(text: str) -> list[tuple[str, dict[str, Any]]]:
+    glob, _, settings = text.rpartition(":")
+    if not glob:
+        raise ArgumentTypeError(f"{text!r} is not like *.bias:weight_decay=0")
+    return [(glob, dict(pair for each in settings.split(",") for pair in setting(each)))]
+
+
 def value(text: str, split: Callable[[str, str], tuple[str, str, str]] = str.rpartition) -> list[tuple[str, Any]]:
     """It is JSON, or else a word."""
     name, equals, written = split(text, "=")

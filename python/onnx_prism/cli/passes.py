@@ -24,6 +24,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     r"bool": parsing.truth,
     r"int": parsing.count,
     r"Mapping\[str, Sequence": parsing.shapes,
+    r"Mapping\[str, Mapping": parsing.group,
     r"Mapping\[str, int": parsing.rows,
     r"Mapping\[str, Any": parsing.setting,
     r"(Iterable|Sequence)\[str": parsing.names,
@@ -86,7 +87,7 @@ def make_pass(name: str, text: str, further_ops: Sequence[str]) -> Pass[Any]:
         if not value and read is not parsing.truth:
             raise UsageError(f"--{name}'s {key} needs a value, as in {key}=...")
         try:
-            is_item = read in (parsing.shapes, parsing.rows, parsing.setting)
+            is_item = read in (parsing.group, parsing.shapes, parsing.rows, parsing.setting)
             keywords[keyword] = keywords.get(keyword, {}) | dict(read(value)) if is_item else read(value)
         except argparse.ArgumentTypeError as error:
             raise UsageError(f"--{name}'s {key}: {error}") from None

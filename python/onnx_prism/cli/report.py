@@ -77,7 +77,9 @@ def gradient_summary(
     program: Program, outcome: differentiate.Differentiated, file: str, *, has_optimizer: bool
 ) -> list[str]:
     inputs = {program.names[value]: program.described_type(value) for value in program.main.body.arguments}
-    added = f"added {counted(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output NAME_grad"
+    pairs = zip(outcome.parameters, outcome.gradients, strict=True)
+    spelled = " or ".join(sorted({f"NAME{output.removeprefix(name)}" for name, output in pairs}))
+    added = f"added {counted(len(outcome.parameters), 'gradient')} of '{outcome.of}', each as the output {spelled}"
     new_inputs = [f"new input '{name}': {inputs[name]}" for name in outcome.new_inputs]
     if outcome.of + differentiate.GRAD in outcome.new_inputs:
         new_inputs.append(f"note: '{outcome.of}' is no scalar, so its gradient is an input; --loss would attach a loss")

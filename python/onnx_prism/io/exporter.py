@@ -17,6 +17,7 @@ from onnx import (
 )
 
 from prism_passes.dialect import ceil_mode, operators, protos, types
+from prism_passes.dialect.annotations import TRAINING
 from prism_passes.dialect.program import Function, Graph, Node, Program, Value
 from prism_passes.errors import ModelError
 
@@ -40,6 +41,8 @@ def export_program(program: Program, source: ModelProto | None) -> ModelProto:
     if not program.keeps_value_info:  # but for what inference cannot see past
         custom = _outputs_of(node for node in model.graph.node if not operators.history(node.op_type, node.domain))
         _drop(model.graph.value_info, {info.name for info in model.graph.value_info} - custom)
+    if TRAINING in program.metadata:
+        helper.set_model_props(model, program.metadata)
     del model.functions[:]
     for function in program.functions:
         if function.defines is not None:
@@ -94,7 +97,9 @@ def _update_ports(graph: GraphProto, main: Function, writer: "_Writer") -> None:
     outputs = list(map(writer.value_info, main.body.results, main.result_names))
     _name_dimensions([*inputs, *outputs], main)
     graph.input.extend(inputs)
-    old = {info.name: info for info in graph.output if not _is_zipped(info, main)}
+    old = {
+        info.name: info for info in graph.output if not _is_zipped(info, main) and info.name not in main.retyped_results
+    }
     outputs = [ValueInfoProto.FromString(old.get(info.name, info).SerializeToString()) for info in outputs]
     graph.ClearField("output")
     graph.output.extend(outputs)

@@ -14,7 +14,6 @@ from onnx_prism.io.importer import read_by
 from onnx_prism.io.model import Model, subgraphs
 from onnx_prism.io.model_files import ModelLike, Source
 from onnx_prism.runtime import check_names
-from prism_passes.autodiff.differentiate import GRAD
 from prism_passes.autodiff.embeddings import has_options
 from prism_passes.dialect import types
 from prism_passes.dialect.annotations import is_annotated
@@ -57,7 +56,7 @@ def check_grad(
     try:
         forward = evaluator(both.proto, [outcome.of])
         seed = random.normal(size=forward(arrays)[0].shape) if outcome.new_inputs else np.ones(())
-        backward = evaluator(both.proto, [name + GRAD for name in outcome.parameters])
+        backward = evaluator(both.proto, outcome.gradients)
         gradients = backward(arrays | dict.fromkeys(outcome.new_inputs, seed))
     except Exception as error:  # the evaluator has no base class for its errors
         raise ModelError.about(source.file, f"onnx's evaluator cannot run it in float64: {first_line(error)}") from None

@@ -1,65 +1,26 @@
 """A training loop, on onnxruntime or on a compiled step."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto
 
 from onnx_prism.io import npz
 from onnx_prism.io.model_files import ModelLike, Source
-from onnx_prism.onnxruntime_sessions import MissingRuntime, onnxruntime_session
 from onnx_prism.runtime import Compiled, check_feed, check_names
-from onnx_prism.training.evaluation import for_evaluation
+from onnx_prism.training import steppers
+from onnx_prism.training.assembly import Assembly, read_recipe
 from prism_passes.autodiff.differentiate import GRAD, UNTANGLED
 from prism_passes.autodiff.optimizers import LEARNING_RATE, MASTER, SKIPPED, STEP
-from prism_passes.autodiff.sharing import Tie, untangle
 from prism_passes.dialect.annotations import UPDATED
-from prism_passes.dialect.types import Array, TensorType
-from prism_passes.errors import ModelError, first_line
+from prism_passes.dialect.types import Array
+from prism_passes.errors import ModelError, UsageError
 from prism_passes.reading import PathLike
 
 _FORMAT_KEY, _FORMAT = "onnx_prism.format", 1
-
-
-@dataclass(frozen=True)
-class _Stepper:
-    file: str
-    inputs: Mapping[str, TensorType]
-    optional: Collection[str]
-    outputs: Sequence[str]
-    run: Callable[[list[str], Mapping[str, Array]], list[Array]]
-    fixed: Collection[str] = ()
-
-
-def _of_compiled(step: Compiled) -> _Stepper:
-    def run(names: list[str], feeds: Mapping[str, Array]) -> list[Array]:
-        results = dict(zip(step.output_names, step.run(feeds), strict=True))
-        return [results[name] for name in names]
-
-    return _Stepper(step._file, step._input_types(), (), step.output_names, run, step._signature.frozen_inputs)
-
-
-def _on_onnxruntime(step: ModelLike, providers: Sequence[str]) -> _Stepper:
-    """onnxruntime has no base class for its errors."""
-    model = Source.open(step).model()
-    try:
-        session = onnxruntime_session(model, [providers] if isinstance(providers, str) else providers, optimized=True)
-    except MissingRuntime:
-        raise
-    except Exception as error:
-        raise ModelError.about(model.file, f"onnxruntime cannot load it: {first_line(error)}") from None
-
-    def run(names: list[str], feeds: Mapping[str, Array]) -> list[Array]:
-        try:
-            return list(session.run(names, feeds))
-        except Exception as error:
-            raise ModelError.about(file, f"the step failed: {first_line(error)}") from None
-
-    file, graph = model.file, model.proto.graph
-    defaults, outputs = {x.name for x in graph.initializer}, [info.name for info in graph.output]
-    return _Stepper(file, model.input_types(), defaults, outputs, run)
 
 
 def _is_spoilt(old: Array, new: Array) -> bool:
@@ -70,8 +31,8 @@ class Trainer:
     """Carries the state of `step`, which `grad(model, optimizer=...)` made, from one batch to the next.
 
     The step runs on onnxruntime, unless it is a `Compiled`.
-    `state` holds the weights and the optimizer's state by name. `initial` gives those that are no initializers of the
-    model. `learning_rate` may be changed between steps.
+    `state` holds the weights and the optimizer's state by name. `initial` gives other first values than the
+    model's, such as a saved adapter. `learning_rate` may be changed between steps.
     """
 
     def __init__(
@@ -80,13 +41,16 @@ class Trainer:
         step: ModelLike | Compiled,
         *,
         learning_rate: float = 1e-3,
-        initial: Mapping[str, npt.ArrayLike] | None = None,
-        providers: Sequence[str] = ("CPUExecutionProvider",),
+        initial: Mapping[str, npt.ArrayLike] | PathLike | None = None,
+        providers: Sequence[Any] = ("CPUExecutionProvider",),
+        session_options: Any = None,
     ) -> None:
         self.learning_rate = learning_rate
-        source = Source.open(model)
-        self._model, self._ties = source.model(), list[Tie]()
-        self._stepper = _of_compiled(step) if isinstance(step, Compiled) else _on_onnxruntime(step, providers)
+        if isinstance(step, Compiled):
+            self._stepper = steppers.of_compiled(step)
+        else:
+            providers = [providers] if isinstance(providers, str) else providers
+            self._stepper = steppers.on_onnxruntime(Source.open(step).model(), providers, session_options)
         self._file, self._types, outputs = self._stepper.file, self._stepper.inputs, self._stepper.outputs
         carried = [name for name in self._types if name + UPDATED in outputs]
         if STEP not in carried:
@@ -94,11 +58,10 @@ class Trainer:
         fixed = [name for name in self._stepper.fixed if name + UPDATED in outputs]
         if fixed:
             raise ModelError.about(self._file, f"its weight '{fixed[0]}' was compiled as a constant; run grad again")
-        if UNTANGLED in outputs:
-            untangled = untangle(program := source.program())
-            self._model = source.export(program) if untangled.has_new_weights else self._model
-            self._ties = untangled.ties
-        self.state = self._initial_state(carried, initial or {})
+        recipe = read_recipe(self._stepper.recipe, self._file)
+        self._assembly = Assembly(Source.open(model), recipe, set(carried), is_untangled=UNTANGLED in outputs)
+        given = {} if initial is None else initial if isinstance(initial, Mapping) else npz.read(initial)
+        self.state = self._initial_state(carried, given)
         internal = {name + end for name in carried for end in (UPDATED, GRAD)} | {UNTANGLED}
         self._results = [name for name in dict.fromkeys(outputs) if name not in internal]
 
@@ -107,9 +70,10 @@ class Trainer:
 
         If the step is not finite, it raises `Error` and changes nothing.
         """
-        own = [name for name in self._types if name not in self.state and name != LEARNING_RATE]
-        check_names(self._file, feeds, [name for name in own if name in feeds or name not in self._stepper.optional])
-        arrays = self._checked(self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)})
+        _check_batch(self._stepper, feeds, {*self.state, LEARNING_RATE})
+        arrays = _checked(
+            self._stepper, self._file, {**feeds, **self.state, LEARNING_RATE: np.float32(self.learning_rate)}
+        )
         results = self._stepper.run([*self._results, *(name + UPDATED for name in self.state)], arrays)
         own_results, state = dict(zip(self._results, results, strict=False)), results[len(self._results) :]
         is_skipped = own_results.pop(SKIPPED, None)  # the steps of version 0.1 do not check themselves
@@ -119,26 +83,30 @@ class Trainer:
         self.state = dict(zip(self.state, state, strict=True))
         return own_results
 
-    def trained_model(self, *, training: bool = False) -> ModelProto:
+    def evaluate(self, feeds: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+        """The model's outputs and its loss in inference mode, with the weights as they are now. Nothing changes."""
+        runner, weights = self._evaluator, self._assembly.with_copies(self.state)
+        _check_batch(runner, feeds, weights)
+        arrays = _checked(runner, runner.file, {**feeds, **{x: weights[x] for x in runner.inputs if x in weights}})
+        return dict(zip(runner.outputs, runner.run([*runner.outputs], arrays), strict=True))
+
+    @functools.cached_property
+    def _evaluator(self) -> steppers.Stepper:
+        return self._stepper.alike(self._assembly.to_evaluate(self.state))
+
+    def trained_model(self, *, training: bool = False, merge: bool = True) -> ModelProto:
         """A copy of the model with the weights as they are now. It predicts as after PyTorch's `eval()`.
 
-        With `training`, it stays in the mode that it is in.
+        With `training`, it stays in the mode that it is in. With `merge`, adapters are added to their weights wherever
+        that is exact.
         """
-        trained = self._model.copy() if training else for_evaluation(self._model, self.state)
-        weights = dict(self.state)
-        for tie in self._ties:
-            if tie.original in weights:
-                weights[tie.copy] = weights[tie.original].T if tie.is_transposed else weights[tie.original]
-        graph = trained.proto.graph
-        stored = {tensor.name: tensor for tensor in graph.initializer}
-        given = [info.name for info in graph.input if info.name in weights and info.name not in stored]
-        for name, tensor in (stored | {name: graph.initializer.add() for name in given}).items():
-            if name in weights:
-                new = numpy_helper.from_array(np.asarray(weights[name]), name)
-                new.MergeFrom(TensorProto(doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props))
-                tensor.CopyFrom(new)
-        trained.embed_external_data()
-        return trained.proto
+        return self._assembly.trained(self.state, training=training, merge=merge).proto
+
+    def save_adapter(self, path: PathLike) -> None:
+        """Write only the adapters and the new head, as an .npz file that `initial` takes."""
+        if not self._assembly.new:
+            raise UsageError("this step has no adapter and no new head; call save or trained_model")
+        npz.write(path, {name: self.state[name] for name in self._assembly.new})
 
     def save(self, path: PathLike) -> None:
         """Write the state and the learning rate as an .npz file."""
@@ -157,25 +125,31 @@ class Trainer:
             problem = f"it is the state of another step: only one of them has '{odd[0]}'"
             remedy = "give grad the same options, and for a state from version 0.1 also --weights-as-stored"
             raise ModelError.about(path, f"{problem}; {remedy}")
-        state = self._checked(str(path), {name: arrays[name] for name in self.state})
+        state = _checked(self._stepper, str(path), {name: arrays[name] for name in self.state})
         self.state, self.learning_rate = state, float(arrays[LEARNING_RATE].item())
 
     def _initial_state(self, names: Sequence[str], given: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
         check_names(self._file, given, [name for name in names if name in given])
-        stored = {tensor.name: tensor for tensor in self._model.proto.graph.initializer}
-        state: dict[str, Array] = {}
+        first, state = self._assembly.first, dict[str, Array]()
         for name in names:
             owner = name.rpartition(".")[0]
-            if name in given or name in stored:
-                state[name] = np.array(given[name] if name in given else self._model.array(stored[name]))
+            if name in given or name in first:
+                stored = first.pop(name, None)
+                state[name] = np.array(given[name]) if name in given else np.asarray(stored)
             elif name == STEP or owner in state:
                 state[name] = np.zeros(() if name == STEP else state[owner].shape, self._types[name].dtype)
             else:
-                raise ModelError.about(self._model.file, f"it has no initializer '{name}'; give that in `initial`")
-        return self._checked(self._model.file, state)
+                raise ModelError.about(self._assembly.file, f"it has no initializer '{name}'; give that in `initial`")
+        return _checked(self._stepper, self._assembly.file, state)
 
-    def _checked(self, file: str, given: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
-        arrays = {name: np.asarray(value) for name, value in given.items()}
-        for name, array in arrays.items():
-            check_feed(file, name, array, self._types[name].dtype, self._types[name].shape)
-        return {name: array.astype(self._types[name].dtype, copy=False) for name, array in arrays.items()}
+
+def _check_batch(runner: steppers.Stepper, feeds: Collection[str], ours: Collection[str]) -> None:
+    own = [name for name in runner.inputs if name not in ours]
+    check_names(runner.file, feeds, [name for name in own if name in feeds or name not in runner.optional])
+
+
+def _checked(runner: steppers.Stepper, file: str, given: Mapping[str, npt.ArrayLike]) -> dict[str, Array]:
+    arrays = {name: np.asarray(value) for name, value in given.items()}
+    for name, array in arrays.items():
+        check_feed(file, name, array, runner.inputs[name].dtype, runner.inputs[name].shape)
+    return {name: array.astype(runner.inputs[name].dtype, copy=False) for name, array in arrays.items()}

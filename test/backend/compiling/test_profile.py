@@ -82,7 +82,7 @@ for threads in 1, 3, 3:
     modules.append(load(sys.argv[1], threads=threads))
     print(len(os.listdir("/proc/self/task")) - before)"""
     _, more, shared = map(int, subprocess.check_output([sys.executable, "-c", program, tmp_path / "m.vmfb"]).split())
-    assert more in (3, 4) and shared <= 1  # IREE may keep one more for waiting
+    assert more - shared in (3, 4)  # a module has a few threads of its own, for waiting
 
 
 @pytest.mark.parametrize("threads", [0, -1, 1.5, True, 1000])

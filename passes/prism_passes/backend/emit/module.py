@@ -11,6 +11,7 @@ from prism_passes.backend.emit.function import BUFFER_VIEW, FunctionBuilder, Ten
 from prism_passes.backend.iree.compiler import Lowered
 from prism_passes.backend.iree.devices import Device
 from prism_passes.dialect import types
+from prism_passes.dialect.annotations import TRAINING
 from prism_passes.dialect.operators import without_trailing_none
 from prism_passes.dialect.program import Graph, Node, Program, Value
 from prism_passes.errors import Misfit, ModelError, Refusal
@@ -114,7 +115,13 @@ class _EntryFunction:
             Port(name, types.code_of(x.dtype), [*(x.static_type.shape or ())])
             for name, x in zip(main.result_names, outputs, strict=True)
         ]
-        signature = Signature(ports, output_ports, self._program.frozen_inputs, types.INT64 in self._f.device.lacks)
+        signature = Signature(
+            ports,
+            output_ports,
+            self._program.frozen_inputs,
+            types.INT64 in self._f.device.lacks,
+            self._program.metadata.get(TRAINING),
+        )
         text = self._module_text(views, [*map(self._result, main.result_names, outputs)], signature)
         return Lowered(text, self._f.workgroups, self._f.weights)
 

@@ -11,20 +11,21 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from prism_passes.analysis import Constraints, Dim, Shaped, dims
-from prism_passes.backend.codegen.expressions import F32, Expr
-from prism_passes.backend.codegen.workgroup import Workgroup
+from prism_passes.backend.codegen.expressions import F32, I32, Expr
+from prism_passes.backend.codegen.workgroup import Buffer, Workgroup
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch
 from prism_passes.backend.iree.devices import Device
 from prism_passes.backend.kernels import products
 from prism_passes.backend.kernels.epilogue import Finishing
 from prism_passes.backend.kernels.tile import add_products, fused, tile_columns
+from prism_passes.backend.kernels.transpose import transposed
 from prism_passes.backend.selection import Packing, selects, sizes_of
 from prism_passes.dialect import types
 from prism_passes.dialect.types import FLOAT32, INT32, Array
 from prism_passes.rewrite import MICROSOFT, Tensor, require, widened
 
 _MOST_ROWS_WITHOUT_SLABS = 2
-_SMALLEST_BLOCK = 16
+SMALLEST_BLOCK = 16
 _WORDS_AHEAD = 1024
 
 
@@ -45,19 +46,36 @@ def packed(
     accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Tensor:
-    stored, columns = [x for x in (b, scales, zero_points) if x is not None], tile_columns(device.cpu, FLOAT32)
+    stored = [x for x in (b, scales, zero_points) if x is not None]
     require(all(x.is_constant and all(sizes_of(x)) for x in stored), "its kernel needs constant weights")
     require(bits in (2, 4, 8) and not weight_prepacked and block_of_row is None, "its kernel needs the plain layout")
-    fits = block_size % _SMALLEST_BLOCK == 0 and 0 < block_size <= products.SLAB_BYTES // (columns * 4) * 4
-    require(fits and K % block_size == 0, "its kernel needs whole blocks")
-    require(K // block_size * 4 <= products.SLAB_BYTES, "it has too many blocks for its kernel")
     require(types.widened(a.dtype) == FLOAT32 and a.rank >= 2, "its kernel is for matrices in float32")
-    panels = [CodePanels(columns, N, K * bits // 32)(b), BlockPanels(columns, N, K // block_size)(scales)]
-    if zero_points is not None:
-        panels.append(BlockPanels(columns, N, K // block_size, bits)(zero_points))
-    kernel = LowBitMatMul(bits, block_size, N, int(zero_points is not None), epilogue=("bias",) * (bias is not None))
-    left, added = widened([a, bias])
-    return kernel(left, *panels, added).cast(a.dtype)
+    left, added = a.cast(FLOAT32), *widened([bias])
+    return product_with_codes(device, left, b, scales, zero_points, added, bits, block_size, K, N).cast(a.dtype)
+
+
+def product_with_codes(
+    device: Device,
+    a: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    bits: int,
+    block_size: int,
+    depth: int,
+    width: int,
+    *,
+    is_transposed: bool = False,
+) -> Tensor:
+    columns = tile_columns(device.cpu, FLOAT32)
+    fits = block_size % SMALLEST_BLOCK == 0 and 0 < block_size <= products.SLAB_BYTES // columns
+    require(fits and depth % block_size == 0, "its kernel needs whole blocks")
+    require((blocks := depth // block_size) * 4 <= products.SLAB_BYTES, "it has too many blocks for its kernel")
+    panels = [CodePanels(columns, width, depth * bits // 32)(codes), BlockPanels(columns, width, blocks)(scales)]
+    panels += [] if zeros is None else [BlockPanels(columns, width, blocks, bits)(zeros)]
+    flags, epilogue = (int(zeros is not None), int(is_transposed)), ("bias",) * (bias is not None)
+    return LowBitMatMul(bits, block_size, width, *flags, epilogue=epilogue)(a, *panels, bias)
 
 
 @dataclass(frozen=True)
@@ -106,21 +124,32 @@ class LowBitMatMul(Finishing, name="low_bit_matmul"):
     block_size: int
     width: int = field(compare=False)
     has_zeros: int
+    is_transposed: int = 0
+    """Then it sums over the panels' columns, as the gradient of the plain product does."""
+
+    def _sizes(self, codes: Shaped) -> tuple[int, int]:
+        """Of a row on the left, and of one of the result."""
+        depth = codes.shape[1] * 32 // self.bits
+        return (self.width, depth) if self.is_transposed else (depth, self.width)
 
     def infer(self, c: Constraints, a: Shaped, codes: Shaped, *others: Shaped) -> Shaped:
-        c.require_equal(a.shape[-1], codes.shape[1] * 32 // self.bits, "the inner sizes of its inputs differ")
-        return self.finished(c, a.with_shape([*a.shape[:-1], self.width]), others)
+        c.require_equal(a.shape[-1], self._sizes(codes)[0], "the inner sizes of its inputs differ")
+        return self.finished(c, a.with_shape([*a.shape[:-1], self._sizes(codes)[1]]), others)
 
-    def work(self, result: Shaped, a: Shaped, *_: Shaped) -> Dim:
-        return a.count * self.width
+    def work(self, result: Shaped, a: Shaped, codes: Shaped, *_: Shaped) -> Dim:
+        return a.count * self._sizes(codes)[1]
 
     def launch(self, f: FunctionBuilder, result: Shaped, *inputs: TensorValue) -> TensorValue:
-        (*batch, k), (_, words, columns) = inputs[0].shape, inputs[1].shape
-        most_rows = products.MOST_ROWS_PER_WORKGROUP
-        groups, sizes = products.shared_out(dims.product(batch), self.width, k, columns, most_rows, words * columns * 4)
-        return dispatch(f, self, groups, sizes, self.buffers(inputs), [result], columns)[0]
+        m, (k, n), columns = dims.product(inputs[0].shape[:-1]), self._sizes(inputs[1]), inputs[1].shape[2]
+        most_rows, panel_bytes = products.MOST_ROWS_PER_WORKGROUP, k * columns * self.bits // 8
+        groups, sizes = products.shared_out(m, n, k, columns, most_rows, panel_bytes)
+        return dispatch(f, self, groups, sizes, self.buffers(inputs), [result], columns, f.device.cpu.lanes(FLOAT32))[0]
 
-    def write(self, workgroup: Workgroup, columns: int) -> None:
+    def write(self, workgroup: Workgroup, columns: int, lanes: int) -> None:
+        if self.is_transposed:
+            turned = _TransposedBlock(self, workgroup, columns, lanes)
+            turned.write(turned.k.like(turned.depth))
+            return
         block = _Block(self, workgroup, columns)
         workgroup.code.when(
             block.m > _MOST_ROWS_WITHOUT_SLABS,
@@ -134,7 +163,7 @@ class _Block(products.Block):
         super().__init__(kernel, workgroup, F32, columns)
         self.kernel, (self.left, self.codes, self.scales, *others) = kernel, workgroup.inputs
         self.zeros, self.per_word = others[0] if kernel.has_zeros else None, 32 // kernel.bits
-        self.depth = products.SLAB_BYTES // (columns * 4) // _SMALLEST_BLOCK * _SMALLEST_BLOCK
+        self.depth = products.SLAB_BYTES // (columns * 4) // SMALLEST_BLOCK * SMALLEST_BLOCK
         self.slab = workgroup.stack_buffer(F32, products.SLAB_BYTES // 4)
 
     def _word(self, column: Expr, inner: Expr) -> Expr:
@@ -174,9 +203,7 @@ class _Block(products.Block):
         zeros = code.constant(0, F32, self.columns)
 
         def add_up(block: Expr) -> None:
-            parts = [
-                self.left.load(start + block * size + at, _SMALLEST_BLOCK) for at in range(0, size, _SMALLEST_BLOCK)
-            ]
+            parts = [self.left.load(start + block * size + at, SMALLEST_BLOCK) for at in range(0, size, SMALLEST_BLOCK)]
             self.slab.store(functools.reduce(operator.add, parts).across_lanes("add"), block)
 
         def add_block(column: Expr, block: Expr, total: Expr) -> list[Expr]:
@@ -201,3 +228,33 @@ class _Block(products.Block):
 
         code.each(blocks, add_up)
         code.each((self.first_column, self.end_column, self.columns), write_panel)
+
+
+class _TransposedBlock(_Block):
+    def __init__(self, kernel: LowBitMatMul, workgroup: Workgroup, columns: int, lanes: int) -> None:
+        super().__init__(kernel, workgroup, columns)
+        self.lanes = lanes
+
+    def prepare(self, column: Expr, start: Expr, count: Expr) -> None:
+        """A square at a time, which lies within one block of each of its rows."""
+        bits, lanes, columns = self.kernel.bits, self.lanes, self.columns
+
+        def dequantize(step: Expr, offset: Expr) -> None:
+            within, first = start + step & columns - 1, (column + offset).minimum(self.n - lanes)
+
+            def load(buffer: Buffer, place: Expr, each: int) -> Expr:
+                at = (start + step - within) * (self.n / each) + place / each * columns + within
+                buffer.prefetch(at + self.n / each * (4 * columns), 1)
+                return buffer.load(at, lanes)
+
+            scale, size = load(self.scales, first, self.kernel.block_size), self.kernel.block_size
+            zero = scale.like(2 ** (bits - 1)) if self.zeros is None else load(self.zeros, first, size).to(F32)
+            words = [load(self.codes, first + n, self.per_word) for n in range(0, lanes, self.per_word)]
+            shift = (first & self.per_word - 1).to(I32) * bits if lanes < self.per_word else 0
+            codes = [words[n // self.per_word] >> shift + n % self.per_word * bits & 2**bits - 1 for n in range(lanes)]
+            for lane, row in enumerate(transposed([(each.to(F32) - zero) * scale for each in codes])):
+                self.slab.store(row, (step + lane) * columns + offset)
+
+        self.code.each(
+            (0, count, lanes), lambda step: self.code.each((0, columns, lanes), functools.partial(dequantize, step))
+        )

@@ -53,6 +53,8 @@ def bracket_groups(text: str, file: str) -> dict[int, int]:
             problem = f"aliases stand for more than the limit of {limits.LONGEST_ALIAS_EXPANSION:,} characters"
         elif nodes > limits.MOST_NODES:
             problem = f"there are more nodes than the limit of {limits.MOST_NODES:,}; split the model"
+        elif (match["alias"] or "")[1:].isdigit() and len(match["alias"]) > len(f"#{limits.MOST_NODES}"):
+            problem = "no operator has so many results"  # MLIR would make room for them all
         elif "\\" in (match["node"] or ""):  # the bindings abort on a name that is not UTF-8
             problem = "an operator's name cannot hold an escape"
         else:

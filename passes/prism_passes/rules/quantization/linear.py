@@ -20,13 +20,13 @@ def is_integer_type(dtype: DType) -> bool:
     return "int" in dtype.name
 
 
-def _is_single(parameter: Tensor) -> bool:
+def is_single(parameter: Tensor) -> bool:
     return parameter.type.shape in ((), (1,))
 
 
 def broadcastable(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or a zero point, shaped to broadcast against x."""
-    if _is_single(parameter) or x.rank == 0:
+    if is_single(parameter) or x.rank == 0:
         return scalar(parameter)
     if block_size:
         return op.Gather(parameter, arange(x.size(axis)) // block_size, axis=axis)
@@ -46,7 +46,7 @@ def centered_and_scaled(
     return centered(x, zero_point, axis, FLOAT32, block_size) * broadcastable(scale.cast(FLOAT32), x, axis, block_size)
 
 
-def _in_steps(
+def in_steps(
     x: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int, block_size: int, precision: int, *, is_whole: bool
 ) -> Tensor:
     """The quotient is rounded to the scale's precision first, which decides ties."""
@@ -75,7 +75,7 @@ def rounded_and_saturated(
 ) -> Tensor:
     implied = _UINT8 if zero_point is None else zero_point.dtype
     dtype = types.dtype_of(output_dtype) if output_dtype else implied
-    steps = _in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=is_integer_type(dtype))
+    steps = in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=is_integer_type(dtype))
     if not is_integer_type(dtype):
         return op.Cast(steps, to=types.code_of(dtype), saturate=saturate)
     limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
@@ -96,7 +96,7 @@ def shifted_before_saturation(
 ) -> Tensor:
     """For targets on which only a QuantizeLinear with the zero point 0 writes int8."""
     only_if(zero_point is not None and zero_point.dtype == np.int8 and not is_known_zero(zero_point), "it is symmetric")
-    steps = _in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=True)
+    steps = in_steps(x, scale, zero_point, axis, block_size, precision, is_whole=True)
     return op.QuantizeLinear(steps.cast(FLOAT32), constant(1, FLOAT32), constant(0, np.int8))
 
 

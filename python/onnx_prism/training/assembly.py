@@ -1,0 +1,106 @@
+"""Putting trained weights back into their model, with the adapters and the head that `grad` gave it."""
+
+import json
+import pickle
+import tempfile
+import weakref
+from collections.abc import Collection, Mapping
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from onnx_prism.io.model import Model
+from onnx_prism.io.model_files import Source
+from onnx_prism.training.evaluation import for_evaluation
+from prism_passes.autodiff.adapters import Adapt, Adapted
+from prism_passes.autodiff.differentiate import RECIPE, Grad
+from prism_passes.autodiff.losses import AttachLoss
+from prism_passes.autodiff.sharing import Tie, untangle
+from prism_passes.dialect.annotations import TRAINING
+from prism_passes.dialect.types import Array
+from prism_passes.errors import ModelError, UsageError
+
+
+def read_recipe(text: str | None, file: str) -> Grad:
+    try:
+        return Grad(**{name: value for name, value in json.loads(text or "{}").items() if name in RECIPE})
+    except (AttributeError, ValueError, UsageError):
+        raise ModelError.about(file, f"its metadata {TRAINING} is damaged; run grad again") from None
+
+
+class Assembly:
+    """The model waits in a temporary file, since the step has the frozen weights and the state has the others."""
+
+    def __init__(self, source: Source, recipe: Grad, carried: Collection[str], *, is_untangled: bool) -> None:
+        model, self._recipe, self._ties = source.model(), recipe, list[Tie]()
+        if is_untangled:
+            untangled = untangle(program := source.program())
+            model, self._ties = source.export(program) if untangled.has_new_weights else model, untangled.ties
+        adapt = self._adapt(omits_merged=False)
+        new = adapt.run(Source(model.file, model).program()).weights if adapt else {}
+        self.new = [name for name in new if name in carried]
+        """The adapters and the head."""
+        stored = (tensor for tensor in model.proto.graph.initializer if tensor.name in carried)
+        self.first = {tensor.name: np.array(model.array(tensor)) for tensor in stored} | new
+        """The weights as they start, for the state to take over."""
+        self.file, self._shelf = model.file, tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._shelf.close)
+        pickle.dump(model, self._shelf)
+
+    def _adapt(self, *, omits_merged: bool) -> Adapt:
+        recipe = self._recipe
+        return Adapt(recipe.lora, recipe.lora_options, recipe.head, recipe.of, omits_merged)
+
+    def _model(self, state: Collection[str], *, training: bool, merge: bool) -> tuple[Model, Adapted]:
+        self._shelf.seek(0)
+        model = pickle.load(self._shelf)
+        model = model if training else for_evaluation(model, state)
+        if not (adapt := self._adapt(omits_merged=merge)):
+            return model, Adapted()
+        adapted = adapt.run(program := (source := Source(model.file, model)).program())
+        if lost := set(self.new) - adapted.weights.keys():
+            problem = f"its graph for evaluation has no place for '{min(lost)}'"
+            raise ModelError.about(self.file, f"{problem}; call trained_model(training=True)")
+        return source.export(program), adapted
+
+    def with_copies(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        """And the weights that are tied to these."""
+        ties = (tie for tie in self._ties if tie.original in state)
+        return {**state, **{x.copy: state[x.original].T if x.is_transposed else state[x.original] for x in ties}}
+
+    def trained(self, state: Mapping[str, Array], *, training: bool, merge: bool) -> Model:
+        (trained, adapted), weights = self._model(state, training=training, merge=merge), self.with_copies(state)
+        graph = trained.proto.graph
+        stored = {tensor.name: tensor for tensor in graph.initializer}
+        for each in adapted.merges if merge else ():
+            before = weights[each.weight] if each.weight in weights else trained.array(stored[each.weight])
+            weights[each.weight] = before + each.change(adapted.weights | weights)
+        given = [info.name for info in graph.input if info.name in weights and info.name not in stored]
+        for name, tensor in (stored | {name: graph.initializer.add() for name in given}).items():
+            if name in weights:
+                new = numpy_helper.from_array(np.asarray(weights[name]), name)
+                new.MergeFrom(TensorProto(doc_string=tensor.doc_string or None, metadata_props=tensor.metadata_props))
+                tensor.CopyFrom(new)
+        trained.embed_external_data()
+        return trained
+
+    def to_evaluate(self, state: Mapping[str, Array]) -> Model:
+        """In inference mode, with the loss, and with the weights that change as inputs."""
+        (model, _), recipe, weights = (
+            self._model(state, training=False, merge=False),
+            self._recipe,
+            self.with_copies(state),
+        )
+        graph = model.proto.graph
+        inputs = {info.name for info in graph.input}
+        for index in reversed(range(len(graph.initializer))):
+            if (tensor := graph.initializer[index]).name in weights:
+                if tensor.name not in inputs:
+                    graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+                del graph.initializer[index]
+        if recipe.loss is None:
+            return model
+        AttachLoss(recipe.loss, recipe.of, recipe.loss_options).run(
+            program := (source := Source(model.file, model)).program()
+        )
+        return source.export(program)
