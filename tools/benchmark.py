@@ -13,7 +13,7 @@ from pathlib import Path
 
 import matplotlib
 import torch
-from benchmarks import kernels, language_model, memory, rewriting, whole_models
+from benchmarks import kernels, language_model, lora, memory, rewriting, whole_models
 from benchmarks.timing import CORES, Comparison
 from matplotlib.figure import Figure
 
@@ -29,6 +29,7 @@ PARTS: dict[str, Callable[[int], Iterator[Comparison]]] = {
         kernels.gradient,
         kernels.softmaxes,
         language_model.distilgpt2,
+        lora.steps,
         rewriting.decompose,
         memory.logits,
     )

@@ -21,7 +21,7 @@ head (float[tokens, {HIDDEN}] hidden, int64[tokens] labels) => (float loss) {{
 }}"""
 
 
-def _mebibytes(field: str) -> float:
+def mebibytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -33,11 +33,11 @@ def _step(path: Path) -> tuple[float, float, float]:
         "labels": random.integers(CLASSES, size=TOKENS),
     }
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak afresh
-    before = _mebibytes("VmRSS")
+    before = mebibytes("VmRSS")
     loss = float(compiled.run(feeds)[0])
     start = time.perf_counter()
     compiled.run(feeds)
-    return _mebibytes("VmHWM") - before - HIDDEN * CLASSES * 4 / 2**20, time.perf_counter() - start, loss
+    return mebibytes("VmHWM") - before - HIDDEN * CLASSES * 4 / 2**20, time.perf_counter() - start, loss
 
 
 def logits(rounds: int) -> Iterator[Comparison]:

@@ -13,7 +13,7 @@ from huggingface_hub import hf_hub_download
 from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
 EXPORTS = Path(__file__).parents[2] / "build" / "benchmark"
-_ENCODER, _DECODER = "Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+_ENCODER, DECODER = "Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _CACHE_NAMES = [f"{part}_{layer}" for layer in range(30) for part in ("keys", "values")]
 _random = np.random.default_rng(0)
@@ -90,7 +90,7 @@ def _conversation(new: int, old: int) -> dict[str, np.ndarray]:
 def _decoder() -> Path:
     def build() -> torch.nn.Module:
         options = {"dtype": torch.float32, "attn_implementation": "eager"}
-        return transformers.AutoModelForCausalLM.from_pretrained(_DECODER, **options)
+        return transformers.AutoModelForCausalLM.from_pretrained(DECODER, **options)
 
     feeds = _conversation(2, 7)
     axes = {name: {0: "batch", **({2: "old"} if name in _CACHE_NAMES else {1: "new"})} for name in feeds}
@@ -100,6 +100,10 @@ def _decoder() -> Path:
 def _write_in_4_bits(path: Path) -> None:
     (quantizer := MatMulNBitsQuantizer(onnx.load(_decoder()), block_size=32, is_symmetric=True)).process()
     onnx.save(quantizer.model.model, path, "protobuf")
+
+
+def decoder_in_4_bits() -> Path:
+    return _cached("SmolLM2-4", _write_in_4_bits)
 
 
 def workloads() -> Iterator[Workload]:
@@ -118,7 +122,7 @@ def workloads() -> Iterator[Workload]:
     yield _of_one_input("LSTM, 2 layers both ways, 100 steps", lambda: torch.nn.LSTM(128, 256, **layers), 100, 1, 128)
     yield Workload("SmolLM2-135M, a prompt of 128", _decoder(), _conversation(128, 1))
     yield Workload("SmolLM2-135M, one token after 256", _decoder(), _conversation(1, 256))
-    yield Workload("the same with 4-bit weights", _cached("SmolLM2-4", _write_in_4_bits), _conversation(1, 256))
+    yield Workload("the same with 4-bit weights", decoder_in_4_bits(), _conversation(1, 256))
     phonemes = {"input": _random.integers(1, 100, (1, 100)), "input_lengths": np.array([100])}
     without_noise = np.array([0, 1, 0], np.float32)
     yield Workload("Piper, 100 phonemes", Path(hf_hub_download(*_VOICE)), phonemes | {"scales": without_noise})

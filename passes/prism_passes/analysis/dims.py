@@ -87,6 +87,8 @@ def either(a: Dim, b: Dim) -> Dim:
 def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
     if is_static(condition) or if_true == if_false:
         return plain(if_false if condition == 0 else if_true)
+    if {*_arguments(condition, "equal")} == {if_true, if_false}:  # as where a gradient asks whether an axis broadcast
+        return plain(if_false)
     return atom(
         "select", condition, if_true, if_false, is_nonnegative=is_nonnegative(if_true) and is_nonnegative(if_false)
     )

@@ -9,14 +9,14 @@ from prism_passes.analysis import Dim, dims
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.program import Node, Program, Value
-from prism_passes.dialect.types import INT64, TensorType
+from prism_passes.dialect.types import INT64, Array, TensorType
 from prism_passes.transforms.canonicalize import Canonicalize
 from prism_passes.transforms.passes import Pass
 
 
 @dataclass(frozen=True)
 class Simplify(Pass[None], name="simplify"):
-    """Read each size from the first tensor that has it, drop what changes nothing, and let a Conv pad for itself."""
+    """Read each size from the first tensor that has it, drop what changes nothing, and do without Pads."""
 
     def apply(self, program: Program) -> None:
         analysis = analyze(program)
@@ -28,6 +28,8 @@ class Simplify(Pass[None], name="simplify"):
                 program.replace(node.results[0], source)
             elif node.is_a("Conv"):
                 _absorb_pad(node)
+            elif node.is_a("Add"):
+                _join_pads(node, analysis)
         Canonicalize().apply(program)
 
 
@@ -74,6 +76,8 @@ def _unchanged(node: Node, analysis: ShapeAnalysis) -> Value | None:
     """The operand that the result equals."""
     if node.is_a("Expand", "Reshape"):
         candidates = node.operands[:1]
+    elif node.is_a("ReduceSum") and (split := node.program.producer(node.operands[0])) and split.is_a("Reshape"):
+        candidates = split.operands[:1]  # then the sum is of one copy
     elif node.is_a("Mul"):
         factors = map(node.program.constant, node.operands[::-1])
         candidates = [x for x, by in zip(node.operands, factors, strict=True) if by is not None and (by == 1).all()]
@@ -82,17 +86,36 @@ def _unchanged(node: Node, analysis: ShapeAnalysis) -> Value | None:
     return next((x for x in candidates if analysis.have_same_shape(x, node.results[0])), None)
 
 
+def _zeros_around(program: Program, value: Value) -> tuple[Value, Array] | None:
+    """What a Pad has put zeros around, and how many: [before or after, axis]."""
+    if not ((pad := program.producer(value)) and pad.is_a("Pad") and pad.attribute("mode") == "constant"):
+        return None
+    given, rank = (*pad.inputs[1:], None, None)[:3], len(program.shape(value) or ())
+    pads, fill = (None if x is None else program.constant(x) for x in given[:2])
+    adds_zeros = given[1] is None or (fill is not None and not fill.any())
+    if pads is None or not 0 < pads.size == 2 * rank or given[2] is not None or not adds_zeros or pads.min() < 0:
+        return None
+    return pad.operands[0], pads.reshape(2, rank)
+
+
 def _absorb_pad(conv: Node) -> None:
-    program, pad = conv.program, conv.program.producer(conv.operands[0])
-    if not (pad and pad.is_a("Pad") and pad.attribute("mode") == "constant" and conv.attribute("auto_pad") == "NOTSET"):
+    if conv.attribute("auto_pad") == "NOTSET" and (found := _zeros_around(conv.program, conv.operands[0])):
+        (image, amounts), own = found, conv.attribute("pads") or ()
+        if not amounts[:, :2].any() and len(own) in (0, amounts[:, 2:].size):
+            conv.set_operand(0, image)
+            conv.set_attribute("pads", helper.make_attribute("pads", (amounts[:, 2:].ravel() + (own or 0)).tolist()))
+
+
+def _join_pads(add: Node, analysis: ShapeAnalysis) -> None:
+    """The gradients of the two parts of a tensor lie side by side."""
+    program, sides = add.program, [_zeros_around(add.program, x) for x in add.operands]
+    if not (sides[0] and sides[1] and analysis.have_same_shape(*add.operands)):
         return
-    given, rank = (*pad.inputs[1:], None, None)[:3], len(program.shape(pad.operands[0]) or ())
-    pads, value = (None if x is None else program.constant(x) for x in given[:2])
-    adds_zeros = given[1] is None or (value is not None and not value.any())
-    if pads is None or pads.size != 2 * rank or given[2] is not None or not adds_zeros:
-        return
-    amounts = pads.reshape(2, rank)
-    if amounts.min() >= 0 and not amounts[:, :2].any() and len(conv.attribute("pads") or ()) in (0, 2 * rank - 4):
-        total = amounts[:, 2:].ravel() + (conv.attribute("pads") or 0)
-        conv.set_operand(0, pad.operands[0])
-        conv.set_attribute("pads", helper.make_attribute("pads", total.tolist()))
+    (first, after), (second, before) = sorted(filter(None, sides), key=lambda side: bool(side[1][0].any()))
+    axis = int(after[1].argmax())
+    lengths = [(program.shape(x) or [None] * (axis + 1))[axis] for x in (second, first)]
+    if [after.sum(), before.sum()] == [after[1, axis], before[0, axis]] == lengths:
+        protos, spelling = [helper.make_attribute("axis", axis)], program.spelling(add.results[0])
+        joined = Builder(add).add(program.operator("Concat"), [first, second], [spelling], protos, name=add.name)
+        analysis.facts[joined.results[0]] = analysis.facts[add.results[0]]
+        program.replace(add.results[0], joined.results[0])

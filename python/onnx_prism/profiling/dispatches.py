@@ -45,8 +45,13 @@ def measure(module: Compiled, path: Path, feeds: Mapping[str, Array], calls: int
         raise ModelError.about(module._file, f"this module does not record its nodes; {RECOMPILE}")
     ledger, batches = (json.loads(reflection[key]) for key in (module_format.LEDGER_KEY, module_format.BATCHES_KEY))
     times: dict[tuple[int, ...], dict[tuple[int, int], list[float]]] = defaultdict(lambda: defaultdict(list))
+    # What IREE fuses may be traced to a kernel too, from which it only takes a size.
+    kernels = {number for batch in batches for symbol, nodes in batch if "_dispatch_" not in symbol for number in nodes}
     for place, event in _places(_recorded(module, path, feeds, calls, folder), batches):
-        times[tuple(batches[place[0]][place[1]][1])][place].append(event["tile_duration_sum_ns"] / 1e9)
+        listed = batches[place[0]][place[1]][1]
+        times[tuple([x for x in listed if x not in kernels] or listed)][place].append(
+            event["tile_duration_sum_ns"] / 1e9
+        )
     sizes, found = _Formulas(ledger["factors"], feeds), []
     for numbers, places in sorted(times.items()):
         nodes = [ledger["nodes"][number] for number in numbers]

@@ -1,16 +1,17 @@
 """Putting trained weights back into their model, with the adapters and the head that `grad` gave it."""
 
 import json
-import pickle
+import os
+import shutil
 import tempfile
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from onnx_prism.io.model import Model
-from onnx_prism.io.model_files import Source
+from onnx_prism.io.model_files import ModelLike, Source, format_of
 from onnx_prism.training.evaluation import for_evaluation
 from prism_passes.autodiff.adapters import Adapt, Adapted
 from prism_passes.autodiff.differentiate import RECIPE, Grad
@@ -28,33 +29,48 @@ def read_recipe(text: str | None, file: str) -> Grad:
         raise ModelError.about(file, f"its metadata {TRAINING} is damaged; run grad again") from None
 
 
-class Assembly:
-    """The model waits in a temporary file, since the step has the frozen weights and the state has the others."""
+def _shelved(model: ModelLike, source: Source, owner: object) -> Callable[[], Source]:
+    """A file waits in a temporary copy, since the step has the frozen weights and the state has the others."""
+    if isinstance(model, ModelProto) or not os.path.isfile(model):
+        return lambda: source
+    shelf = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, shelf.close)
+    with open(model, "rb") as file:
+        shutil.copyfileobj(file, shelf)
 
-    def __init__(self, source: Source, recipe: Grad, carried: Collection[str], *, is_untangled: bool) -> None:
-        model, self._recipe, self._ties = source.model(), recipe, list[Tie]()
-        if is_untangled:
-            untangled = untangle(program := source.program())
-            model, self._ties = source.export(program) if untangled.has_new_weights else model, untangled.ties
-        adapt = self._adapt(omits_merged=False)
+    def reopen() -> Source:
+        shelf.seek(0)
+        return Source.of_bytes(shelf.read(), str(model), format_of(model))
+
+    return reopen
+
+
+class Assembly:
+    def __init__(self, given: ModelLike, recipe: Grad, carried: Collection[str], *, is_untangled: bool) -> None:
+        self._recipe, self._is_untangled, self._ties = recipe, is_untangled, list[Tie]()
+        model, adapt = self._untangled(source := Source.open(given, in_place=True)), self._adapt(omits_merged=False)
         new = adapt.run(Source(model.file, model).program()).weights if adapt else {}
         self.new = [name for name in new if name in carried]
         """The adapters and the head."""
         stored = (tensor for tensor in model.proto.graph.initializer if tensor.name in carried)
         self.first = {tensor.name: np.array(model.array(tensor)) for tensor in stored} | new
         """The weights as they start, for the state to take over."""
-        self.file, self._shelf = model.file, tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._shelf.close)
-        pickle.dump(model, self._shelf)
+        self.file, self._reopen = model.file, _shelved(given, source, self)
+
+    def _untangled(self, source: Source) -> Model:
+        if not self._is_untangled:
+            return source.model()
+        untangled = untangle(program := source.program())
+        self._ties = untangled.ties
+        return source.export(program) if untangled.has_new_weights else source.model()
 
     def _adapt(self, *, omits_merged: bool) -> Adapt:
         recipe = self._recipe
         return Adapt(recipe.lora, recipe.lora_options, recipe.head, recipe.of, omits_merged)
 
     def _model(self, state: Collection[str], *, training: bool, merge: bool) -> tuple[Model, Adapted]:
-        self._shelf.seek(0)
-        model = pickle.load(self._shelf)
-        model = model if training else for_evaluation(model, state)
+        model = self._untangled(self._reopen())
+        model = model.copy() if training else for_evaluation(model, state)
         if not (adapt := self._adapt(omits_merged=merge)):
             return model, Adapted()
         adapted = adapt.run(program := (source := Source(model.file, model)).program())

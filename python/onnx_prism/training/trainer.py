@@ -59,7 +59,7 @@ class Trainer:
         if fixed:
             raise ModelError.about(self._file, f"its weight '{fixed[0]}' was compiled as a constant; run grad again")
         recipe = read_recipe(self._stepper.recipe, self._file)
-        self._assembly = Assembly(Source.open(model), recipe, set(carried), is_untangled=UNTANGLED in outputs)
+        self._assembly = Assembly(model, recipe, set(carried), is_untangled=UNTANGLED in outputs)
         given = {} if initial is None else initial if isinstance(initial, Mapping) else npz.read(initial)
         self.state = self._initial_state(carried, given)
         internal = {name + end for name in carried for end in (UPDATED, GRAD)} | {UNTANGLED}
