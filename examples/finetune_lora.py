@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 
 import onnx_prism
 
@@ -35,6 +34,8 @@ def inputs_for(model: Path, tokens: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def main() -> None:
+    import onnxruntime  # only to try the result
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("output", nargs="?", type=Path, default=Path("build/tuned.onnx"))

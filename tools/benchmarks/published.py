@@ -1,5 +1,6 @@
 """The whole models that are timed, as their makers publish them or as PyTorch exports them, each with its inputs."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +17,8 @@ EXPORTS = Path(__file__).parents[2] / "build" / "benchmark"
 _ENCODER, DECODER = "Xenova/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 _CACHE_NAMES = [f"{part}_{layer}" for layer in range(30) for part in ("keys", "values")]
+logging.disable(logging.WARNING)  # the quantizer turns every library's log on
+transformers.logging.disable_progress_bar()
 _random = np.random.default_rng(0)
 
 

@@ -7,9 +7,9 @@ import timeit
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
-import onnxruntime
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _SETTLE_SECONDS, _MOST_WAITS = 0.02, 50
@@ -50,7 +50,9 @@ def milliseconds(runs: Mapping[str, Callable[[], object]], rounds: int) -> dict[
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def session_of(model: onnx.ModelProto | Path) -> onnxruntime.InferenceSession:
+def session_of(model: onnx.ModelProto | Path) -> Any:
+    import onnxruntime  # not for the processes whose memory is measured
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = CORES, 3
     return onnxruntime.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options)

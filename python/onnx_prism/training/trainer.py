@@ -80,6 +80,8 @@ class Trainer:
         if any(map(_is_spoilt, self.state.values(), state)) if is_skipped is None else is_skipped:
             problem = "this batch gives NaN or an infinity, so the weights and the state stay as they were"
             raise ModelError.about(self._file, f"{problem}; check the batch and the learning rate")
+        if sum(x.nbytes for x in state) < sum(getattr(x, "nbytes", 0) for x in own_results.values()):
+            state = [x.copy() for x in state]  # a module's outputs share one block, which this would hold on to
         self.state = dict(zip(self.state, state, strict=True))
         return own_results
 

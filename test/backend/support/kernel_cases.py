@@ -119,6 +119,17 @@ ROTARY = Case(
     y1 = Concat<axis=3>(f, g)""",
 )
 
+SHARED_BY_A_GRADIENT = Case(
+    {"times_swish": 2, "matmul": 2},
+    {"x": ["B", 6, "Q", 5], "g": ["B", 6, "Q", 5], "k": ["B", 2, "K", 5]},
+    _SEQUENCES[:3],
+    """gate = Sigmoid(x)  h = Mul(x, gate)  y0 = Mul(h, g)
+    a = Mul(g, gate)  c = Mul(g, x)  d = Sub(n1, gate)  e = Mul(gate, d)  f = Mul(c, e)  y1 = Add(a, f)
+    ku = Unsqueeze(k, i2)  ke = Expand(ku, i1_1_3_1_1)  kr = Reshape(ke, i0_6_m1_5)
+    kt = Transpose<perm=[0,1,3,2]>(kr)  y2 = MatMul(x, kt)  p = MatMul(y2, kr)  y3 = Add(p, g)
+    front = Pad(x, i0_0_0_0_0_0_0_5)  back = Pad(g, i0_0_0_5_0_0_0_0)  y4 = Add(back, front)""",
+)
+
 EPILOGUES = Case(
     {"matmul": 3, "activation": 0},
     {"x": ["B", "Q", 41], "other": ["B", "Q", 37]},
@@ -225,6 +236,7 @@ CASES = {
     "spelled_attention": SPELLED_ATTENTION,
     "grouped_attention": GROUPED_ATTENTION,
     "rotary": ROTARY,
+    "shared_by_a_gradient": SHARED_BY_A_GRADIENT,
     "epilogues": EPILOGUES,
     "images": IMAGES,
     "bytes": BYTES,

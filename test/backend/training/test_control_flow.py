@@ -21,13 +21,15 @@ BODIES = {
         => (bool more, double[b, 3] next, int64 m) {
         f = Cast<to=11>(n)  k = Cos(f)  e = Mul(k, half)  g = Add(e, bound)  d = Div(g, bound)  o = Add(s, s)
         next = Mul(o, d)  m = Add(n, i)  size = ReduceSumSquare<keepdims=0>(next)  more = Less(size, bound) }>""",
-    "growing": """z = Loop(turns, yes, h) <body = l (int64 i, bool on, double[k, 3] s) => (bool more, double[m, 3] next) {
+    "growing": """z = Loop(turns, yes, h) <body = l (int64 i, bool on, double[k, 3] s)
+        => (bool more, double[m, 3] next) {
         more = Identity(on)  row = Gather(x, i)  p = MatMul(s, w)  q = Tanh(p)  next = Concat<axis=0>(q, row) }>""",
     "scan": """last, all = Scan(h, x) <num_scan_inputs=1, scan_input_directions=[1], scan_output_axes=[1],
         scan_output_directions=[1], body = l (double[b, 3] s, double[b, 3] row) => (double[b, 3] next, double[b, 3] p) {
         p = MatMul(s, w)  q = Add(p, row)  next = Tanh(q) }>
         t = Transpose<perm=[1, 0, 2]>(all)  e = Mul(t, x)  z = Add(e, last)""",
-    "nested": f"""z = Loop(turns, yes, h) <body = l (int64 j, bool on, double[b, 3] outer) => (bool more, double[b, 3] o) {{
+    "nested": f"""z = Loop(turns, yes, h) <body = l (int64 j, bool on, double[b, 3] outer)
+        => (bool more, double[b, 3] o) {{
         more = Identity(on)
         inner = Loop(j, yes, outer) <body = m (int64 i, bool go, double[b, 3] s) => (bool still, double[b, 3] picked) {{
             still = Identity(go)
@@ -99,7 +101,8 @@ def test_random_numbers_inside_are_refused():
 @pytest.mark.parametrize(("kind", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_recurrences_of_dynamic_length(kind, gates, is_compiled):
     rows, random = 2 * gates, np.random.default_rng(0)
-    model = parse(f"""g (float[t, n, 3] x, float[2, {rows}, 3] w, float[2, {rows}, 2] r, int32[n] lengths) => (float y) {{
+    model = parse(f"""g (float[t, n, 3] x, float[2, {rows}, 3] w, float[2, {rows}, 2] r, int32[n] lengths)
+        => (float y) {{
         all, last = {kind}<direction="bidirectional", hidden_size=2>(x, w, r, "", lengths)
         z = Add(all, last)  wave = Sin(z)  y = ReduceSum<keepdims=0>(wave) }}""")
     step = onnx_prism.grad(model, wrt=["x", "w", "r"])

@@ -12,16 +12,21 @@ from prism_passes.analysis import Constraints, Dim, Shaped, dims
 from prism_passes.analysis.shapes.reductions import matmul
 from prism_passes.backend.codegen.expressions import I32, Expr
 from prism_passes.backend.codegen.workgroup import Workgroup
+from prism_passes.backend.emit import views
 from prism_passes.backend.emit.function import FunctionBuilder, TensorValue, dispatch
 from prism_passes.backend.iree.devices import Device
-from prism_passes.backend.kernels.epilogue import Finishing
+from prism_passes.backend.kernels.epilogue import EPILOGUE, Finishing
 from prism_passes.backend.kernels.products import MOST_ROWS_PER_WORKGROUP, SLAB_BYTES, Block, rows_in_cache, shared_out
+from prism_passes.backend.kernels.strides import unrepeated
 from prism_passes.backend.kernels.tile import add_products, prefetcher, tile_columns
 from prism_passes.backend.kernels.transpose import transposed
 from prism_passes.backend.linalg.reduction import stacked
 from prism_passes.backend.selection import selects
 from prism_passes.dialect import types
+from prism_passes.dialect.operators import KERNELS
 from prism_passes.rewrite import Tensor, require
+from prism_passes.rewrite.fusion import Fused, fusion
+from prism_passes.rewrite.pattern import ANY, Found, op
 
 _DEEPEST_SLABS = 384, 4096
 """Of a panel: for several rows, and for one."""
@@ -55,6 +60,17 @@ def _product(device: Device, a: Tensor, b: Tensor) -> Tensor:
     return MatMul(tile_columns(device.cpu, a.dtype, n and max(n, device.cpu.lanes(a.dtype))))(a, b)
 
 
+@fusion(EPILOGUE, op["prism.matmul"](ANY, op.Reshape(op.Expand(...), ...), ...), domain=KERNELS, literal=True)
+def grouped_heads(found: Found) -> Fused:
+    node, reader = found.nodes[0], found.reader
+    (a, b, *others), kept = node.operands, {name: node.attribute(name) for name in node.attributes}
+    shared, outer = unrepeated(b, [0, 1], reader), [(reader.sizes(x) or ())[:-2] for x in (a, b)]
+    require(shared and outer[0] == outer[1] and kept["left_layout"] == "rows", "its heads are not repeated")
+    assert shared is not None
+    require("groups" not in kept, "its heads are grouped already")
+    return Fused("matmul", [a, shared[0], *others], kept | {"groups": shared[1]})
+
+
 @dataclass(frozen=True)
 class MatMul(Finishing, name="matmul"):
     """If the right factor holds bytes, the left holds differences of bytes in float32, and the product is exact."""
@@ -65,12 +81,15 @@ class MatMul(Finishing, name="matmul"):
     right_layout: str = "rows"
     """Likewise; or "panels", for one matrix of this `width` as [panels, K, columns]."""
     width: int | None = field(default=None, compare=False)
+    groups: int | None = field(default=None, compare=False)
+    """So many neighbouring heads on the left share one on the right."""
 
     def infer(self, c: Constraints, a: Shaped, b: Shaped, *operands: Shaped) -> Shaped:
         dtype = types.widened(a.dtype) if b.dtype in types.FLOATS else types.INT32
         return self.finished(c, Shaped(dtype, self._shape(c, a, b)), operands)
 
     def _shape(self, c: Constraints, a: Shaped, b: Shaped) -> Sequence[Dim]:
+        b = b.with_shape([b.shape[0], b.shape[1] * self.groups, *b.shape[2:]]) if self.groups else b
         return matmul(c, self._as_rows(a, self.left_layout), self._as_rows(b, self.right_layout)).shape
 
     def _as_rows(self, x: Shaped, layout: str) -> Shaped:
@@ -88,6 +107,9 @@ class MatMul(Finishing, name="matmul"):
         (*batch, m, n), k = self._shape(f, a, b), self._as_rows(a, self.left_layout).shape[-1]
         if self._as_rows(b, self.right_layout).rank == 2 and self.left_layout == "rows":  # all rows make one product
             batch, m = [], dims.product(batch) * m
+        elif self.groups:  # their rows make one matrix
+            batch, m = [batch[0], b.shape[1]], self.groups * m
+            a = views.reshape(f, a, [*batch, m, k])
         left = stacked(f, a, batch, a.shape[-2:]) if batch else a
         right = stacked(f, b, batch, b.shape[-2:]) if batch and self.right_layout != "panels" else b
         in_place = self.right_layout == "panels" and b.dtype == types.widened(a.dtype)

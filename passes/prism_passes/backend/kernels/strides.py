@@ -6,6 +6,7 @@ from prism_passes.analysis import Dim, Shaped, dims
 from prism_passes.analysis.shapes.layout import permutation
 from prism_passes.dialect.program import Program, Value
 from prism_passes.rewrite import require
+from prism_passes.rewrite.algebra import Reader
 
 RANK = 4
 """[batch, heads, rows, columns], of which a tensor may lack the first."""
@@ -42,3 +43,19 @@ def strides_of(x: Shaped, shape: Sequence[Dim], axes: Sequence[int] | None = Non
         moves = 1 if x.shape[axis] == size else dims.less(1, x.shape[axis])
         strides.append(moves * dims.product(x.shape[axis + 1 :]))
     return strides
+
+
+def unrepeated(x: Value, axes: list[int], reader: Reader) -> tuple[Value, int] | None:
+    """The heads before each was repeated, and how often."""
+    chain = [x]
+    for kinds in ("Reshape",), ("Expand",), ("Reshape", "Unsqueeze"):
+        if not ((node := reader.program.producer(chain[-1])) and node.is_a(*kinds)):
+            return None
+        chain.append(node.operands[0])
+    repeated, expanded, single, source = (reader.sizes(each) or () for each in chain)
+    if len(source) != RANK or len(expanded) != RANK + 1 or axes[:2] != [0, 1]:
+        return None
+    (batch, heads, *rest), groups = source, expanded[2]
+    expected = (batch, heads * groups, *rest), (batch, heads, groups, *rest), (batch, heads, 1, *rest)
+    is_fixed = isinstance(heads, int) and isinstance(groups, int) and groups > 0 and heads > 0
+    return (chain[-1], groups) if is_fixed and (repeated, expanded, single) == expected else None

@@ -7,7 +7,7 @@ import numpy as np
 
 from prism_passes.backend.kernels.activation import Step, exact_number, step_of
 from prism_passes.backend.kernels.attention.kernel import LARGEST_HEAD
-from prism_passes.backend.kernels.strides import RANK, in_rows, untransposed
+from prism_passes.backend.kernels.strides import RANK, in_rows, unrepeated, untransposed
 from prism_passes.dialect.operators import KERNELS
 from prism_passes.dialect.program import Node, Value
 from prism_passes.dialect.types import FLOAT32
@@ -85,7 +85,7 @@ def attention(found: Found) -> Fused:
         scale *= step.numbers[0] ** (1 if step.function == "times" else -1)
     (q, q_axes), (v, v_axes) = in_rows(reader.program, q), in_rows(reader.program, v)
     k, k_axes = untransposed(reader.program, k)
-    keys, values = _unrepeated(k, k_axes, reader), _unrepeated(v, v_axes, reader)
+    keys, values = unrepeated(k, k_axes, reader), unrepeated(v, v_axes, reader)
     if not scores.is_stacked and keys and values and keys[1] == values[1]:
         (k, groups), (v, _) = keys, values
     attributes = {
@@ -128,22 +128,6 @@ def _unstacked(stacked: Value, product: Node, found: Found) -> tuple[Value, int]
     kept = [(reader.shape(x) or ())[1:2] for x in (product.operands[1], found[_values])]
     require(kept == [(shared,)] * 2, "its keys or values broadcast")
     return node.operands[0], heads // shared
-
-
-def _unrepeated(x: Value, axes: list[int], reader: Reader) -> tuple[Value, int] | None:
-    """The heads before each was repeated, and how often."""
-    chain = [x]
-    for kinds in ("Reshape",), ("Expand",), ("Reshape", "Unsqueeze"):
-        if not ((node := reader.program.producer(chain[-1])) and node.is_a(*kinds)):
-            return None
-        chain.append(node.operands[0])
-    repeated, expanded, single, source = (reader.sizes(each) or () for each in chain)
-    if len(source) != RANK or len(expanded) != RANK + 1 or axes[:2] != [0, 1]:
-        return None
-    (batch, heads, *rest), groups = source, expanded[2]
-    expected = (batch, heads * groups, *rest), (batch, heads, groups, *rest), (batch, heads, 1, *rest)
-    is_fixed = isinstance(heads, int) and isinstance(groups, int) and groups > 0 and heads > 0
-    return (chain[-1], groups) if is_fixed and (repeated, expanded, single) == expected else None
 
 
 @fusion("attention", op.Transpose(op["prism.attention"](...).named("heads")), domain=KERNELS, literal=True)

@@ -53,3 +53,14 @@ func.func @main_graph(%x: tensor<1x3x?x16xf32>, %cos: tensor<?x16xf32>, %sin: te
   %y = "onnx.Add"(%a, %b) : (tensor<1x3x?x16xf32>, tensor<1x3x?x16xf32>) -> tensor<1x3x?x16xf32>
   onnx.Return %y : tensor<1x3x?x16xf32>
 }
+
+// -----
+
+// A gradient reads the gate too, so each use computes it afresh.
+// CHECK: "prism.times_swish"(%arg1, %arg0) {is_slope = 0
+func.func @main_graph(%x: tensor<8xf32>, %up: tensor<8xf32>) -> (tensor<8xf32>, tensor<8xf32>) {
+  %gate = "onnx.Sigmoid"(%x) : (tensor<8xf32>) -> tensor<8xf32>
+  %swish = "onnx.Mul"(%x, %gate) : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xf32>
+  %y = "onnx.Mul"(%swish, %up) : (tensor<8xf32>, tensor<8xf32>) -> tensor<8xf32>
+  onnx.Return %y, %gate : tensor<8xf32>, tensor<8xf32>
+}
