@@ -93,11 +93,9 @@ def test_what_can_stay_the_same_is_not_refused(case):
 
 
 @pytest.mark.parametrize("suffix", [".onnx", ".onnxtext", ".mlir"])
-def test_quantized_values_are_refused_in_either_order(suffix, tmp_path):
+def test_quantized_values_are_refused_once_they_are_floats(suffix, tmp_path):
     nodes = "q = QuantizeLinear(h, s)  r = DequantizeLinear(q, s)  k = Mul(r, last)  z = Add(k, h)"
     model = summed(nodes, ", float s = {0.5}, float[2] last = {1, 1}")
-    with pytest.raises(onnx_prism.Error, match="quantized"):
-        onnx_prism.grad(model)
     twice = onnx_prism.decompose(onnx_prism.decompose(model, target="core"), opset=13)
     onnx_prism.save(twice, path := tmp_path / f"m{suffix}")
     for wrt in None, "x", "h":

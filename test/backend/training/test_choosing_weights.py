@@ -128,10 +128,13 @@ def test_each_option_of_the_command_takes_effect(prism):
         "--loss-option reduction=sum": {"loss_options": {"reduction": "sum"}},
         "--wrt table --frozen rows --optimizer sgd": {"frozen": ["head", "rows"], "optimizer": "sgd"},
         "--optimizer-option momentum=0.5": {"optimizer_options": {"momentum": 0.5}},
+        "--optimizer-group table:lr_scale=2": {"optimizer_groups": {"table": {"lr_scale": 2}}},
+        "--lora head": {"lora": "head"},
+        "--lora-option rank=1": {"lora_options": {"rank": 1}},
     }
     words, keywords = [], {}
     for flags, same in options.items():
         words, keywords = [*words, *flags.split()], keywords | same
         assert prism("grad", "m.onnx", "-o", "g.onnx", *words).status == 0
         assert onnx.load("g.onnx") == onnx_prism.grad(model, **keywords)
-    assert {"model", "output", *keywords} == set(inspect.signature(onnx_prism.grad).parameters)
+    assert {"model", "output", "head", "initial_state", *keywords} == set(inspect.signature(onnx_prism.grad).parameters)

@@ -80,6 +80,11 @@ def test_compiled(name):
         check_by_differences(model, module.run, feeds, "xwh")
 
 
+@pytest.mark.parametrize("name", ["if", "growing", "scan", "nested"])
+def test_the_checker_runs_them(name):
+    assert onnx_prism.check_grad(model_of(name), next(batches())).keys() >= {"x", "h"}
+
+
 def test_the_branch_that_is_not_taken_gives_no_nan():
     model = parse("""g (float[2] x, bool c) => (float y) {
         z = If(c) <then_branch = a () => (float[2] r) { l = Log(x)  r = Mul(l, l) },

@@ -12,8 +12,10 @@ from prism_passes.rewrite.rule import all_gradients, all_rules
 from samples import samples_of
 from support import NLL, SCE, loss_model, run_reference
 
-WITH_A_RULE = sorted(rule.kind for rule in all_gradients())
-DECOMPOSED = sorted({rule.kind for rule in all_rules() if rule.domains is None} - set(WITH_A_RULE))
+STRAIGHT_THROUGH = {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
+"""These are no derivatives; see test_quantized.py."""
+WITH_A_RULE = sorted({rule.kind for rule in all_gradients()} - STRAIGHT_THROUGH)
+DECOMPOSED = sorted({rule.kind for rule in all_rules() if rule.domains is None} - {*WITH_A_RULE, *STRAIGHT_THROUGH})
 EXPECTED_OF_NETWORKS = [
     *("Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "Einsum", "GRU"),
     *("GlobalAveragePool", "GlobalMaxPool", "GridSample", "GroupNormalization", "InstanceNormalization", "LRN", "LSTM"),

@@ -62,7 +62,6 @@ def test_input_shapes_unroll_a_recurrence(prism):
         all = RNN<hidden_size = 1>(x, w, r)  y = ReduceSum<keepdims = 0>(all)
     }""")
     onnx.save(model, "m.onnx")
-    assert "--input-shape" in prism("grad", "m.onnx", "-o", "g.onnx")[2]
     assert prism("grad", "m.onnx", "-o", "g.onnx", "--input-shape", "x=2x1x1")[0] == 0
     assert onnx.load("g.onnx") == onnx_prism.grad(model, input_shapes={"x": [2, 1, 1]})
     first = np.tanh(0.5)
@@ -218,11 +217,10 @@ def test_onnxruntimes_loss_gradient_follows_the_standard(form):
     [
         ("y = local.Mystery(x)", "local.Mystery"),
         (
-            "y = If(c) <then_branch = a () => (float[2] r) { r = Neg(x) },"
+            "y = If(c) <then_branch = a () => (float[2] r) { r = local.Mystery(x) },"
             "else_branch = b () => (float[2] r) { r = Exp(x) }>",
-            "If",
+            "local.Mystery",
         ),
-        ("q = QuantizeLinear(x, s)  y = DequantizeLinear(q, s)", "DequantizeLinear"),
     ],
 )
 def test_an_operator_without_a_gradient_is_named(nodes, named):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import numpy_helper
 
@@ -110,6 +111,14 @@ def test_frozen_weights_stay_codes(name):
 def test_compiled_on_the_codes(name, arch):
     model, weights = LAYERS[name]()
     check_layer(compiled(onnx_prism.grad(model, wrt="x"), arch=arch).run, weights)
+
+
+@pytest.mark.filterwarnings("ignore:its gradient needs opset 21")
+def test_onnxruntime_folds_no_copy_in_floats(tmp_path):
+    (model, weights), options = LAYERS["4 bits"](), onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "optimized.onnx"), 4
+    onnxruntime.InferenceSession(onnx_prism.grad(model, wrt="x").SerializeToString(), options)
+    assert (tmp_path / "optimized.onnx").stat().st_size < 2 * weights.size  # floats alone would take 4 bytes each
 
 
 def test_integer_arithmetic_on_codes_is_refused():
