@@ -29,7 +29,7 @@ def take_steps(name: str, steps: list[str], folder: Path) -> dict[str, str]:
         except Failure as failure:
             print(failure, file=sys.stderr)
             cell = FAILED
-        shows_its_time = cell not in (FAILED, NOT_TAKEN) and step != "run"  # the cell of `run` is a time itself
+        shows_its_time = cell not in (FAILED, NOT_TAKEN)
         cells[step] = f"{cell} ({processor_seconds() - start:.0f} s)" if shows_its_time else cell
         print(f"{name}, {step}: {cells[step]}", flush=True)
         update_page(name, cells)

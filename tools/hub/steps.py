@@ -4,10 +4,8 @@ import functools
 import json
 import re
 import shutil
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,10 +16,7 @@ from hub import gradients
 from hub.catalog import Entry, Published
 from huggingface_hub import hf_hub_download
 
-import onnx_prism
-
 GRADIENT_TOLERANCE = 1e-3
-ROUNDS = 3
 NOT_TAKEN = "-"
 
 
@@ -44,7 +39,6 @@ def largest_error(verdict: str) -> str:
 def session_of(path: Path) -> Callable[[dict[str, np.ndarray]], dict[str, np.ndarray]]:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # waiting would count as work
     session = onnxruntime.InferenceSession(path, options)
     names = [output.name for output in session.get_outputs()]
     return lambda feeds: dict(zip(names, session.run(None, feeds), strict=True))
@@ -78,21 +72,6 @@ def compile(_: Entry, folder: Path) -> str:
     return largest_error(prism(folder, "compile", "model.onnx", "-o", "model.vmfb", "--verify"))
 
 
-def run(model: Entry, folder: Path) -> str:
-    """Milliseconds of processor time, over all threads: compiled, and on onnxruntime."""
-    prism(folder, "run", "model.vmfb", "--inputs", "batch.npz", "-o", "outputs.npz")
-    contenders = onnx_prism.load(folder / "model.vmfb").run, session_of(folder / "model.onnx")
-    return " / ".join(f"{_milliseconds(each, model.feeds):.0f}" for each in contenders)
-
-
-def _milliseconds(model: Callable[[dict[str, np.ndarray]], object], feeds: dict[str, np.ndarray]) -> float:
-    moments = []
-    for _ in range(1 + ROUNDS):  # the first warms up
-        model(feeds)
-        moments.append(time.process_time())
-    return statistics.median(np.diff(moments)) * 1e3
-
-
 def grad(model: Entry, folder: Path) -> str:
     if isinstance(model, Published):
         return NOT_TAKEN
@@ -124,6 +103,5 @@ STEPS: dict[str, Callable[[Entry, Path], str]] = {
     "onnx-mlir": functools.partial(decompose, "--target", "onnx-mlir"),
     "opset-13": functools.partial(decompose, "--opset", "13"),
     "compile": compile,
-    "run": run,
     "grad": grad,
 }

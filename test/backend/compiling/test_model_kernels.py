@@ -31,7 +31,9 @@ def test_narrower_vectors(name):
     CASES[name].check(compiled(CASES[name].model(), arch="x86-64-v2").run)
 
 
-@pytest.mark.parametrize("arch", ["cascadelake", "skylake-avx512", "neoverse-n1", "aarch64"])
+@pytest.mark.parametrize(
+    "arch", slow_unless(["cascadelake", "neoverse-n1"], ["cascadelake", "skylake-avx512", "neoverse-n1", "aarch64"])
+)
 @pytest.mark.parametrize("name", slow_unless(["bytes"], CASES))
 def test_it_compiles_for_other_processors(name, arch, recwarn):
     module = onnx_prism.compile(CASES[name].model(), arch=arch)

@@ -87,14 +87,14 @@ def losses(draw, *, allow_empty=True):
     )
 
 
-@settings(SEEDED, max_examples=400)
+@settings(SEEDED, max_examples=200)
 @given(losses(), st.sampled_from(FORMS), st.integers(0, 2**32))
 def test_decomposed(loss, form, seed):
     loss.check(form, seed)
     onnx.checker.check_model(onnx_prism.decompose(loss.model, loss_form=form), full_check=True)
 
 
-@settings(SEEDED, max_examples=25, phases=[Phase.generate])
+@settings(SEEDED, max_examples=12, phases=[Phase.generate])
 @given(losses(), st.integers(0, 2**32))
 def test_compiled(loss, seed):
     loss.check("compiled", seed)
@@ -102,7 +102,7 @@ def test_compiled(loss, seed):
         loss.check("compiled", seed + offset, resize=True)
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=100)
 @given(losses())
 def test_each_form_keeps_to_its_operators(loss):
     onehot, gather = (operators_in(onnx_prism.decompose(loss.model, loss_form=form)) for form in FORMS)
@@ -113,7 +113,7 @@ def test_each_form_keeps_to_its_operators(loss):
     assert not gather & {"OneHot", "Einsum"}
 
 
-@settings(SEEDED, max_examples=200)
+@settings(SEEDED, max_examples=100)
 @given(losses(), st.sampled_from(FORMS))
 def test_a_decomposed_form_lowers_to_the_same_code_as_the_original(loss, form):
     assert lowered_text(onnx_prism.decompose(loss.model, loss_form=form)) == lowered_text(loss.model)

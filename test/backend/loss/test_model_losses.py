@@ -13,10 +13,9 @@ from support import (
     run_onnxruntime,
     slow_unless,
 )
-from support.exports import NAMES, assert_same_loss, check_against_pytorch, plain_runner, recorded_feeds
+from support.exports import NAMES, ONE_OF_EACH, assert_same_loss, check_against_pytorch, plain_runner, recorded_feeds
 
 WITHOUT_CONVOLUTIONS = [name for name in NAMES if name.startswith(("bert", "gpt2", "llama", "mlp"))]
-ONE_OF_EACH = ("bert_legacy", "gpt2_dynamo", "llama_dynamo", "mlp_legacy", "resnet_dynamo", "seg_legacy")
 
 
 def test_all_models_are_here():
@@ -24,7 +23,7 @@ def test_all_models_are_here():
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
 def test_decomposed(prism, name, form):
     assert prism("decompose", MODELS / f"{name}.onnx", "-o", "out.onnx", "--loss-form", form, "--verify").status == 0
     original, decomposed = onnx.load(MODELS / f"{name}.onnx"), onnx.load("out.onnx")
@@ -35,7 +34,7 @@ def test_decomposed(prism, name, form):
     check_against_pytorch(name, plain_runner(decomposed))
 
 
-@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH[1::2], NAMES))
 def test_compiled(name):
     compiled = onnx_prism.compile(MODELS / f"{name}.onnx")
     check_against_pytorch(name, compiled.run)
@@ -44,7 +43,7 @@ def test_compiled(name):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", WITHOUT_CONVOLUTIONS)
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, WITHOUT_CONVOLUTIONS))
 def test_either_form_reaches_the_kernel(name, form):
     original = lowered_text(MODELS / f"{name}.onnx")
     assert "flow.dispatch @kernels::@cross_entropy" in original

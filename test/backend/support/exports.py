@@ -10,6 +10,7 @@ import onnx_prism
 from support import MODELS, assert_close, by_name, onnxruntime_session, operators_in, run_onnxruntime, run_reference
 
 NAMES = sorted(path.stem for path in MODELS.glob("*.onnx") if "ort_training" not in path.stem)
+ONE_OF_EACH = "bert_legacy", "gpt2_dynamo", "llama_dynamo", "mlp_legacy", "resnet_dynamo", "seg_legacy"
 SIZE_PREFIXES = ("", "alt_")  # of the recorded arrays: at the exported sizes, and at others
 
 

@@ -12,7 +12,7 @@ from support import (
     operators_in,
     slow_unless,
 )
-from support.exports import (
+from support.exports import ONE_OF_EACH, (
     NAMES,
     assert_same_loss,
     check_against_pytorch,
@@ -38,7 +38,7 @@ def assert_fits(prism, model, goal):
 
 
 @pytest.mark.parametrize("goal", slow_unless(GOALS, GOALS | ADVISED_GOALS))
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
 def test_with_dynamic_sizes(request, prism, name, goal):
     if goal == "coreml" and name.startswith(TRANSFORMERS):
         cause = "positions of a dynamic length need Range, which Core ML lacks"
@@ -52,7 +52,7 @@ def test_with_dynamic_sizes(request, prism, name, goal):
 
 
 @pytest.mark.parametrize("target", ["qnn", "rknn"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
 def test_with_fixed_sizes(prism, name, target):
     original, feeds = onnx.load(MODELS / f"{name}.onnx"), recorded_feeds(name)
     with pytest.raises(onnx_prism.Error, match="needs static shapes; give --input-shape"):
