@@ -12,8 +12,9 @@ from support import (
     operators_in,
     slow_unless,
 )
-from support.exports import ONE_OF_EACH, (
+from support.exports import (
     NAMES,
+    ONE_OF_EACH,
     assert_same_loss,
     check_against_pytorch,
     plain_runner,
