@@ -7,15 +7,16 @@ import shutil
 import subprocess
 
 import numpy as np
-import onnx
 import pytest
 
 import onnx_prism
+from prism_passes.backend.codegen.expressions import Element
 from prism_passes.backend.codegen.workgroup import AVX2, AVX512, NEON, SSE
 from prism_passes.backend.iree.devices import device_named
-from support import MODELS, assert_close, compiled, loss_model, slow_unless
+from support import assert_close, compiled, loss_model, slow_unless
 from support.devices import RUNNER
 from support.exports import assert_same_gradient, check_gradients, differentiated, recorded, with_prefix
+from support.kernel_cases import CASES
 
 LOSS = loss_model(["N", 4])
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86-64 processor")
@@ -85,19 +86,36 @@ def test_loading_on_the_wrong_processor(arch, message, tmp_path):
         compiled(LOSS, arch=arch).run({"x": np.zeros((1, 4), "f4"), "t": np.array([0])})
 
 
+def run_on_arm(module, feeds, folder):
+    module.save(folder / "m.vmfb")
+    arguments = ["--module=m.vmfb", "--function=main"]
+    for index, name in enumerate(module.input_names):
+        (array := feeds[name]).tofile(folder / f"in{index}.bin")
+        arguments.append(
+            f"--input={'x'.join([*map(str, array.shape), Element.of(array.dtype).spelling])}=@in{index}.bin"
+        )
+    arguments += [f"--output=@out{index}.npy" for index in range(len(module.output_names))]
+    subprocess.run([*shlex.split(os.environ["AARCH64_RUNNER"]), *arguments], cwd=folder, check=True)
+    return [np.load(folder / f"out{index}.npy") for index in range(len(module.output_names))]
+
+
+on_arm = pytest.mark.skipif("AARCH64_RUNNER" not in os.environ, reason="needs AARCH64_RUNNER")
+
+
 @pytest.mark.slow
-@pytest.mark.skipif("AARCH64_RUNNER" not in os.environ, reason="needs AARCH64_RUNNER")
+@on_arm
 @pytest.mark.parametrize(("name", "arch"), [("gpt2_dynamo", "aarch64"), ("seg_dynamo", "neoverse-n1")])
 def test_neon(name, arch, tmp_path):
     arrays, module = recorded(name), onnx_prism.compile(differentiated(name), arch=arch)
-    module.save(tmp_path / "m.vmfb")
-    arguments = ["--module=m.vmfb", "--function=main"]
-    for index, info in enumerate(onnx.load(MODELS / f"{name}.onnx").graph.input):
-        np.save(tmp_path / f"in{index}.npy", arrays[info.name])
-        arguments.append(f"--input=@in{index}.npy")
-    arguments += [f"--output=@out{index}.npy" for index in range(len(module.output_names))]
-    subprocess.run([*shlex.split(os.environ["AARCH64_RUNNER"]), *arguments], cwd=tmp_path, check=True)
-    results = {output: np.load(tmp_path / f"out{index}.npy") for index, output in enumerate(module.output_names)}
+    results = dict(zip(module.output_names, run_on_arm(module, arrays, tmp_path), strict=True))
     assert_close(results["loss"], arrays["loss"], rtol=2e-6)
     for weight, expected in with_prefix(arrays, "grad:").items():
         assert_same_gradient(results[f"{weight}_grad"], expected)
+
+
+@pytest.mark.slow
+@on_arm
+@pytest.mark.parametrize(("name", "arch"), [*((name, "neoverse-n1") for name in CASES), ("bytes", "aarch64")])
+def test_the_kernels_of_whole_models_on_neon(name, arch, tmp_path):
+    module = onnx_prism.compile(CASES[name].model(), arch=arch)
+    CASES[name].check(lambda feeds: run_on_arm(module, feeds, tmp_path))
