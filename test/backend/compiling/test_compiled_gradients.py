@@ -16,7 +16,7 @@ from support.exports import (
 )
 
 
-@pytest.mark.parametrize("name", slow_unless(["seg_legacy"], NAMES))
+@pytest.mark.parametrize("name", slow_unless(["mlp_legacy"], NAMES))
 def test_gradients(name):
     check_gradients(name)
 

@@ -86,7 +86,7 @@ def test_every_lowering(family, device, request):
 
 
 @pytest.mark.parametrize("device", GPUS)
-@pytest.mark.parametrize("shape", [(1, 1), (5, 7), (3, 100_003), (100_003, 3)])
+@pytest.mark.parametrize("shape", slow_unless([(5, 7)], [(1, 1), (5, 7), (3, 100_003), (100_003, 3)]))
 def test_loss(shape, device):
     random = np.random.default_rng(0)
     scores, labels = random.normal(0, 30, shape).astype("f4"), random.integers(0, shape[1], shape[0])

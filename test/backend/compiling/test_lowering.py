@@ -8,11 +8,20 @@ import prism_passes.backend.linalg  # noqa: F401
 from prism_passes.backend.emit.function import lowers
 from prism_passes.backend.iree import compiler
 from prism_passes.backend.selection import KERNEL_RULES
-from support import BFLOAT16, assert_close, assert_same_outputs, compiled, operators_in, parse, run_onnxruntime
+from support import (
+    BFLOAT16,
+    assert_close,
+    assert_same_outputs,
+    compiled,
+    operators_in,
+    parse,
+    run_onnxruntime,
+    slow_unless,
+)
 from support.families import CONSTANTS, FAMILIES, check_family, family_model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_unless(FAMILIES.keys() - {"windows and orders"}, FAMILIES))
 def test_family(family):
     model = family_model(FAMILIES[family])
     check_family(family, model, compiled(model))
@@ -170,6 +179,7 @@ def test_a_call_that_its_lowering_refuses_takes_another_route():
     assert compiled(model).run(feeds)[0].tolist() == [1, 4]
 
 
+@pytest.mark.slow
 def test_rules_that_loop_over_a_dynamic_length():
     body = 'a, b = GRU<hidden_size=2, direction="reverse">(x, w, r)  c, d, e, f = Unique(i)'
     model, random = (

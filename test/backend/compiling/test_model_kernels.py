@@ -19,7 +19,9 @@ def test_a_case_reaches_its_kernels(name):
     assert {kind: sum(x.is_a(f"prism.{kind}") for x in program.walk()) for kind in case.kernels} == case.kernels
 
 
-@pytest.mark.parametrize("name", slow_unless(CASES.keys() - {"2_bits", "8_bits", "linear GRU", "RNN"}, CASES))
+@pytest.mark.parametrize(
+    "name", slow_unless(["spelled_attention", "epilogues", "images", "bytes", "4_bits", "LSTM"], CASES)
+)
 def test_awkward_sizes(name):
     CASES[name].check(compiled(CASES[name].model()).run)
 

@@ -8,7 +8,7 @@ from support import onnx_cases
 from support.compiled_coverage import verdicts
 from support.node_tests import assert_nearly_all_right, maths_cases
 
-SAMPLED = 20
+SAMPLED = 8
 ALWAYS = [
     "test_flexattention_causal_mask",  # its rule alone would ignore its subgraphs
     "test_averagepool_1d_dilations_same_upper",  # pads a constant and an input into equal blocks of zeros

@@ -35,6 +35,7 @@ def at_once(jobs):
         return list(pool.map(lambda job: job(), jobs))
 
 
+@pytest.mark.slow
 def test_first_use():
     subprocess.run([sys.executable, "-c", FIRST_USE, MODELS / "mlp_legacy.onnx"], check=True, timeout=300)
 

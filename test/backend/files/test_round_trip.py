@@ -34,6 +34,7 @@ def test_a_model_without_a_loss_comes_back_equal():
     assert [name for name, model in untouched.items() if onnx_prism.decompose(model) != model] == []
 
 
+@pytest.mark.slow
 def test_every_operator_survives_inference_and_text():
     def meaning(nodes):
         return [

@@ -23,7 +23,7 @@ def test_all_models_are_here():
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH[::2], NAMES))
 def test_decomposed(prism, name, form):
     assert prism("decompose", MODELS / f"{name}.onnx", "-o", "out.onnx", "--loss-form", form, "--verify").status == 0
     original, decomposed = onnx.load(MODELS / f"{name}.onnx"), onnx.load("out.onnx")

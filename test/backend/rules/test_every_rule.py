@@ -15,11 +15,10 @@ from prism_passes.rewrite.rule import all_rules
 from prism_passes.rewrite.target import EVERYTHING
 from prism_passes.transforms.legalize import replace_node
 from samples import samples_of
-from support import run_reference
+from support import run_reference, slow_unless
 from support.opinions import as_exported, disagreement, opinions, run_anywhere
 
 NEWEST_IN_ONNXRUNTIME = 28
-SAMPLES_MADE_HARDER = 3
 FOR_STATIC_SHAPES = "rules.ranks", "rules.elementwise.broadcasting"
 """Modules whose rules need every size, to know which axes broadcast or merge."""
 NEEDS_A_STATIC_SIZE = {
@@ -118,8 +117,22 @@ def harder(sample):
         yield replace(unknown, attributes=negative, label="negative axis")
 
 
-@pytest.mark.parametrize("rule", all_rules(), ids=str)
-def test_rule(rule):
+SLOWEST = (
+    "Attention.softmax_of_scaled_products",
+    "GridSample.gathered_neighbours",
+    "GroupQueryAttention.attention_over_ragged_cache",
+    "Resize.gathered_and_weighted",
+    "SVMClassifier.votes_of_pairs",
+)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [pytest.param(rule, marks=pytest.mark.slow if str(rule) in SLOWEST else ()) for rule in all_rules()],
+    ids=str,
+)
+@pytest.mark.parametrize("made_harder", slow_unless([1], [1, 3]))
+def test_rule(rule, made_harder):
     reached, refused_when_dynamic = 0, []
     for sample in samples_of(rule.kind):
         exported = as_exported(sample)
@@ -128,7 +141,7 @@ def test_rule(rule):
             refused_when_dynamic.append(str(sample))
         if any([check(rule, version) for version in versions]):  # noqa: C419  (every version is checked)
             reached += 1
-            for version in harder(exported) if reached <= SAMPLES_MADE_HARDER else ():
+            for version in harder(exported) if reached <= made_harder else ():
                 if version.label != "empty" or is_defined_when_empty(version):
                     check(rule, version)
     assert reached, "no sample reaches this rule; add one under test/backend/samples"

@@ -39,7 +39,7 @@ def assert_fits(prism, model, goal):
 
 
 @pytest.mark.parametrize("goal", slow_unless(GOALS, GOALS | ADVISED_GOALS))
-@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH[1::2], NAMES))
 def test_with_dynamic_sizes(request, prism, name, goal):
     if goal == "coreml" and name.startswith(TRANSFORMERS):
         cause = "positions of a dynamic length need Range, which Core ML lacks"
@@ -53,7 +53,7 @@ def test_with_dynamic_sizes(request, prism, name, goal):
 
 
 @pytest.mark.parametrize("target", ["qnn", "rknn"])
-@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH, NAMES))
+@pytest.mark.parametrize("name", slow_unless(ONE_OF_EACH[1::2], NAMES))
 def test_with_fixed_sizes(prism, name, target):
     original, feeds = onnx.load(MODELS / f"{name}.onnx"), recorded_feeds(name)
     with pytest.raises(onnx_prism.Error, match="needs static shapes; give --input-shape"):

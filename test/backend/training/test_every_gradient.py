@@ -24,7 +24,7 @@ EXPECTED_OF_NETWORKS = [
 SETTINGS = {"Resize": (1, 2), "Upsample": (1,), "Dropout": (1,), SCE: (2,), NLL: (2,)}
 """Float inputs that stop the gradient on purpose."""
 LARGEST_INPUT = 1000
-SAMPLES_IN_A_QUICK_RUN = 3
+SAMPLES_IN_A_QUICK_RUN = 2
 
 
 def smooth_version(sample):

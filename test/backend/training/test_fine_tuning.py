@@ -11,7 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_prism
-from support import MODELS, ROOT, assert_close, compiled, parse, run_named, run_onnxruntime
+from support import MODELS, ROOT, assert_close, compiled, parse, run_named, run_onnxruntime, slow_unless
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {
@@ -46,7 +46,7 @@ def probabilities(state, x, scale):
     return odds / odds.sum(1, keepdims=True)
 
 
-@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("is_compiled", slow_unless([False], [False, True]))
 def test_adapters_and_a_new_head(is_compiled, tmp_path):
     options = {"lora": ["first", "mid*"], "lora_options": {"rank": 2, "alpha": 6}, "head": {"classes": 3}}
     step = onnx_prism.grad(MODEL, **TRAINING, **options)

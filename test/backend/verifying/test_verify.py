@@ -32,6 +32,7 @@ def without_ignore_index(model):
 @pytest.mark.parametrize(
     "name", ["gpt2_dynamo", "gpt2_legacy", "bert_dynamo", "seg_dynamo", "mlp_legacy", "llama_dynamo"]
 )
+@pytest.mark.slow
 def test_a_lost_ignore_index_is_seen_in_a_whole_model(verify, name):
     model = onnx.load(MODELS / f"{name}.onnx")
     status, _, said = verify(model, without_ignore_index(model))

@@ -73,7 +73,7 @@ def test_on_onnxruntime(name):
 
 
 @pytest.mark.filterwarnings("ignore:.*no gradient of")
-@pytest.mark.parametrize("name", slow_unless(["nested"], BODIES))
+@pytest.mark.parametrize("name", slow_unless(["loop"], BODIES))
 def test_compiled(name):
     module = compiled(onnx_prism.grad(model := model_of(name), wrt=["x", "w", "h"]))
     for feeds in batches():
