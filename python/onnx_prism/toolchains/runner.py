@@ -112,8 +112,9 @@ class Runner:
     def _execute(self, folder: Path, limit: float) -> int | None:
         """The exit status, or None if the time ran out."""
         command = [*self.command, *(str(folder / name) for name in _FILES)]
+        environment = os.environ | {"TMPDIR": str(folder)}  # or a crash would leave copies of the model behind
         with (folder / "log").open("ab") as log:
-            process = _start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            process = _start(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
         try:
             return process.wait(limit)
         except subprocess.TimeoutExpired:

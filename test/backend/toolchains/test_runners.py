@@ -111,3 +111,12 @@ def test_a_runner_that_writes_nothing_has_refused(prism):
 def test_each_shipped_runner_has_a_script_and_a_target():
     folder = Path(onnx_prism.toolchains.__file__).with_name("runners")
     assert {path.stem[3:].replace("_", "-") for path in folder.glob("on_*.py")} == SHIPPED.keys() <= {*shipped_names()}
+
+
+def test_a_runner_that_crashes_leaves_no_copy_of_the_model(tmp_path, monkeypatch):
+    (shared := tmp_path / "shared").mkdir()
+    monkeypatch.setenv("TMPDIR", str(shared))
+    script = "import os, shutil, sys, tempfile; shutil.copy(sys.argv[1], tempfile.mkdtemp()); os.abort()"
+    model = parse("g (float[2] x) => (float[2] y) { y = Sin(x) }")
+    assert "crashed" in onnx_prism.verify(model, model, on=[sys.executable, "-c", script]).failure
+    assert not list(shared.iterdir())

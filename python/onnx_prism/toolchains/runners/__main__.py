@@ -7,6 +7,7 @@ then imported once, which takes longer than most runs, and each model still gets
 import importlib
 import os
 import sys
+import tempfile
 import zipfile
 from typing import Any
 
@@ -34,7 +35,8 @@ def _run_in_child(toolchain: Any, folder: str) -> int:
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     status, cause = _REFUSED, ""
     try:
-        os.chdir(folder)  # toolchains leave files behind
+        os.chdir(folder)  # toolchains leave files behind, above all when they crash
+        os.environ["TMPDIR"] = tempfile.tempdir = folder
         log = os.open("log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(log, 1), os.dup2(log, 2), os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         status = run(toolchain, "model.onnx", "inputs.npz", "outputs.npz")
