@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from prism_passes.analysis.propagation import analyze
+from prism_passes.autodiff.codes import OpenQuantizedProducts
 from prism_passes.autodiff.emission import float_value
 from prism_passes.autodiff.frozen_weights import LOW_BIT_PRODUCT
 from prism_passes.autodiff.options import require_count, with_defaults
@@ -20,7 +21,7 @@ from prism_passes.dialect.types import FLOAT32, FLOAT64, Array, DType, TensorTyp
 from prism_passes.errors import ModelError, UsageError, suggestion
 from prism_passes.transforms.formulas import formula_at
 from prism_passes.transforms.local_functions import InlineFunctions
-from prism_passes.transforms.passes import Pass
+from prism_passes.transforms.passes import Pass, run_all
 
 _WAYS_TO_A_WEIGHT = "Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose"
 _AFTER_A_HEAD = "Cast", "DequantizeLinear", "Identity", "LogSoftmax", "QuantizeLinear", "Sigmoid", "Softmax"
@@ -115,7 +116,7 @@ class Adapt(Pass[Adapted], name="adapt"):
         return bool(self.lora or self.head)
 
     def apply(self, program: Program) -> Adapted:
-        InlineFunctions().run(program)
+        run_all([InlineFunctions(), OpenQuantizedProducts()], program)
         analyze(program)
         editor = _Editor(program)
         if self.head:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from prism_passes.analysis.activity import ENCODING, READING_ONLY_THE_SHAPE, active_nodes, is_discrete, varied_values
 from prism_passes.analysis.propagation import ShapeAnalysis, analyze, check_shapes
+from prism_passes.autodiff.codes import pick_in_floats, picks_codes
 from prism_passes.autodiff.control_flow import Regions, Tape, as_loop, with_tape
 from prism_passes.autodiff.embeddings import gradient_of_node
 from prism_passes.autodiff.emission import Emitter
@@ -79,6 +80,10 @@ def prepare(
     program, prepared = graph.program, Prepared()
     planner = Planner(_Differentiable(), program.opsets[""], "gather")
 
+    def decode(node: Node, varied: Collection[Value], analysis: ShapeAnalysis) -> None:
+        if picks_codes(node, varied):
+            pick_in_floats(node)
+
     def decompose(node: Node, varied: Collection[Value], analysis: ShapeAnalysis) -> None:
         if node.is_a("Scan"):
             as_loop(node, emitter)
@@ -93,11 +98,12 @@ def prepare(
         else:
             complete_outputs([node])
 
-    for step in decompose, complete:
+    is_quantized = any(node.is_a(*ENCODING) for node in program.walk())
+    for step in (decode, decompose, complete) if is_quantized else (decompose, complete):
         (parameters, results), analysis = ends(), analyze(program)
         varied = varied_values(graph, parameters)
         nodes = active_nodes(graph, varied, results)
-        for node in nodes if step is decompose else nodes[::-1]:
+        for node in nodes[::-1] if step is complete else nodes:
             try:
                 if not node.erased:
                     step(node, varied, analysis)

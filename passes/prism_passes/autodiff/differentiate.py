@@ -12,6 +12,7 @@ from prism_passes.analysis.propagation import analyze, check_shapes
 from prism_passes.autodiff import embeddings, frozen_weights, optimizers, parameters, rewrites, sharing, stability
 from prism_passes.autodiff.adapters import Adapt
 from prism_passes.autodiff.backward import prepare, vjp
+from prism_passes.autodiff.codes import OpenQuantizedProducts
 from prism_passes.autodiff.emission import AbsorbTransposes, Emitter, Ports, float_value, named_values
 from prism_passes.autodiff.losses import AttachLoss
 from prism_passes.autodiff.origins import is_made_up
@@ -91,6 +92,7 @@ class Grad(Pass[Differentiated], name="grad"):
         changes = rewrites.noted(program)
         run_all([InlineFunctions(), stability.RestoreRelus(), FixInputShapes(self.input_shapes)], program)
         check_shapes(program)
+        OpenQuantizedProducts().run(program)
         # A runtime's own inference would reject the sizes in such a pool's gradient.
         opset = ceil_mode.CORRECTED_IN if any(map(ceil_mode.drops_a_window, program.walk())) else self.opset
         of, chosen, untangled = self._choose(program, changes)

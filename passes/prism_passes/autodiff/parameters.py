@@ -10,17 +10,23 @@ from prism_passes.autodiff.origins import aliases, final_reads, is_made_up, trac
 from prism_passes.dialect.annotations import UPDATED
 from prism_passes.dialect.builder import Builder
 from prism_passes.dialect.operators import LOSSES
-from prism_passes.dialect.program import Program, Value, Weight
+from prism_passes.dialect.program import Node, Program, Value, Weight
 from prism_passes.dialect.types import FLOATS, TensorType
 from prism_passes.errors import ModelError, UsageError, suggestion
 
 _SETTINGS = {
     "BatchNormalization": (3, 4),
-    "MatMulNBits": (2, 3),
-    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear", "Resize", "Upsample"), (1, 2)),
+    **dict.fromkeys(("Resize", "Upsample"), (1, 2)),
     **dict.fromkeys(LOSSES, (2,)),
 }
 """At these positions, the inputs are running statistics, scales and class weights."""
+_QUANTIZATION_STEPS = {
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), (1,)),
+    **dict.fromkeys(("MatMulIntegerToFloat", "MatMulNBits"), (2, 3)),
+    "DynamicQuantizeMatMul": (2,),
+    "GatherBlockQuantized": (2,),
+    "QAttention": (3, 4),
+}
 
 
 def initializers(program: Program) -> dict[str, Value]:
@@ -42,6 +48,13 @@ def sources(program: Program) -> dict[str, Value]:
     return {name: value for name, value in values.items() if float_type(program, value)}
 
 
+def _is_quantization_step(node: Node, index: int) -> bool:
+    if node.is_a("Mul"):  # the steps of a weight, times that of an input
+        other = node.program.producer(node.operands[1 - index])
+        return other is not None and other.is_a("DynamicQuantizeLinear")
+    return node.operator.kind.startswith("QLinear") or index in _QUANTIZATION_STEPS.get(node.operator.kind, ())
+
+
 def settings(program: Program, *, as_stored: bool = False) -> set[str]:
     """The sources that are no parameters, as is clear from their use or from what the exporter has recorded."""
     traced, folded = ({}, {}) if as_stored else (traced_parameters(program), origins.folded(program))
@@ -49,7 +62,7 @@ def settings(program: Program, *, as_stored: bool = False) -> set[str]:
 
     def is_setting(value: Value) -> bool:
         kind = "constant" if program.names[value] in constants else "parameter"
-        return all(
+        return any(_is_quantization_step(*read) for read in final_reads(program, value)) or all(
             index in _SETTINGS.get(node.operator.kind, ()) or traced.get((node, index), kind)[:1] != "p"
             for node, index in final_reads(program, value, ("Cast", "Identity"))
         )

@@ -14,8 +14,8 @@ from prism_passes.rewrite.trace import Trace
 
 
 class Formula:
-    def __init__(self, place: Node, trace: Trace) -> None:
-        self._place, self._trace = place, trace
+    def __init__(self, place: Node, trace: Trace, *, folds: bool) -> None:
+        self._place, self._trace, self._folds = place, trace, folds
         self._tensors: dict[Value, Tensor] = {}
 
     def __call__(self, value: Value) -> Tensor:
@@ -24,7 +24,7 @@ class Formula:
             program = self._place.program
             if (tensor := program.tensor_type(value)) is None:
                 raise Refusal("it works on something that is not known to be a tensor")
-            self._tensors[value] = Tensor(tensor, program.constant(value))
+            self._tensors[value] = Tensor(tensor, program.constant(value) if self._folds else None)
         return self._tensors[value]
 
     def write(self, results: Sequence[Tensor]) -> list[Value]:
@@ -36,6 +36,7 @@ class Formula:
 
 
 @contextmanager
-def formula_at(place: Node) -> Iterator[Formula]:
+def formula_at(place: Node, *, folds: bool = True) -> Iterator[Formula]:
+    """Unless it `folds`, constants stay the values that they are, as a weight must."""
     with Trace(place.program.opsets[""], ()).active() as trace:
-        yield Formula(place, trace)
+        yield Formula(place, trace, folds=folds)
