@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -39,7 +40,9 @@ def noting_changes(program: Program) -> Iterator[None]:
     sources, settings = parameters.sources(program), parameters.settings(program)
     small = {name: value for name, value in sources.items() if program.constant(value) is not None}
     scalars = {name for name, x in small.items() if program.shape(x) == ()}.difference(parameters.weights(program))
-    reader_counts = _reader_counts(program, {x: small[x] for x in small if x not in scalars or not is_made_up(x)})
+    single = {name for name, x in small.items() if set(program.shape(x) or ()) <= {1}}
+    earlier_readers = _readers(program, {x: small[x] for x in small if x not in scalars or not is_made_up(x)})
+    old_nodes = set(program.main.body.walk(structural=True)) if earlier_readers else set()
     owner_counts = {name: len(owners) for name, (_, owners) in sharing.merged(program).items()}
     fragile = list(_fragile(program, sources))
     yield
@@ -52,12 +55,16 @@ def noting_changes(program: Program) -> Iterator[None]:
             lost[what] |= reached
     for what, reached in lost.items():
         changes[what] += (name for bit, name in enumerate(sources) if reached >> bit & 1)
-    counts = _reader_counts(program, {name: remaining[name] for name in reader_counts if name in remaining})
+    readers = _readers(program, {name: remaining[name] for name in earlier_readers if name in remaining})
+    sizes = _new_constant_sizes(program, old_nodes) if readers else {}
     merged = sharing.merged(program) if owner_counts else {}
-    for name, count in reader_counts.items():
+    for name, earlier_ones in earlier_readers.items():
         is_unmarked = name in owner_counts and (name not in merged or len(merged[name][1]) < owner_counts[name])
         is_carried = name + UPDATED in program.main.result_names
-        if (counts.get(name, 0) < count or is_unmarked) and (is_carried or name not in settings):
+        # A weight that is still read may be folded in part. A rule's own numbers are mostly scalars.
+        now, least = readers.get(name, set()), 1 if name in single else 2
+        is_folded = len(now) < len(earlier_ones) or any(sizes.get(each, 0) >= least for each in now)
+        if (is_folded or is_unmarked) and (is_carried or name not in settings):
             changes[FOLDED_SCALARS if name in scalars else FOLDED].append(name)
     added = parameters.initializers(program).keys() - sources.keys()
     changes[FROZEN] += sorted((added | settings).intersection(remaining) - parameters.settings(program))
@@ -103,13 +110,24 @@ def _name_initializers(program: Program) -> None:
             program.names[node.results[0]] = next(free)
 
 
-def _reader_counts(program: Program, weights: Mapping[str, Value]) -> dict[str, int]:
-    """How many of the original nodes combine each weight with something that is not constant."""
+def _new_constant_sizes(program: Program, old_nodes: Collection[Node]) -> dict[Hashable, int]:
+    """For each rewrite, the elements of the largest float constant that it has brought."""
+    new = {node for node in program.main.body.walk(structural=True) if node not in old_nodes}
+    sizes = dict[Hashable, int]()
+    for node in new:
+        if node.is_a("Constant") and (tensor := parameters.float_type(program, node.results[0])):
+            for lineage in map(_lineage, new.intersection(program.users(node.results[0]))):
+                sizes[lineage] = max(sizes.get(lineage, 0), math.prod(x or 0 for x in tensor.shape or ()))
+    return sizes
+
+
+def _readers(program: Program, weights: Mapping[str, Value]) -> dict[str, set[Hashable]]:
+    """Which of the original nodes combine each weight with something that is not constant."""
     constants = set[Value]()
     for node in program.main.body.walk(structural=True) if weights else ():
         if not node.region_count and constants.issuperset(node.operands):
             constants.update(node.results)
-    counts = {}
+    found = {}
     for name, weight in weights.items():
         pending, seen, readers = [weight], {weight}, set[Hashable]()
         while pending:
@@ -121,8 +139,8 @@ def _reader_counts(program: Program, weights: Mapping[str, Value]) -> dict[str, 
                     seen.update(node.results)
                 else:
                     readers.add(_lineage(node))
-        counts[name] = len(readers)
-    return counts
+        found[name] = readers
+    return found
 
 
 def _lineage(node: Node) -> Hashable:

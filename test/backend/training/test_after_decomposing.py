@@ -104,6 +104,13 @@ def test_quantized_values_are_refused_once_they_are_floats(suffix, tmp_path):
     assert run_named(onnx_prism.grad(path, frozen="w"), x=X)["last_grad"].tolist() == [0, 7]
 
 
+@pytest.mark.parametrize("weight", ["float[2] w = {2, 3}", "float[1] w = {2}"])
+def test_a_weight_that_is_folded_in_part_is_refused(weight):
+    model = parse(f"g (float[2] x) => (float[2] y) <{weight}> {{ y = Sum(w, w, x, w) }}")
+    with pytest.raises(onnx_prism.Error, match=r"folded a weight.* of 'w'"):
+        onnx_prism.grad(onnx_prism.decompose(model, target="core"))
+
+
 def test_a_folded_weight_may_be_frozen():
     model = onnx_prism.decompose(CASES["transposed"](), target="core")
     with pytest.raises(onnx_prism.Error, match=r"folded a weight.* of 't'"):
