@@ -1,4 +1,4 @@
-"""The stated limits, each far above real models. docs/files.md explains them."""
+"""Bounds on what a damaged or hostile file can cost. Each is far above real models, and checked before the work."""
 
 DEEPEST_BRACKETS = 100
 """In .mlir text. MLIR's parser recurses without a limit, and overflows a small stack at about twice this."""
@@ -21,15 +21,16 @@ LARGEST_CONSTANT_BYTES = 2**31
 HIGHEST_RANK = 64
 """Of a constant. NumPy holds no more."""
 MOST_SPLAT_BYTES = 2**26
-"""What a text's splats are written out to, in all. Further ones become ConstantOfShape."""
+"""What a text's constants of one repeated value are written out to, in all. Further ones become ConstantOfShape."""
 
 LARGEST_FOLDED_VALUE = 2**16
 """Elements. A larger value is left to be computed at run time."""
 LARGEST_FOLDED_IN_A_RULE = 4096
-"""Elements."""
+"""The same, for the operators that a rule writes."""
 MOST_FOLDED_BYTES = 2**28
 """What folding a model holds, in all."""
 
 MOST_UNROLLED_TURNS = 4096
 """A longer recurrence becomes a Loop."""
 MOST_OPERATORS_OF_A_RULE = 250_000
+"""For one node. They are counted as the rule runs."""

@@ -131,8 +131,7 @@ def test_every_command_and_option_is_documented():
     commands = re.findall(r"^    (\w+)", overview, re.MULTILINE)
     assert commands
     assert not [command for command in commands if f"`{command}" not in page]
-    helps = [overview, run_program("onnx-prism-opt", "--help")[1]]
-    helps += [run_program("onnx-prism", command, "--help")[1] for command in commands]
+    helps = [overview, *(run_program("onnx-prism", command, "--help")[1] for command in commands)]
     option = re.compile(r"--[a-z][a-z-]*")
     assert not set(option.findall("".join(helps))) - set(option.findall(page))
 

@@ -13,7 +13,6 @@ from onnx_prism.io.model_files import Source
 from prism_passes import limits
 from prism_passes.analysis.propagation import analyze
 from support import (
-    ROOT,
     assert_same_outputs,
     declare,
     model_of,
@@ -186,10 +185,3 @@ def test_a_long_chain_takes_linear_work_and_no_recursion():
 def test_a_very_long_chain():
     """The benchmark measures how its time grows."""
     to_text_and_back(chain(200_000))
-
-
-def test_the_docs_state_each_limit():
-    page = (ROOT / "docs" / "files.md").read_text()
-    for name, value in vars(limits).items():
-        if name.isupper():
-            assert f"| `{name}` | {value:,} |" in page

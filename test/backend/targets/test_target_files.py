@@ -265,6 +265,7 @@ def test_the_docs_page(tmp_path):
     extension, own = (load(tmp_path, text) for text in re.findall(r"```toml\n(.*?)```", page, re.DOTALL))
     assert extension.lists(operator("Conv")) and not extension.lists(operator("Einsum"))
     assert "always takes the last axis" in own.objection(call("Softmax", X, axis=0))
-    shipped = dict(re.findall(r"^\| `([\w-]+)` .* \| (run|read) \|$", page, re.MULTILINE))
+    rows = re.findall(r"^\| (run|read) \| ([^|]*)", page, re.MULTILINE)
+    shipped = {name: checked for checked, names in rows for name in re.findall(r"`([\w-]+)`", names)}
     assert shipped == {name: load_target(name).checked for name in shipped_names()}
     assert not [key for key in CONDITION_KEYS if f"`{key} = " not in page]
