@@ -10,6 +10,8 @@ import tempfile
 import zipfile
 from pathlib import Path
 
+from dev import TORCH
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = (ROOT / "passes" / "prism_passes", ROOT / "python" / "onnx_prism")
 IN_THE_SDIST = {
@@ -21,6 +23,15 @@ USES = (
     "decompose classifier.onnxtext -o plain.onnx --target tensorrt --verify",
     "compile plain.onnx -o model.vmfb --verify",
 )
+WITH_AN_EXTRA = {
+    "onnxruntime": """
+trainer = onnx_prism.Trainer("classifier.onnxtext", onnx_prism.grad("classifier.onnxtext", optimizer="sgd"))
+trainer.step({"features": numpy.eye(2, dtype="f4"), "labels": numpy.arange(2)})
+assert onnx_prism.verify("classifier.onnxtext", "plain.onnx", on="onnxruntime")""",
+    "torch": """
+import torch
+assert onnx_prism.grad(onnx_prism.torch.export(torch.nn.Linear(2, 3), (torch.ones(1, 2),))).graph.output[2]""",
+}
 
 
 def run(*command: str | Path, folder: Path) -> None:
@@ -46,22 +57,26 @@ def check_contents(wheel: Path, sdist: Path) -> None:
         expect(sdist, {name.split("/")[1] for name in archive.getnames()}, IN_THE_SDIST)
 
 
-def install_and_use(requirement: str | Path, python: str, folder: Path) -> None:
+def install_and_use(url: str, extras: list[str], python: str, folder: Path) -> None:
     folder.mkdir()
     scripts = folder / "venv" / ("Scripts" if os.name == "nt" else "bin")
     run(python, "-m", "venv", "--without-pip", "venv", folder=folder)
-    run(sys.executable, "-m", "pip", "--python", "venv", "install", "-q", "--no-compile", requirement, folder=folder)
-    if any(folder.glob("venv/**/site-packages/onnxruntime")):
-        sys.exit("a bare install must leave the choice of onnxruntime's build to the user")
+    wanted = [f"onnx-prism[{','.join(extras)}] @ {url}", *([TORCH] if "torch" in extras else [])]
+    run(sys.executable, "-m", "pip", "--python", "venv", "install", "-q", "--no-compile", *wanted, folder=folder)
+    if "onnxruntime" not in extras and any(folder.glob("venv/**/site-packages/onnxruntime")):
+        sys.exit("the choice of onnxruntime's build must be left to the user")
     shutil.copy(ROOT / "examples" / "classifier.onnxtext", folder)
     for arguments in USES:
         run(scripts / "onnx-prism", *arguments.split(), folder=folder)
     run(scripts / "onnx-prism-opt", "--canonicalize", "plain.onnx", "-o", "plain.mlir", folder=folder)
+    for extra in extras:
+        run(scripts / "python", "-c", f"import numpy, onnx_prism{WITH_AN_EXTRA[extra]}", folder=folder)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--from", dest="sources", nargs="+", choices=SOURCES, default=SOURCES[:1], help="git is HEAD")
+    parser.add_argument("--extras", nargs="+", choices=WITH_AN_EXTRA, default=[])
     parser.add_argument("--python", default=sys.executable, help="the interpreter to install for")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -69,9 +84,9 @@ def main() -> None:
         run(sys.executable, "-m", "build", "--quiet", "--no-isolation", "--outdir", folder, ROOT, folder=folder)
         (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
         check_contents(wheel, sdist)
-        requirements = {"wheel": wheel, "sdist": sdist, "git": f"git+{ROOT.as_uri()}"}
+        urls = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
         for source in options.sources:
-            install_and_use(requirements[source], options.python, folder / source)
+            install_and_use(urls[source], options.extras, options.python, folder / source)
             print(f"onnx-prism works when installed from {source}", flush=True)
 
 
