@@ -84,7 +84,8 @@ def main() -> None:
         run(sys.executable, "-m", "build", "--quiet", "--no-isolation", "--outdir", folder, ROOT, folder=folder)
         (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
         check_contents(wheel, sdist)
-        urls = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+        clone = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # older versions of pip need a host
+        urls = {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": clone}
         for source in options.sources:
             install_and_use(urls[source], options.extras, options.python, folder / source)
             print(f"onnx-prism works when installed from {source}", flush=True)
