@@ -3,7 +3,11 @@
 Each pattern matches whole names of `target_cases.all_cases()`. The target's file names the same faults in a comment.
 """
 
+from prism_passes.backend.iree.devices import device_named
+
 _VARIANT = r"(-\w+)?"
+HAS_AVX512 = "avx512f" in device_named().instructions
+"""OpenVINO has other kernels for it, with other faults."""
 
 KNOWN_FAULTS = {
     "onnxruntime": {
@@ -21,10 +25,13 @@ KNOWN_FAULTS = {
         r"trap_Range_empty" + _VARIANT: "Range gives elements when its start is past its limit",
         r"top_k_same_values\w*(-dynamic)?|unique_not_sorted_single_output-dynamic": "TopK is not stable",
         r"nonmaxsuppression_iou_threshold_boundary(-constants)?": "it drops a box whose overlap equals the threshold",
-        r"dynamicquantizelinear" + _VARIANT + "|qlinearmatmul_2D_uint8_float32-bfloat16": "it rounds a tie otherwise",
+        r"dynamicquantizelinear" + _VARIANT + "|qlinearmatmul_2D_uint8_float32-bfloat16" * HAS_AVX512: (
+            "it rounds a tie otherwise"
+        ),
+        r"convtranspose_autopad_same-dynamic": "it cannot bound the padding that follows from weights of dynamic shape",
         r"dequantizepacked_empty(-dynamic)?|linear_attention_\w+_length_0(-constants)?"
         r"|gemm_linear_empty_features_\w+-(constants|dynamic)"
-        r"|groupedmatmul_(transB_empty_\w+|zero_\w+)(-constants)?": "it mishandles empty tensors",
+        r"|groupedmatmul_(transB_empty_\w+|zero_\w+)-constants": "it mishandles empty tensors",
     },
     "onnx-mlir": {
         r"trap_(MatMul_ones|Einsum)_broadcast-dynamic": "MatMul does not broadcast a dynamic batch axis",

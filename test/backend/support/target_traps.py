@@ -59,6 +59,7 @@ def integers():
         yield f"MatMul_{dtype}", trap("MatMul", large[None], small[:, None])
         yield f"Pow_{dtype}", trap("Pow", np.array([3, -3, 4097], dtype), np.array([17, 3, 2], dtype))
         yield f"ReduceProd_{dtype}", trap("ReduceProd", np.array([4097, 4097], dtype))
+    yield "Add_beyond_int32", trap("Add", np.array([1, -2]), [2**40, 3])
     for dtype in "int8", "uint8", "int16":
         for kind in "Add", "Sub", "Mul":
             yield (

@@ -15,13 +15,16 @@ from prism_passes.transforms.decompose import Decompose
 from support import assert_same_outputs, operators_in, parse
 from support.runtimes import RuntimeFailure, needs, run_on
 from support.target_cases import all_cases, trap_cases
-from support.target_faults import KNOWN_FAULTS
+from support.target_faults import HAS_AVX512, KNOWN_FAULTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 TARGETS = [pytest.param(name, marks=needs(name)) for name in ("onnxruntime", "openvino", "onnx-mlir")]
 SHARDS = 8
 RACE = "is computed wrongly: with several threads it loses updates to a repeated index"
+ONLY_WITH_AVX512 = "is computed wrongly: with AVX-512 it is true when either side is NaN"
+ONLY_WITH_AVX2 = "is computed wrongly: with AVX2 a query that sees no key gets the mean of the values"
+NOT_SHOWN_HERE = {RACE, ONLY_WITH_AVX2 if HAS_AVX512 else ONLY_WITH_AVX512}
 
 
 def decomposed(case, target):
@@ -86,7 +89,8 @@ def test_every_listed_fault_is_real(name):
         return False
 
     vetoes = {id(veto): (kind, veto) for kind, vetoes in target.vetoes.items() for veto in vetoes}.values()
-    assert not [f"{kind} {veto.objection}" for kind, veto in vetoes if veto.objection != RACE and not is_shown(veto)]
+    testable = [(kind, veto) for kind, veto in vetoes if veto.objection not in NOT_SHOWN_HERE]
+    assert not [f"{kind} {veto.objection}" for kind, veto in testable if not is_shown(veto)]
 
 
 def test_repeated_indices_add_up_on_several_threads_of_onnxruntime():
