@@ -248,8 +248,10 @@ class Planner:
 
     def _candidates(self, call: Call) -> Iterator[Decomposition]:
         operator = call.operator
-        own = [rule for rule in rules_for(operator) if not rule.is_spelling and str(rule) not in self.target.avoided]
-        yield from (rule for rule in own if not self._loss_form or rule.loss_form in (None, self._loss_form))
+        allowed = [rule for rule in rules_for(operator) if str(rule) not in self.target.avoided]
+        own = [rule for rule in allowed if not rule.is_spelling]
+        form = self._loss_form
+        yield from (rule for rule in allowed if (rule.loss_form == form if form and rule.loss_form else rule in own))
         if operator.schema is None or operator.domain:
             return
         newest = operators.operator(operator.kind, "", operators.NEWEST_OPSET)

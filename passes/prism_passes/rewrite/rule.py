@@ -89,7 +89,7 @@ def decomposition(
     `domain` is for an operator outside the standard, whose inputs and attributes are then the function's parameters.
     With `widen`, half-precision inputs arrive as float32. Results are cast to the types that the operator returns.
     `error` states the error of an approximation, which is used only on request.
-    A `spelling` is used only for a target that names it.
+    A `spelling` is used only on request: by a target that names it, or as part of a `loss_form`.
     """
     domains = None if domain is None else (domain,) if isinstance(domain, str) else tuple(domain)
 

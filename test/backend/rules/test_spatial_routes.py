@@ -49,7 +49,10 @@ def test_first_sample(kind, goal):
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_float32_sample(kind, goal):
     for sample in samples_of(kind):
-        if sample.inputs[0].dtype == "f4":
+        if goal == "rknn" and sample.inputs[0].ndim > 5:
+            with pytest.raises(onnx_prism.Error, match="rank 6"):
+                assert_reaches(sample, goal)
+        elif sample.inputs[0].dtype == "f4":
             assert_reaches(sample, goal)
 
 

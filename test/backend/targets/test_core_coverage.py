@@ -20,6 +20,10 @@ def test_a_sample():
     assert_nearly_all_right(verdicts(maths_cases()[name] for name in names))
 
 
+def test_tiny_losses_keep_their_digits():
+    assert_nearly_all_right(verdicts(case for name, case in maths_cases().items() if "small_loss" in name))
+
+
 @pytest.mark.slow
 def test_all():
     assert len(maths_cases()) > 1400

@@ -65,11 +65,11 @@ def reduced(losses: Tensor, weight: Tensor, reduction: str) -> Tensor:
     return total if reduction == "sum" else total / weight.sum(keepdims=False)
 
 
-@decomposition(CROSS_ENTROPY, widen=True, loss_form="gather")
+@decomposition(CROSS_ENTROPY, widen=True, loss_form="gather", spelling=True)
 def likelihood_along_any_axis(
     scores: Tensor, labels: Tensor, weights: Tensor | None, *, reduction: str, ignore_index: int | None
 ) -> tuple[Tensor, Tensor]:
-    """Off the last axis, onnxruntime's LogSoftmax takes many times as long as its parts."""
+    """Off the last axis, onnxruntime's LogSoftmax is far slower than its parts. Both round tiny losses to 0."""
     if scores.type.rank in (None, 2):
         log_prob = scores.log_softmax(axis=1)
     else:
