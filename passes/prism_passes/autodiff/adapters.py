@@ -130,7 +130,7 @@ class Adapt(Pass[Adapted], name="adapt"):
 class _Editor:
     def __init__(self, program: Program) -> None:
         self._program, self.adapted = program, Adapted()
-        self._taken, self._old = {*program.names.values(), *program.main.result_names}, program.main.body.nodes()
+        self._taken, self._old = {*program.names.values(), *program.main.result_names}, [*program.main.body.walk()]
 
     def _weight(self, wish: str, array: Array, dtype: DType) -> Value:
         name, array = unused_name(wish, self._taken), array.astype(dtype)

@@ -14,6 +14,7 @@ from prism_passes.autodiff.adapters import Adapt
 from prism_passes.autodiff.backward import prepare, vjp
 from prism_passes.autodiff.codes import OpenQuantizedProducts
 from prism_passes.autodiff.emission import AbsorbTransposes, Emitter, Ports, float_value, named_values
+from prism_passes.autodiff.hidden_weights import ExposeWeights
 from prism_passes.autodiff.losses import AttachLoss
 from prism_passes.autodiff.origins import is_made_up
 from prism_passes.dialect import ceil_mode
@@ -24,7 +25,6 @@ from prism_passes.errors import ModelError, UsageError
 from prism_passes.rewrite import constant
 from prism_passes.rules.idioms import zeros_like
 from prism_passes.transforms.decompose import Decompose
-from prism_passes.transforms.local_functions import InlineFunctions
 from prism_passes.transforms.passes import Pass, run_all
 from prism_passes.transforms.recompose import Recompose
 from prism_passes.transforms.request import private_operators
@@ -33,8 +33,8 @@ from prism_passes.transforms.shapes import FixInputShapes
 
 GRAD = "_grad"
 UNTANGLED = "optimizer.untangled"
-"""A step has this output if it trains other weights than the model stores; see sharing.py."""
-RECIPE = "of", "loss", "loss_options", "lora", "lora_options", "head"
+"""A step has this output if it trains other weights than the model stores; see sharing.py and hidden_weights.py."""
+RECIPE = "of", "loss", "loss_options", "lora", "lora_options", "head", "weights_as_stored"
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,10 @@ class Grad(Pass[Differentiated], name="grad"):
             else None
         )
         changes = rewrites.noted(program)
-        run_all([InlineFunctions(), stability.RestoreRelus(), FixInputShapes(self.input_shapes)], program)
+        exposed = ExposeWeights(self.wrt or ()).run(program)
+        for names in changes.values():
+            names += [new for new, old in exposed.items() if new != old and old in names]
+        run_all([stability.RestoreRelus(), FixInputShapes(self.input_shapes)], program)
         check_shapes(program)
         OpenQuantizedProducts().run(program)
         # A runtime's own inference would reject the sizes in such a pool's gradient.
@@ -116,7 +119,7 @@ class Grad(Pass[Differentiated], name="grad"):
             optimizers.add_updates(emitter, optimizer, updates, None if seeds else values[of], groups)
             recipe = {name: getattr(self, name) for name in RECIPE}
             program.metadata[TRAINING] = json.dumps(recipe, default=lambda x: np.asarray(x).tolist())
-            if untangled.has_new_weights or untangled.ties:
+            if exposed or untangled.has_new_weights or untangled.ties:
                 Ports(program).add_output(UNTANGLED, *emitter.apply(lambda: constant(True), [], UNTANGLED))
         run_all(
             [AbsorbTransposes(), frozen_weights.DequantizeForEachUse(), Decompose(ops=LOSSES, loss_form="gather")],
@@ -241,7 +244,7 @@ class Backward(Pass[tuple[dict[str, str], list[str], list[str]]]):
             name: reached.get(value) for name, value in sources.items() if value in reached or self.chosen[name]
         }
         if not gradients:
-            remedy = "name the inputs or initializers to differentiate by with --wrt"
+            remedy = "name the inputs, initializers or Constants to differentiate by with --wrt"
             raise ModelError.about(program.file, f"the gradient of '{of}' reaches no float weight; {remedy}")
         for name, gradient in gradients.items():
             outputs[name] = ports.free_name(name + GRAD)

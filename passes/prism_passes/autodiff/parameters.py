@@ -34,7 +34,7 @@ def initializers(program: Program) -> dict[str, Value]:
     body = program.main.body
     defaults = {tensor.name for tensor in body.source.initializer} if body.source else set()
     values = [value for value in body.arguments if program.names[value] in defaults]
-    values += [node.results[0] for node in body.nodes() if node.is_initializer]
+    values += [node.results[0] for node in body.walk() if node.is_initializer]
     return {program.names[value]: value for value in values if value in program.names}
 
 

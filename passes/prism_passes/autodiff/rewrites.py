@@ -105,7 +105,7 @@ def _name_initializers(program: Program) -> None:
     """Some targets take a constant only as an initializer."""
     taken = {*program.names.values(), *program.main.result_names}
     free = (name for number in itertools.count() if (name := f"constant_{number}") not in taken)
-    for node in program.main.body.nodes():
+    for node in program.main.body.walk():
         if node.is_initializer and node.results[0] not in program.names:
             program.names[node.results[0]] = next(free)
 

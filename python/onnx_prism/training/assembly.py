@@ -15,8 +15,9 @@ from onnx_prism.io.model_files import ModelLike, Source, format_of
 from onnx_prism.training.evaluation import for_evaluation
 from prism_passes.autodiff.adapters import Adapt, Adapted
 from prism_passes.autodiff.differentiate import RECIPE, Grad
+from prism_passes.autodiff.hidden_weights import ExposeWeights
 from prism_passes.autodiff.losses import AttachLoss
-from prism_passes.autodiff.sharing import Tie, untangle
+from prism_passes.autodiff.sharing import Tie, Untangled, untangle
 from prism_passes.dialect.annotations import TRAINING
 from prism_passes.dialect.types import Array
 from prism_passes.errors import ModelError, UsageError
@@ -47,7 +48,7 @@ def _shelved(model: ModelLike, source: Source, owner: object) -> Callable[[], So
 
 class Assembly:
     def __init__(self, given: ModelLike, recipe: Grad, carried: Collection[str], *, is_untangled: bool) -> None:
-        self._recipe, self._is_untangled, self._ties = recipe, is_untangled, list[Tie]()
+        self._recipe, self._carried, self._is_untangled, self._ties = recipe, carried, is_untangled, list[Tie]()
         model, adapt = self._untangled(source := Source.open(given, in_place=True)), self._adapt(omits_merged=False)
         new = adapt.run(Source(model.file, model).program()).weights if adapt else {}
         self.new = [name for name in new if name in carried]
@@ -58,11 +59,13 @@ class Assembly:
         self.file, self._reopen = model.file, _shelved(given, source, self)
 
     def _untangled(self, source: Source) -> Model:
+        """With each weight that the step trains as an initializer of the main graph."""
         if not self._is_untangled:
             return source.model()
-        untangled = untangle(program := source.program())
+        exposed = ExposeWeights(self._carried).run(program := source.program())
+        untangled = Untangled() if self._recipe.weights_as_stored else untangle(program)
         self._ties = untangled.ties
-        return source.export(program) if untangled.has_new_weights else source.model()
+        return source.export(program) if exposed or untangled.has_new_weights else source.model()
 
     def _adapt(self, *, omits_merged: bool) -> Adapt:
         recipe = self._recipe
