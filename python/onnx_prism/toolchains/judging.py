@@ -91,8 +91,9 @@ class Judge:
                 noises[name] = Noise(pair[0], pair[1], tolerance, is_probe=True)
         if noises and (original := Runtimes(model).node_by_node):
             # What the precision cannot decide is no fault, such as which of two near values is the larger.
+            rounded = {name: _rounded(x, answer.precision) for name, x in feeds.items()}
             with suppress(EvaluationError):
-                for outputs in map(Jitter(original, set(), answer.precision).run, [feeds] * _JITTERED_RUNS):
+                for outputs in map(Jitter(original, set(), answer.precision).run, [feeds] * _JITTERED_RUNS + [rounded]):
                     for name, noise in noises.items():
                         noise.add(_in_range(outputs[name], answer.precision))
                 differences |= {name: noise.difference() for name, noise in noises.items()}
@@ -127,6 +128,10 @@ def _as_declared(actual: Array, expected: Array) -> Array:
         converted = actual.astype(expected.dtype)
     is_lossless = expected.dtype in (*types.FLOATS, types.BOOL) or np.array_equal(converted, actual)
     return converted if is_lossless else actual
+
+
+def _rounded(array: Array, precision: DType) -> Array:
+    return _in_range(array, precision).astype(precision).astype(array.dtype) if array.dtype == FLOAT32 else array
 
 
 def _in_range(array: Array, precision: DType) -> Array:

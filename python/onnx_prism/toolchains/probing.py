@@ -59,6 +59,8 @@ class Prober:
     def __init__(self, judge: Judge, journal: Journal | None = None, most_runs: int = MOST_RUNS) -> None:
         self._judge, self._journal, self._runs_left = judge, journal or Journal(), most_runs
         self.outcomes: dict[Case, Outcome] = {}
+        self._asked: dict[Case, None] = {}
+        """In an order that the journal does not change, since ties between entries go to the first."""
         self.precision = "float32"
         self._unsettled, self._quotes = 0, True
         self._show: Callable[[int], object] = lambda _: None
@@ -145,8 +147,9 @@ class Prober:
 
     def _settle(self, cases: Iterable[Case], *, is_one_change: bool = False) -> None:
         """A model holds more calls after each success, and fewer after each failure."""
-        pending = []
-        for case in [case for case in cases if case not in self.outcomes]:
+        pending, new = [], dict.fromkeys(case for case in cases if case not in self.outcomes)
+        self._asked |= new
+        for case in new:
             if outcome := self._recalled(case):
                 self.outcomes[case] = outcome
             elif case.expected is not None:
@@ -210,7 +213,7 @@ class Prober:
 
     def _text(self, opsets: range, is_dynamic: bool, is_partial: bool) -> str:
         by_kind: dict[str, list[Case]] = {}
-        for case in self.outcomes:
+        for case in filter(self.outcomes.__contains__, self._asked):
             by_kind.setdefault(case.kind, []).append(case)
         entries = [entry for cases in by_kind.values() for entry in self._entries(cases)]
         lacking = {entry.operator for entry in entries if entry.key == "refuse" and not entry.traits}

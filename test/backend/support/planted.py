@@ -50,10 +50,13 @@ def main(faults, model_path, inputs, outputs):
             node.op_type = "Abs"
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
-    results = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, dict(np.load(inputs)))
-    if "half" in faults or "silent-half" in faults:
-        results = [y.astype("f2").astype("f4") if y.dtype == "f4" else y for y in results]
-        print("precision: float16" * ("half" in faults))
+
+    def stored(x):
+        return x.astype("f2").astype("f4") if x.dtype == "f4" and {"half", "silent-half"} & {*faults} else x
+
+    feeds = {name: stored(x) for name, x in np.load(inputs).items()}
+    results = map(stored, onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds))
+    print("precision: float16\n" * ("half" in faults), end="")
     np.savez(outputs, **{info.name: y for info, y in zip(model.graph.output, results, strict=True)})
     return status
 

@@ -52,6 +52,11 @@ def test_rounding_is_no_fault_at_the_stated_precision(chip):
     assert not onnx_prism.verify(CHAIN, CHAIN, on=chip("silent-half"), rtol=1e-5)
 
 
+def test_an_input_may_be_rounded_across_a_step(chip):
+    model = parse("g (float[2] x) => (float[2] y) { y = Floor(x) }")
+    assert onnx_prism.verify(model, model, on=chip("half"), inputs={"x": np.array([0.9999, 2.5], "f4")})
+
+
 def test_a_wrong_rewrite_is_not_blamed_on_the_toolchain(chip):
     other = onnx.ModelProto.FromString(CHAIN.SerializeToString())
     other.graph.node[5].op_type = "Cos"
