@@ -58,6 +58,7 @@ _ARITHMETIC = frozenset({
 """These keep the digits of small results. Functions such as Sigmoid are only right to the digits of 1."""
 _SUMMING = ("CumProd", "CumSum", "Einsum", "Gemm", "MatMul", "Pow")
 _LARGEST_EXACT_SUM = 2.0**53
+_WORST_CONDITION = 2.0**12
 _LARGEST_SETTING = 64
 """Elements of an operand that a rule may need to know."""
 
@@ -82,6 +83,8 @@ class Jitter:
         kind, compute, first = str(node.operator), self._original.compute, next(iter(node.operands), None)
         if kind in ("Cast", "CastLike"):
             return [self._cast_otherwise(first, *compute(node))]
+        if kind == "com.microsoft.Inverse":
+            return [self._inverted_otherwise(node)]
         if kind in _SELECTING:
             return compute(node)
         if (kind in _SUMMING or kind.startswith("Reduce")) and node.operands[0].dtype.kind in "iu":
@@ -137,6 +140,12 @@ class Jitter:
             limits, wide = limits_of(y.dtype), x.astype(float)
             return self._arbitrary(y, ~((limits.min - 1 < wide) & (wide < limits.max + 1)))
         return self._jittered(y, overflowed=True) if y.dtype in types.HALVES and x.dtype != y.dtype else y
+
+    def _inverted_otherwise(self, node: SingleNode) -> Array:
+        """Of a matrix that is singular, or nearly so, no element of the result counts."""
+        (y,) = self._original.compute(node.on([x := self._jittered(node.operands[0])]))
+        first, second = (abs(each.astype(float)).max((-2, -1), keepdims=True, initial=0) for each in (x, y))
+        return np.where(first * second < _WORST_CONDITION, self._jittered(y), y.dtype.type(np.nan))
 
     def _summed_otherwise(self, node: SingleNode) -> Array:
         """Runtimes differ where a sum or a power of integers overflows, and some compute those in float64."""

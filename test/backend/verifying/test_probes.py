@@ -3,6 +3,7 @@
 import pytest
 
 import onnx_prism
+from samples import samples_of
 from support import parse
 
 
@@ -88,6 +89,12 @@ ALIKE = {
 def test_rounding_raises_no_alarm(verdict, bodies):
     constants = "float one = {1}, float three = {3}, float low = {-128}, float high = {127}"
     assert verdict(*(model("float[40] x, float[40] z", body, constants) for body in bodies)) == "agree"
+
+
+@pytest.mark.parametrize("options", [{"ops": ["Inverse"]}, {"target": "core"}], ids=str)
+def test_singular_matrices_raise_no_alarm(options):
+    original = samples_of("Inverse")[0].model()
+    assert onnx_prism.verify(original, onnx_prism.decompose(original, **options))
 
 
 def test_a_difference_names_its_inputs(verify):
