@@ -145,7 +145,7 @@ class Jitter:
         """Of a matrix that is singular, or nearly so, no element of the result counts."""
         (y,) = self._original.compute(node.on([x := self._jittered(node.operands[0])]))
         first, second = (abs(each.astype(float)).max((-2, -1), keepdims=True, initial=0) for each in (x, y))
-        return np.where(first * second < _WORST_CONDITION, self._jittered(y), y.dtype.type(np.nan))
+        return np.asarray(np.where(first * second < _WORST_CONDITION, self._jittered(y), np.nan), y.dtype)
 
     def _summed_otherwise(self, node: SingleNode) -> Array:
         """Runtimes differ where a sum or a power of integers overflows, and some compute those in float64."""
