@@ -10,12 +10,14 @@ import pytest
 import onnx_prism
 from prism_passes.rewrite.rule import all_gradients, all_rules
 from samples import samples_of
-from support import NLL, SCE, loss_model, run_reference
+from support import NLL, SCE, loss_model, parse, run_reference
 
 STRAIGHT_THROUGH = {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QuantizeLinear"}
 """These are no derivatives; see test_quantized.py."""
 WITH_A_RULE = sorted({rule.kind for rule in all_gradients()} - STRAIGHT_THROUGH)
-DECOMPOSED = sorted({rule.kind for rule in all_rules() if rule.domains is None} - {*WITH_A_RULE, *STRAIGHT_THROUGH})
+DECOMPOSED = sorted(
+    {rule.kind for rule in all_rules() if rule.domains is None} - {*WITH_A_RULE, *STRAIGHT_THROUGH, "Bernoulli"}
+)
 EXPECTED_OF_NETWORKS = [
     *("Attention", "AveragePool", "BatchNormalization", "Conv", "ConvTranspose", "DepthToSpace", "Einsum", "GRU"),
     *("GlobalAveragePool", "GlobalMaxPool", "GridSample", "GroupNormalization", "InstanceNormalization", "LRN", "LSTM"),
@@ -88,6 +90,13 @@ def test_gradient(kind):
 def test_gradient_is_right_or_refused_on_every_sample(kind):
     passed = [passes(sample) for sample in checkable(kind)]
     assert any(passed) or kind not in (*WITH_A_RULE, *EXPECTED_OF_NETWORKS)
+
+
+def test_no_gradient_passes_a_draw():
+    """Differences cannot judge Bernoulli, since each run draws anew."""
+    model = parse("g (float[3] p) => (float y) { b = Bernoulli(p) s = Add(b, p) y = ReduceSum<keepdims = 0>(s) }")
+    _, gradient = run_reference(onnx_prism.grad(model, wrt="p"), {"p": np.array([0.2, 0.5, 0.9], "f4")})
+    np.testing.assert_array_equal(gradient, 1)
 
 
 @pytest.mark.parametrize("ignore_index", [None, 0, -1])
